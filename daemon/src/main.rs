@@ -1,0 +1,3 @@
+//! The congestion-control daemon.
+
+fn main() {}

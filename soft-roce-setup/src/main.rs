@@ -1,0 +1,3 @@
+//! Soft-RoCE hosts and a switch, in a virtual machine.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Collective schedules and reduction.

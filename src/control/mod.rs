@@ -1,0 +1,1 @@
+//! A device's flows and their limits.

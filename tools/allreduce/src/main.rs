@@ -1,0 +1,3 @@
+//! The allreduce benchmark, and the traffic of scenario jobs.
+
+fn main() {}

@@ -1,0 +1,3 @@
+//! The packet-level simulator.
+
+fn main() {}

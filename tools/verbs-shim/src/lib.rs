@@ -1,0 +1,1 @@
+//! Pacing for unmodified verbs programs.
