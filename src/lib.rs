@@ -3,6 +3,7 @@
 //! The modules that need no feature are pure: they read no clock and open no socket, so the
 //! daemon, the lab and the simulator run the same code. `docs/architecture.md` is the map.
 
+pub mod bench;
 pub mod cc;
 pub mod collective;
 pub mod control;
@@ -22,3 +23,6 @@ pub mod clock;
 pub mod communicator;
 #[cfg(feature = "verbs")]
 pub mod verbs;
+
+#[cfg(test)]
+mod testing;

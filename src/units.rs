@@ -1,1 +1,0 @@
-//! Rates, sizes and times.
