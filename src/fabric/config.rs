@@ -1,0 +1,107 @@
+//! A fabric's settings.
+
+use super::topology::Topology;
+use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span};
+
+/// RED marking, decided as a packet leaves from what is left in its queue.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Ecn {
+    pub kmin: Bytes,
+    pub kmax: Bytes,
+    pub pmax: f64,
+}
+
+impl Ecn {
+    /// The chance of a mark: none up to `kmin`, rising to `pmax` at `kmax`, certain above.
+    #[inline]
+    pub fn probability(&self, queue: Bytes) -> f64 {
+        if queue <= self.kmin {
+            0.0
+        } else if queue > self.kmax {
+            1.0
+        } else {
+            self.pmax * ((queue - self.kmin) / (self.kmax - self.kmin))
+        }
+    }
+}
+
+/// Priority flow control.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Pfc {
+    /// One bit for each priority that is paused instead of dropped.
+    pub lossless: u8,
+    /// Headroom as a multiple of the link's rate times its delay. `None` gives what can still
+    /// arrive once a pause is decided, so that nothing is ever dropped.
+    pub headroom_factor: Option<f64>,
+}
+
+impl Default for Pfc {
+    /// Feedback, in priority 6, must not wait behind a pause.
+    fn default() -> Self {
+        Self {
+            lossless: 0b0011_1111,
+            headroom_factor: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Config {
+    pub topology: Topology,
+    /// The largest packet on the wire.
+    pub max_packet: Bytes,
+    /// Each switch's shared buffer.
+    pub buffer: Bytes,
+    pub pfc: Option<Pfc>,
+    /// Marking for the switch ports of each rate. Those of other rates do not mark.
+    pub ecn: Vec<(Rate, Ecn)>,
+    /// The round trip over which PINT averages and FACC remembers.
+    pub base_rtt: Span,
+    /// The step between PINT's codes, if switches compute them.
+    pub pint_base: Option<f64>,
+    /// Whether switches look for the flows that cause congestion.
+    pub facc: bool,
+    /// The chance that a packet is lost, once per journey.
+    pub loss: f64,
+    /// For marking, loss and PINT's rounding.
+    pub seed: u64,
+    /// For ECMP. 0 gives the paths of the HPCC simulator.
+    pub path_seed: u64,
+    /// Whether to report every packet and pause that leaves a switch, for a capture.
+    pub tap: bool,
+    /// Rounds each packet's time on a link down to a whole nanosecond, as ns-3 does.
+    pub whole_nanoseconds: bool,
+}
+
+impl Config {
+    /// A lossless fabric with 12 MiB switches that neither mark nor notify.
+    pub fn new(topology: Topology, mtu: Bytes) -> Self {
+        // The first packet of a write, and one with immediate data, have 20 B more of headers.
+        let max_packet = mtu + PACKET_OVERHEAD + Bytes::new(20);
+        Self {
+            topology,
+            max_packet,
+            buffer: Bytes::mib(12),
+            pfc: Some(Pfc::default()),
+            ecn: Vec::new(),
+            base_rtt: Span::micros(8),
+            pint_base: None,
+            facc: false,
+            loss: 0.0,
+            seed: 1,
+            path_seed: 0,
+            tap: false,
+            whole_nanoseconds: false,
+        }
+    }
+
+    /// Sets the marking of every port from its rate.
+    pub fn mark_by_rate(&mut self, marking: impl Fn(Rate) -> Option<Ecn>) {
+        self.ecn.clear();
+        for rate in self.topology.links.iter().map(|link| link.cable.rate) {
+            if self.ecn.iter().all(|(known, _)| *known != rate) {
+                self.ecn.extend(marking(rate).map(|ecn| (rate, ecn)));
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! One direction of a link: its queues at the near end, and its accounts at the far one.
+
+use super::buffer::{Account, Allowance, Pool, RESERVE};
+use super::config::{Config, Ecn};
+use super::facc::Detector;
+use super::packet::{Fifo, Meta, PRIORITIES, PacketId};
+use super::pint::Load;
+use super::stats::PortStats;
+use super::topology::{Cable, NodeId};
+use crate::units::{Bytes, Span, Time};
+
+/// Fraction bits of [`Port::byte_time`].
+const FRACTION: u32 = 16;
+/// Accounts count in 32 bits.
+const MAX_MEMORY: u64 = 1 << 31;
+
+pub(super) struct Port {
+    /// When the last bit of the latest packet leaves.
+    pub free_at: Time,
+    byte_time: u64,
+    pub delay: Span,
+    /// One bit for each queue that holds a packet, and for each that is paused.
+    waiting: u16,
+    paused: u16,
+    /// Whether the agenda will come back to this port.
+    pub armed: bool,
+    pub to_switch: bool,
+    pub allowance: Allowance,
+    pub loss: f64,
+    pub ecn: Ecn,
+    /// One queue per priority, and above them a host's queues of ACKs.
+    pub queues: [Fifo; 2 * PRIORITIES],
+    pub queued: [u64; PRIORITIES],
+    pub accounts: [Account; PRIORITIES],
+    pub load: Load,
+    pub detector: Option<Box<Detector>>,
+    pub stats: PortStats,
+}
+
+impl Port {
+    pub fn new(config: &Config, [node, peer]: [NodeId; 2], cable: Cable) -> Self {
+        let on_switch = !config.topology.is_host(node);
+        let never = Ecn {
+            kmin: Bytes::MAX,
+            kmax: Bytes::MAX,
+            pmax: 0.0,
+        };
+        let ecn = config.ecn.iter().find(|(rate, _)| *rate == cable.rate);
+        let journey_loss = if on_switch { 0.0 } else { config.loss };
+        Self {
+            free_at: Time::ZERO,
+            byte_time: (Bytes::new(1 << FRACTION) / cable.rate).ticks(),
+            delay: cable.delay,
+            waiting: 0,
+            paused: 0,
+            armed: false,
+            to_switch: !config.topology.is_host(peer),
+            allowance: Allowance {
+                headroom: headroom(config, cable),
+                shift: 3,
+            },
+            loss: 1.0 - (1.0 - cable.loss) * (1.0 - journey_loss),
+            ecn: ecn.map_or(never, |(_, ecn)| *ecn),
+            queues: [Fifo::EMPTY; 2 * PRIORITIES],
+            queued: [0; PRIORITIES],
+            accounts: [Account::default(); PRIORITIES],
+            load: Load::new(cable.rate, config.base_rtt),
+            detector: (config.facc && on_switch)
+                .then(|| Box::new(Detector::new(cable.rate, config.base_rtt))),
+            stats: PortStats {
+                node,
+                peer,
+                on_switch,
+                rate: cable.rate,
+                ..PortStats::default()
+            },
+        }
+    }
+
+    #[inline]
+    pub fn transmit_time(&self, size: u32) -> Span {
+        Span::from_ticks(u64::from(size).saturating_mul(self.byte_time) >> FRACTION)
+    }
+
+    /// Whether a packet waits that no pause holds.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.waiting & !self.paused != 0
+    }
+
+    #[inline]
+    pub fn is_paused(&self, class: usize) -> bool {
+        self.paused >> class & 1 != 0
+    }
+
+    pub fn set_paused(&mut self, now: Time, class: usize, paused: bool) {
+        let queues = (1 | 1 << PRIORITIES) << class;
+        self.paused = if paused {
+            self.paused | queues
+        } else {
+            self.paused & !queues
+        };
+        self.stats.pauses += u64::from(paused);
+        if let Some(detector) = &mut self.detector {
+            detector.set_paused(now, self.paused != 0);
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, meta: &mut [Meta], queue: usize, id: PacketId) {
+        self.queues[queue].push(meta, id);
+        self.waiting |= 1 << queue;
+    }
+
+    /// The first packet of the highest queue that may send.
+    #[inline]
+    pub fn pop(&mut self, meta: &[Meta]) -> Option<PacketId> {
+        let queue = (self.waiting & !self.paused).checked_ilog2()? as usize;
+        let id = self.queues[queue].pop(meta);
+        self.waiting &= !(u16::from(self.queues[queue].is_empty()) << queue);
+        id
+    }
+}
+
+/// After a switch decides to pause, there can still arrive: the packet that tipped it, what the
+/// link carries while the pause waits for one packet and crosses, what was already on the link,
+/// and the packet that the sender has begun.
+fn headroom(config: &Config, cable: Cable) -> u32 {
+    let Some(pfc) = config.pfc else { return 0 };
+    let bytes = match pfc.headroom_factor {
+        Some(factor) => (cable.rate * cable.delay).scale(factor),
+        None => cable.rate * (cable.delay + Span::nanos(2)) * 2 + config.max_packet * 4,
+    };
+    bytes.get().min(MAX_MEMORY) as u32
+}
+
+/// Every port, in the order of [`PortId`](super::PortId).
+pub(super) fn build(config: &Config) -> Vec<Port> {
+    let host_rate = config.topology.host_rate();
+    let mut ports = Vec::new();
+    for link in &config.topology.links {
+        let [a, b] = link.ends;
+        for ends in [[a, b], [b, a]] {
+            let mut port = Port::new(config, ends, link.cable);
+            // An eighth of the free pool at a host's rate, doubled with each doubling of it.
+            let doublings = (link.cable.rate / host_rate).log2().ceil() as u8;
+            port.allowance.shift = port.allowance.shift.saturating_sub(doublings);
+            ports.push(port);
+        }
+    }
+    ports
+}
+
+/// Each node's shared pool: the buffer, less what its ports set aside. Where they would leave less
+/// than a quarter, the switch is given more memory than was asked, and the warning says so.
+pub(super) fn pools(config: &Config, ports: &[Port]) -> (Vec<Pool>, Option<String>) {
+    let mut set_aside = vec![0; config.topology.nodes()];
+    for port in ports
+        .iter()
+        .filter(|port| port.to_switch && config.pfc.is_some())
+    {
+        set_aside[port.stats.peer as usize] += u64::from(port.allowance.headroom) + RESERVE;
+    }
+    let buffer = config.buffer.get().min(MAX_MEMORY);
+    let needed = set_aside.iter().max().unwrap_or(&0) + buffer / 4;
+    let warning = (needed > buffer).then(|| {
+        format!(
+            "a buffer of {:.1} is too small for the PFC headroom of these links: using {:.1}",
+            config.buffer,
+            Bytes::new(needed)
+        )
+    });
+    let pool = |aside| Pool::new(buffer.saturating_sub(aside).max(buffer / 4));
+    (set_aside.into_iter().map(pool).collect(), warning)
+}
