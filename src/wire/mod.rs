@@ -1,1 +1,36 @@
-//! Wire formats.
+//! Packet formats: RoCEv2 and PFC as the standards have them, and rocecc's own messages.
+//!
+//! `docs/wire-formats.md` gives the bytes.
+
+mod bth;
+mod class;
+mod envelope;
+mod frame;
+mod icrc;
+mod pfc;
+#[cfg(test)]
+mod tests;
+
+pub use bth::{Bth, Opcode, ROCE_PORT, flow_source_port};
+pub use class::TrafficClass;
+pub use envelope::{Datagram, Envelope, ethernet};
+pub use frame::{Frame, Ports};
+pub use pfc::Pfc;
+
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
+/// Why some bytes are not the packet or message that was asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Malformed {
+    #[error("it ends too soon")]
+    Truncated,
+    #[error("it is neither IPv4 nor IPv6")]
+    NotIp,
+    #[error("it is not a rocecc message")]
+    Foreign,
+    #[error("it has version {0}")]
+    Version(u8),
+    #[error("its {0} is out of range")]
+    Field(&'static str),
+}
