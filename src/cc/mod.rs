@@ -1,1 +1,82 @@
-//! Congestion-control algorithms.
+//! Congestion-control algorithms: feedback and the time go in, a rate and a window come out.
+//!
+//! Each algorithm is one file with a `Params` type that implements [`Design`], and one line in the
+//! list below. `docs/adding-an-algorithm.md` walks through it.
+
+mod feedback;
+mod parameter;
+mod path;
+mod registry;
+
+pub use feedback::{Feedback, Hop, Signal};
+pub use parameter::{Fraction, Positive};
+pub use path::{Context, Limits, Marking, Path, Round};
+pub use registry::UnknownAlgorithm;
+
+use crate::units::{Rate, Span, Time};
+
+registry::algorithms! {
+    None: none = "none",
+    Dcqcn: dcqcn = "dcqcn",
+    Dctcp: dctcp = "dctcp",
+    Timely: timely = "timely",
+    Hpcc: hpcc = "hpcc",
+    HpccPint: hpcc_pint = "hpcc-pint",
+    Facc: facc = "facc",
+    Swift: swift = "swift",
+}
+
+impl Name {
+    /// The default, and what a flow runs while its own signal is missing: every NIC gives RTTs.
+    pub const FALLBACK: Self = Self::Swift;
+}
+
+impl Default for Name {
+    fn default() -> Self {
+        Self::FALLBACK
+    }
+}
+
+/// One flow's controller. The path may change between calls, as its base RTT is learnt.
+pub trait Algorithm: Send {
+    fn on_feedback(&mut self, flow: &Context, feedback: Feedback<'_>);
+
+    fn limits(&self, path: &Path) -> Limits;
+
+    /// When [`Algorithm::on_timer`] is due next.
+    fn deadline(&self) -> Time {
+        Time::NEVER
+    }
+
+    /// May be called late, and must then catch up.
+    fn on_timer(&mut self, _flow: &Context) {}
+
+    /// The least time that the receiver should leave between two CNPs or echoes.
+    fn notification_gap(&self, path: &Path) -> Span {
+        path.base_rtt / 2
+    }
+}
+
+/// An algorithm's parameters, and what it needs from the fabric. A parameter that is not given
+/// follows from the [`Path`].
+pub trait Design: Default {
+    /// The feedback without which the algorithm is blind.
+    const SIGNAL: Option<Signal>;
+
+    /// A controller for a flow that now sends at `rate`: line rate, unless it takes over from
+    /// another algorithm.
+    fn start(&self, path: &Path, rate: Rate) -> Box<dyn Algorithm>;
+
+    /// The ECN thresholds that suit the algorithm, on a port of the path's link rate.
+    fn marking(path: &Path) -> Marking {
+        Marking::ramp(path)
+    }
+
+    /// The parameters of the HPCC authors' simulator, for replays.
+    fn published(_link_rate: Rate) -> Self {
+        Self::default()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,1 +1,195 @@
-//! The pacer.
+//! The pacer: the one place where a rate and a window are enforced.
+//!
+//! A [`Pacer`] is one QP's queue of opaque requests. It says what to post and when to ask again,
+//! and never sleeps or reads a clock. Its driver does four things:
+//!
+//! 1. hands it the daemon's latest [`Grant`];
+//! 2. offers each request to [`Pacer::admit`], and gives it to [`Pacer::push`] if that declines;
+//! 3. posts what [`Pacer::poll`] releases, as one batch, and polls again at the time it returns,
+//!    or after a completion or a new grant;
+//! 4. calls [`Pacer::complete`] for each signalled chunk, in order, and reports the [`Progress`].
+//!
+//! A device's flows share one [`Cap`] and one set of [`Timers`].
+
+mod cap;
+mod grant;
+mod meter;
+mod timers;
+
+pub use cap::Cap;
+pub use grant::Grant;
+pub use meter::{Progress, Sample};
+pub use timers::Timers;
+
+use crate::units::{Bytes, Rate, Span, Time};
+use meter::Meter;
+use std::collections::VecDeque;
+
+/// What stays the same for a QP's life.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Config {
+    pub mtu: Bytes,
+    /// How many posts the send queue holds. A slot is free once a later completion is polled.
+    pub slots: u32,
+    /// How late the driver may wake: zero if it spins. The pacer runs this far ahead of its rate,
+    /// so that the link is not idle meanwhile.
+    pub wake_slack: Span,
+}
+
+/// What the pacer must know of a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Demand {
+    pub size: Bytes,
+    /// False for what must be posted whole, such as a SEND.
+    pub splittable: bool,
+    /// The caller wants a completion for the last chunk.
+    pub signalled: bool,
+}
+
+/// A part of a request, or all of it, to post now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Chunk {
+    pub offset: Bytes,
+    pub len: Bytes,
+    /// The request ends with this chunk.
+    pub last: bool,
+    /// Post it signalled, and call [`Pacer::complete`] when it completes.
+    pub signalled: bool,
+}
+
+/// One QP's paced queue of requests of type `R`.
+#[derive(Debug)]
+pub struct Pacer<R> {
+    meter: Meter,
+    queue: VecDeque<(R, Demand)>,
+    /// How much of the first request is posted.
+    offset: Bytes,
+    backlog: Bytes,
+}
+
+impl<R> Pacer<R> {
+    /// Unlimited until it gets a grant.
+    pub fn new(config: Config) -> Self {
+        Self {
+            meter: Meter::new(config),
+            queue: VecDeque::new(),
+            offset: Bytes::ZERO,
+            backlog: Bytes::ZERO,
+        }
+    }
+
+    /// Cheap when nothing changed. Poll afterwards: the deadline may have moved.
+    #[inline]
+    pub fn set_grant(&mut self, grant: Grant) {
+        self.meter.set_grant(grant);
+    }
+
+    pub fn grant(&self) -> Grant {
+        self.meter.grant()
+    }
+
+    /// The fast path. With nothing queued and credit in hand, accounts for the request as posted
+    /// and returns its one chunk. It copies nothing and does not allocate.
+    #[inline]
+    pub fn admit(&mut self, demand: Demand, now: Time, cap: &mut Cap) -> Option<Chunk> {
+        let fits = !demand.splittable || demand.size <= self.meter.chunk();
+        if !(fits && self.queue.is_empty() && self.meter.ready_at(cap) <= now) {
+            return None;
+        }
+        self.meter.charge(demand.size, now, cap);
+        let signalled = demand.signalled || self.meter.signal_is_due(now, cap);
+        if signalled {
+            self.meter.signal();
+        }
+        Some(Chunk { offset: Bytes::ZERO, len: demand.size, last: true, signalled })
+    }
+
+    /// Queues a request behind the others.
+    pub fn push(&mut self, request: R, demand: Demand) {
+        self.backlog += demand.size;
+        self.queue.push_back((request, demand));
+    }
+
+    /// Hands `post` each chunk that may go now, and drops each request after its last chunk.
+    /// Returns when to poll again: [`Time::NEVER`] if only a push or a completion can change things.
+    pub fn poll(&mut self, now: Time, cap: &mut Cap, mut post: impl FnMut(&mut R, Chunk)) -> Time {
+        while let Some((request, demand)) = self.queue.front_mut() {
+            let ready_at = self.meter.ready_at(cap);
+            if ready_at > now {
+                self.meter.stall(now);
+                return ready_at;
+            }
+            let (offset, rest) = (self.offset, demand.size - self.offset);
+            let len = if demand.splittable { rest.min(self.meter.chunk()) } else { rest };
+            let last = len == rest;
+            self.meter.charge(len, now, cap);
+            let signalled = (last && demand.signalled) || self.meter.signal_is_due(now, cap);
+            if signalled {
+                self.meter.signal();
+            }
+            post(request, Chunk { offset, len, last, signalled });
+            self.backlog -= len;
+            self.offset += len;
+            if last {
+                self.offset = Bytes::ZERO;
+                self.queue.pop_front();
+            }
+        }
+        Time::NEVER
+    }
+
+    /// The oldest signalled chunk completed: at `at` by the NIC's timestamp, or else by the poll.
+    ///
+    /// `unwatched` is how long the completion may have waited unseen: the time since the previous
+    /// poll, or zero with a timestamp or when the completion itself woke the driver.
+    #[inline]
+    pub fn complete(&mut self, at: Time, unwatched: Span) -> Progress {
+        self.meter.complete(at, unwatched);
+        self.progress()
+    }
+
+    /// The counts so far, with the sample of the last completion if nothing was posted since.
+    #[inline]
+    pub fn progress(&self) -> Progress {
+        self.meter.progress(self.backlog)
+    }
+
+    /// When a request pushed behind nothing would begin to go: [`Time::NEVER`] if the window is
+    /// shut. With [`Pacer::chunk`] it lets a caller choose among several QPs.
+    #[inline]
+    pub fn ready_at(&self, cap: &Cap) -> Time {
+        self.meter.ready_at(cap)
+    }
+
+    /// The size of a chunk under the current grant.
+    #[inline]
+    pub fn chunk(&self) -> Bytes {
+        self.meter.chunk()
+    }
+
+    /// Requests not yet posted in full.
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// Signalled chunks whose completions are still to come.
+    pub fn awaited(&self) -> usize {
+        self.meter.awaited()
+    }
+
+    /// Gives up the queue, as when the QP fails. Each request comes with how much of it was posted.
+    pub fn drain(&mut self) -> impl Iterator<Item = (R, Bytes)> + '_ {
+        self.backlog = Bytes::ZERO;
+        let mut posted = std::mem::take(&mut self.offset);
+        self.queue.drain(..).map(move |(request, _)| (request, std::mem::take(&mut posted)))
+    }
+}
+
+/// The largest chunk for a link unless one is configured: about 1.3 us of it, from 16 to 64 KiB.
+pub fn default_chunk(link_rate: Rate) -> Bytes {
+    let chunk = (link_rate * Span::nanos(1300)).clamp(Bytes::kib(16), Bytes::kib(64));
+    Bytes::new(chunk.get().next_power_of_two())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,203 @@
+//! Swift (Kumar et al., SIGCOMM 2020): a window that grows while the RTT is under a target, and is
+//! cut by how far it is over. Small windows get a higher target, which makes shares converge.
+//!
+//! Departures: there is no second window for the receiver's delay, which completions do not show;
+//! the window is always paced over the RTT, so that fractions of a packet count; and a path with no
+//! queue is reclaimed multiplicatively (`fast_increase`).
+
+use super::parameter::given_or;
+use super::{Algorithm, Context, Design, Feedback, Fraction, Limits, Path, Positive, Signal};
+use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
+use serde::{Deserialize, Serialize};
+
+/// `C` is the link rate and `T` the base RTT.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Params {
+    /// The target RTT of a large window. Default: `1.5T` plus half a chunk's time.
+    pub target: Option<Positive<Span>>,
+    /// What the smallest windows add to the target. Default: `T` plus half a chunk's time.
+    pub fs_range: Option<Span>,
+    /// The window at which that addition ends. Default: a full window.
+    pub fs_max: Option<Positive<Bytes>>,
+    /// The increase per RTT. Default: one packet, at most a sixteenth of a full window.
+    pub ai: Option<Positive<Bytes>>,
+    /// The strength of a cut.
+    pub beta: Fraction,
+    /// The largest cut.
+    pub max_mdf: Fraction,
+    /// Grow by a quarter per RTT once a whole window met no queue.
+    pub fast_increase: bool,
+    /// Default: `C/1000`.
+    pub min_rate: Option<Positive<Rate>>,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            target: None,
+            fs_range: None,
+            fs_max: None,
+            ai: None,
+            beta: Fraction(0.8),
+            max_mdf: Fraction(0.5),
+            fast_increase: true,
+            min_rate: None,
+        }
+    }
+}
+
+impl Design for Params {
+    const SIGNAL: Option<Signal> = Some(Signal::Rtt);
+
+    fn start(&self, path: &Path, rate: Rate) -> Box<dyn Algorithm> {
+        Box::new(Swift::new(*self, path, rate))
+    }
+}
+
+/// The window, in packets, at which flow scaling adds all of its range.
+const FS_MIN_PACKETS: f64 = 0.1;
+/// In full windows. Above one, a jittery but idle path still runs at line rate.
+const MAX_WINDOW: f64 = 2.0;
+/// An RTT within this share of the way from base to target shows no queue.
+const EMPTY_QUEUE: f64 = 0.25;
+const FAST_GROWTH: f64 = 0.25;
+
+impl Params {
+    fn base_target(&self, path: &Path) -> Span {
+        given_or(self.target, path.base_rtt.scale(1.5) + path.chunk / 2 / path.link_rate)
+    }
+
+    fn target(&self, path: &Path, window: f64) -> Span {
+        let range = self.fs_range.unwrap_or(path.base_rtt + path.chunk / 2 / path.link_rate);
+        let largest = given_or(self.fs_max, path.full_window()).max(path.mtu).as_f64();
+        let excess = |window: f64| (largest / window).sqrt() - 1.0;
+        let share = excess(window) / excess(path.mtu.as_f64() * FS_MIN_PACKETS);
+        self.base_target(path) + range.scale(share.clamp(0.0, 1.0))
+    }
+}
+
+struct Swift {
+    params: Params,
+    /// In bytes. Whole numbers would erase the increase of a large window.
+    window: f64,
+    rtt: Span,
+    last_cut: Option<Time>,
+    acked: Option<Bytes>,
+    /// Bytes acknowledged in a row with no queue.
+    unqueued: f64,
+}
+
+impl Swift {
+    fn new(params: Params, path: &Path, rate: Rate) -> Self {
+        Self {
+            params,
+            window: path.window_at(path.bound(rate, params.min_rate)).as_f64(),
+            rtt: path.base_rtt,
+            last_cut: None,
+            acked: None,
+            unqueued: 0.0,
+        }
+    }
+
+    fn increase(&self, flow: &Context, acked: f64) -> f64 {
+        let path = &flow.path;
+        let ai = given_or(self.params.ai, path.mtu.min(path.full_window() / 16)).as_f64();
+        let additive = ai * flow.weight * acked / self.window.max(path.mtu.as_f64());
+        if self.params.fast_increase && self.unqueued > self.window.max(path.mtu.as_f64() * 4.0) {
+            return additive.max(acked.min(self.window) * FAST_GROWTH);
+        }
+        additive
+    }
+
+    fn on_rtt(&mut self, flow: &Context, rtt: Span, acked: f64) {
+        let (params, path) = (&self.params, &flow.path);
+        let empty = path.base_rtt + (params.base_target(path) - path.base_rtt).scale(EMPTY_QUEUE);
+        self.unqueued = if rtt < empty { self.unqueued + acked } else { 0.0 };
+        self.rtt = rtt.max(path.base_rtt);
+        // Flows settle at one target, so their windows settle in proportion to their weights.
+        let target = params.target(path, self.window / flow.weight);
+        if rtt < target {
+            self.window += self.increase(flow, acked);
+        } else if self.last_cut.is_none_or(|at| flow.now - at >= rtt) {
+            self.window *= 1.0 - (*params.beta * ((rtt - target) / rtt)).min(*params.max_mdf);
+            self.last_cut = Some(flow.now);
+        }
+        let smallest = path.window_at(path.bound(Rate::ZERO, params.min_rate)).as_f64();
+        self.window = self.window.max(smallest).min(path.full_window().as_f64() * MAX_WINDOW);
+    }
+}
+
+impl Algorithm for Swift {
+    fn on_feedback(&mut self, flow: &Context, feedback: Feedback<'_>) {
+        if let Feedback::Ack { rtt } = feedback {
+            let acked = self.acked.replace(flow.acked).map_or(flow.path.mtu, |was| flow.acked - was);
+            if let Some(rtt) = rtt {
+                self.on_rtt(flow, rtt, acked.as_f64());
+            }
+        }
+    }
+
+    fn limits(&self, path: &Path) -> Limits {
+        let window = Bytes::from_f64(self.window).max(Bytes::new(1));
+        let headers = wire_bytes(path.mtu, path.mtu) / path.mtu;
+        Limits { rate: path.bound(window / self.rtt * headers, self.params.min_rate), window }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cc::tests::{REFERENCE, assert_near, at_micros};
+
+    fn textbook(packets: f64) -> Swift {
+        let params = Params {
+            target: Some(Positive(Span::micros(20))),
+            fs_range: Some(Span::micros(100)),
+            ..Params::default()
+        };
+        Swift { window: packets * 1000.0, ..Swift::new(params, &REFERENCE, REFERENCE.link_rate) }
+    }
+
+    fn ack(swift: &mut Swift, now_us: f64, rtt_us: u64) {
+        let acked = swift.acked.unwrap_or_default() + REFERENCE.mtu;
+        let rtt = Some(Span::micros(rtt_us));
+        swift.on_feedback(&Context { acked, ..at_micros(now_us) }, Feedback::Ack { rtt });
+    }
+
+    #[test]
+    fn small_windows_get_a_higher_target() {
+        for (packets, target) in [(100.0, 20.0), (25.0, 23.2655), (1.0, 49.3899), (0.1, 120.0)] {
+            let swift = textbook(packets);
+            assert_near(swift.params.target(&REFERENCE, swift.window).as_micros_f64(), target);
+        }
+    }
+
+    #[test]
+    fn one_ack_moves_the_window() {
+        for (packets, rtt, after) in [(100.0, 25, 84.0), (100.0, 100, 50.0), (25.0, 22, 25.04)] {
+            let mut swift = textbook(packets);
+            ack(&mut swift, 0.0, rtt);
+            assert_near(swift.window / 1000.0, after);
+        }
+    }
+
+    #[test]
+    fn it_cuts_at_most_once_per_rtt() {
+        let mut swift = textbook(100.0);
+        for (now, after) in [(0.0, 50.0), (99.0, 50.0), (100.0, 25.0)] {
+            ack(&mut swift, now, 100);
+            assert_near(swift.window / 1000.0, after);
+        }
+    }
+
+    #[test]
+    fn an_empty_path_is_reclaimed_faster_than_a_queued_one() {
+        let window_after = |rtt| {
+            let mut swift = textbook(10.0);
+            (0..100).for_each(|_| ack(&mut swift, 0.0, rtt));
+            swift.window
+        };
+        assert!(window_after(8) > 1.8 * window_after(15));
+    }
+}

@@ -1,0 +1,221 @@
+//! One flow's accounts: what is in flight, when the next chunk may go, and what its RTT was.
+
+use super::{Cap, Config, Grant};
+use crate::units::{Bytes, Span, Time, wire_bytes};
+use std::collections::VecDeque;
+
+/// A flow's cumulative counts, so that a lost report loses a sample but no bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub sent: Bytes,
+    pub acked: Bytes,
+    /// What waits in the pacer now.
+    pub backlog: Bytes,
+    /// How long requests have waited on the limits.
+    pub throttled: Span,
+    /// RTT samples dropped because the application polled too late.
+    pub late_samples: u64,
+    pub sample: Option<Sample>,
+}
+
+/// The time from when a post's last byte is estimated to have left, to its completion.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Sample {
+    pub rtt: Span,
+    /// The size of the post.
+    pub size: Bytes,
+}
+
+/// A signalled post.
+#[derive(Debug, Clone, Copy, Default)]
+struct Post {
+    size: Bytes,
+    /// The flow's counts up to and including this post.
+    sent: Bytes,
+    posts: u64,
+    departs_at: Time,
+}
+
+/// A sample is dropped when more than one part in this many may be the application's own delay.
+const UNWATCHED_SHARE: u64 = 4;
+/// With no window to keep moving, a sample per so many bytes is enough.
+const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
+
+#[derive(Debug)]
+pub(super) struct Meter {
+    config: Config,
+    grant: Grant,
+    chunk: Bytes,
+    /// How far ahead of its rate the flow may run.
+    lead: Span,
+    signal_every: Bytes,
+    /// Ticks per byte on the wire, at the granted rate and at the link's.
+    paced_cost: f64,
+    link_cost: f64,
+    /// When the latest post began by the rate's reckoning, and its size on the wire. Keeping both
+    /// lets a new rate apply to the gap that is under way.
+    paced_from: Time,
+    paced_bytes: f64,
+    paced_until: Time,
+    latest: Post,
+    latest_at: Time,
+    last_signalled: Post,
+    last_completed: Post,
+    awaited: VecDeque<Post>,
+    rtt: Span,
+    sample: Option<Sample>,
+    stalled_since: Option<Time>,
+    throttled: Span,
+    late_samples: u64,
+}
+
+#[inline]
+fn ticks(bytes: f64, cost: f64) -> Span {
+    // Through i64, which is one instruction.
+    Span::from_ticks((bytes * cost + 0.5) as i64 as u64)
+}
+
+impl Meter {
+    pub fn new(config: Config) -> Self {
+        Self {
+            config: Config { slots: config.slots.max(1), ..config },
+            grant: Grant::UNLIMITED,
+            chunk: Bytes::MAX,
+            lead: config.wake_slack,
+            signal_every: MAX_UNSIGNALLED,
+            paced_cost: 0.0,
+            link_cost: 0.0,
+            paced_from: Time::ZERO,
+            paced_bytes: 0.0,
+            paced_until: Time::ZERO,
+            latest: Post::default(),
+            latest_at: Time::ZERO,
+            last_signalled: Post::default(),
+            last_completed: Post::default(),
+            awaited: VecDeque::with_capacity(config.slots.min(16) as usize),
+            rtt: Span::ZERO,
+            sample: None,
+            stalled_since: None,
+            throttled: Span::ZERO,
+            late_samples: 0,
+        }
+    }
+
+    #[inline]
+    pub fn set_grant(&mut self, grant: Grant) {
+        if grant == self.grant {
+            return;
+        }
+        self.grant = grant;
+        self.chunk = grant.chunk_in_force(self.config.mtu);
+        self.signal_every = (grant.window / 4).min(MAX_UNSIGNALLED);
+        self.paced_cost = Span::TICKS_PER_SEC / grant.rate.bytes_per_second().max(1.0);
+        self.link_cost = Span::TICKS_PER_SEC / grant.link_rate.bytes_per_second().max(1.0);
+        // A packet's time keeps the NIC from running dry between two posts.
+        self.lead = self.config.wake_slack + ticks(self.config.mtu.as_f64(), self.link_cost);
+        self.paced_until = self.paced_from + ticks(self.paced_bytes, self.paced_cost);
+    }
+
+    pub fn grant(&self) -> Grant {
+        self.grant
+    }
+
+    #[inline]
+    pub fn chunk(&self) -> Bytes {
+        self.chunk
+    }
+
+    pub fn awaited(&self) -> usize {
+        self.awaited.len()
+    }
+
+    #[inline]
+    fn window_is_shut(&self) -> bool {
+        self.latest.sent - self.last_completed.sent >= self.grant.window
+            || self.latest.posts - self.last_completed.posts >= u64::from(self.config.slots)
+    }
+
+    #[inline]
+    pub fn ready_at(&self, cap: &Cap) -> Time {
+        // With no completion to come, nothing would reopen the window: one chunk may always fly.
+        if self.window_is_shut() && !self.awaited.is_empty() {
+            return Time::NEVER;
+        }
+        let mut ready_at = (self.paced_until - self.lead).max(cap.paid_at());
+        if self.latest.size > self.grant.window {
+            // A window below one post is that fraction of a post per round trip.
+            let round_trips = self.latest.size / self.grant.window.max(Bytes::new(1));
+            ready_at = ready_at.max(self.latest_at + self.rtt.scale(round_trips));
+        }
+        ready_at.max(self.grant.not_before)
+    }
+
+    pub fn stall(&mut self, now: Time) {
+        self.stalled_since.get_or_insert(now);
+    }
+
+    #[inline]
+    pub fn charge(&mut self, size: Bytes, now: Time, cap: &mut Cap) {
+        if let Some(since) = self.stalled_since.take() {
+            // Waiting only for the link to carry the previous post is not throttling.
+            self.throttled += now - since.max(self.latest.departs_at);
+        }
+        cap.charge(size, now, self.lead);
+        self.paced_bytes = wire_bytes(size, self.config.mtu).get() as i64 as f64;
+        self.paced_from = self.paced_until.max(now);
+        self.paced_until = self.paced_from + ticks(self.paced_bytes, self.paced_cost);
+        self.latest = Post {
+            size,
+            sent: self.latest.sent + size,
+            posts: self.latest.posts + 1,
+            departs_at: self.latest.departs_at.max(now) + ticks(self.paced_bytes, self.link_cost),
+        };
+        self.latest_at = now;
+        self.sample = None;
+    }
+
+    /// Whether the post just charged needs a completion: to keep the window and the send queue
+    /// moving, or because the next would have to wait.
+    #[inline]
+    pub fn signal_is_due(&self, now: Time, cap: &Cap) -> bool {
+        self.latest.sent - self.last_signalled.sent >= self.signal_every
+            || (self.latest.posts - self.last_signalled.posts) * 2 >= u64::from(self.config.slots)
+            || self.window_is_shut()
+            || self.ready_at(cap) > now
+    }
+
+    #[inline]
+    pub fn signal(&mut self) {
+        self.last_signalled = self.latest;
+        self.awaited.push_back(self.latest);
+    }
+
+    #[inline]
+    pub fn complete(&mut self, at: Time, unwatched: Span) {
+        self.sample = None;
+        let Some(post) = self.awaited.pop_front() else { return };
+        self.last_completed = post;
+        let rtt = at - post.departs_at;
+        if rtt.is_zero() {
+            // The link is faster than its stated rate, so later estimates are ahead as well.
+            self.latest.departs_at = self.latest.departs_at - (post.departs_at - at);
+        } else if unwatched * UNWATCHED_SHARE > rtt {
+            self.late_samples += 1;
+        } else {
+            self.rtt = rtt;
+            self.sample = Some(Sample { rtt, size: post.size });
+        }
+    }
+
+    #[inline]
+    pub fn progress(&self, backlog: Bytes) -> Progress {
+        Progress {
+            sent: self.latest.sent,
+            acked: self.last_completed.sent,
+            backlog,
+            throttled: self.throttled,
+            late_samples: self.late_samples,
+            sample: self.sample,
+        }
+    }
+}
