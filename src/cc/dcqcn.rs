@@ -144,7 +144,9 @@ impl Dcqcn {
 
     /// Applies the periods that have ended all at once, so that `alpha` needs no timer.
     fn age_alpha(&mut self, now: Time, path: &Path) {
-        let Some(since) = self.alpha_since else { return };
+        let Some(since) = self.alpha_since else {
+            return;
+        };
         let period = self.params.timer(self.params.alpha_timer, path);
         let periods = (now - since).ticks() / period.ticks().max(1);
         if periods > 0 {
@@ -169,7 +171,10 @@ impl Dcqcn {
         if self.alpha_since.is_none() {
             (self.alpha_since, self.first_cnp) = (Some(flow.now), flow.now);
         }
-        let period = given_or(self.params.decrease_timer, self.params.cnp_interval(&flow.path));
+        let period = given_or(
+            self.params.decrease_timer,
+            self.params.cnp_interval(&flow.path),
+        );
         let ticks = (flow.now - self.first_cnp).ticks() / period.ticks().max(1);
         self.cut_at = self.first_cnp + period * (ticks + 1);
     }
@@ -178,7 +183,9 @@ impl Dcqcn {
         if self.params.clamp_target || self.timer_steps + self.byte_steps > 0 {
             self.target = self.rate;
         }
-        self.rate = flow.path.bound(self.rate * (1.0 - self.alpha / 2.0), self.params.min_rate);
+        self.rate = flow
+            .path
+            .bound(self.rate * (1.0 - self.alpha / 2.0), self.params.min_rate);
         (self.timer_steps, self.byte_steps, self.counted_from) = (0, 0, Some(flow.sent));
         self.increase_at = at + self.params.timer(self.params.increase_timer, &flow.path);
     }
@@ -235,7 +242,11 @@ impl Algorithm for Dcqcn {
 
     fn limits(&self, path: &Path) -> Limits {
         let rate = self.rate.min(path.link_rate);
-        if self.params.window { Limits::windowed(rate, path) } else { Limits::paced(rate) }
+        if self.params.window {
+            Limits::windowed(rate, path)
+        } else {
+            Limits::paced(rate)
+        }
     }
 
     fn deadline(&self) -> Time {
@@ -285,7 +296,11 @@ mod tests {
     }
 
     fn nic() -> Dcqcn {
-        Dcqcn::new(Params::published(REFERENCE.link_rate), &REFERENCE, REFERENCE.link_rate)
+        Dcqcn::new(
+            Params::published(REFERENCE.link_rate),
+            &REFERENCE,
+            REFERENCE.link_rate,
+        )
     }
 
     #[test]
@@ -304,7 +319,11 @@ mod tests {
 
     #[test]
     fn paper_form_cuts_before_it_updates_alpha() {
-        let mut dcqcn = Dcqcn { rate: Rate::gbps(80.0), alpha: 0.5, ..paper() };
+        let mut dcqcn = Dcqcn {
+            rate: Rate::gbps(80.0),
+            alpha: 0.5,
+            ..paper()
+        };
         dcqcn.on_feedback(&at_micros(0.0), Feedback::Cnp);
         assert_gbps(dcqcn.rate, 60.0);
         assert_near(dcqcn.alpha, 0.501953125);
@@ -315,7 +334,12 @@ mod tests {
         let mut dcqcn = nic();
         dcqcn.on_feedback(&at_micros(0.0), Feedback::Cnp);
         assert_gbps(dcqcn.rate, 100.0);
-        for (now, rate) in [(4.0, 50.7767), (304.0, 75.3883), (604.0, 87.6942), (904.0, 93.8471)] {
+        for (now, rate) in [
+            (4.0, 50.7767),
+            (304.0, 75.3883),
+            (604.0, 87.6942),
+            (904.0, 93.8471),
+        ] {
             assert_eq!(dcqcn.deadline(), at_micros(now).now);
             dcqcn.on_timer(&at_micros(now));
             assert_gbps(dcqcn.rate, rate);
@@ -336,8 +360,17 @@ mod tests {
     #[test]
     fn nic_form_raises_its_target_in_stages() {
         let (rate, target) = (Rate::gbps(20.0), Rate::gbps(40.0));
-        let mut dcqcn = Dcqcn { rate, target, increase_at: Time::ZERO, ..nic() };
-        for (now, rate, target) in [(0.0, 30.0, 40.0), (300.0, 35.01, 40.02), (600.0, 37.615, 40.22)] {
+        let mut dcqcn = Dcqcn {
+            rate,
+            target,
+            increase_at: Time::ZERO,
+            ..nic()
+        };
+        for (now, rate, target) in [
+            (0.0, 30.0, 40.0),
+            (300.0, 35.01, 40.02),
+            (600.0, 37.615, 40.22),
+        ] {
             dcqcn.on_timer(&at_micros(now));
             assert_gbps(dcqcn.rate, rate);
             assert_gbps(dcqcn.target, target);
@@ -349,6 +382,9 @@ mod tests {
         let mut dcqcn = Dcqcn::new(Params::default(), &REFERENCE, REFERENCE.link_rate);
         dcqcn.on_feedback(&at_micros(0.0), Feedback::Cnp);
         dcqcn.on_timer(&at_micros(1e6));
-        assert_eq!((dcqcn.rate, dcqcn.deadline()), (REFERENCE.link_rate, Time::NEVER));
+        assert_eq!(
+            (dcqcn.rate, dcqcn.deadline()),
+            (REFERENCE.link_rate, Time::NEVER)
+        );
     }
 }

@@ -24,7 +24,11 @@ pub struct Params {
 
 impl Default for Params {
     fn default() -> Self {
-        Self { g: Fraction(1.0 / 16.0), rate_ai: None, min_rate: None }
+        Self {
+            g: Fraction(1.0 / 16.0),
+            rate_ai: None,
+            min_rate: None,
+        }
     }
 }
 
@@ -79,7 +83,8 @@ impl Dctcp {
         let path = &flow.path;
         let round_ended = self.round.advance(flow);
         if round_ended && let Some(before) = self.acked_before.replace(flow.acked) {
-            let share = (std::mem::take(&mut self.marked_in_round) / (flow.acked - before)).min(1.0);
+            let share =
+                (std::mem::take(&mut self.marked_in_round) / (flow.acked - before)).min(1.0);
             self.alpha += *self.params.g * (share - self.alpha);
         }
         self.cutting.take_if(|round| round.is_over(flow));
@@ -123,7 +128,10 @@ mod tests {
         dctcp.on_feedback(&progressed(100_000, 1000), ACK);
         dctcp.alpha = 0.5;
         for acked in [101_000, 102_000] {
-            dctcp.on_feedback(&progressed(200_000, acked), Feedback::Marked(Bytes::new(25_000)));
+            dctcp.on_feedback(
+                &progressed(200_000, acked),
+                Feedback::Marked(Bytes::new(25_000)),
+            );
             dctcp.on_feedback(&progressed(200_000, acked), ACK);
             assert_near(dctcp.alpha, 0.484375);
             assert_eq!(dctcp.limits(&REFERENCE).window, Bytes::new(75_781));

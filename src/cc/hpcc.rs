@@ -26,7 +26,13 @@ pub struct Params {
 
 impl Default for Params {
     fn default() -> Self {
-        Self { eta: Fraction(0.95), max_stage: 0, rate_ai: None, fast_react: true, min_rate: None }
+        Self {
+            eta: Fraction(0.95),
+            max_stage: 0,
+            rate_ai: None,
+            fast_react: true,
+            min_rate: None,
+        }
     }
 }
 
@@ -60,7 +66,13 @@ pub(super) struct RateLaw {
 impl RateLaw {
     pub fn new(params: Params, path: &Path, rate: Rate) -> Self {
         let rate = path.bound(rate, params.min_rate);
-        Self { params, rate, reference: rate, stage: 0, round: None }
+        Self {
+            params,
+            rate,
+            reference: rate,
+            stage: 0,
+            round: None,
+        }
     }
 
     pub fn begin(&mut self, flow: &Context) {
@@ -68,15 +80,23 @@ impl RateLaw {
     }
 
     pub fn update(&mut self, flow: &Context, utilisation: f64) {
-        let Some(round) = &mut self.round else { return self.begin(flow) };
+        let Some(round) = &mut self.round else {
+            return self.begin(flow);
+        };
         let (params, round_ended) = (&self.params, round.advance(flow));
         if !(round_ended || params.fast_react) {
             return;
         }
         let multiplicative = utilisation >= *params.eta || self.stage >= params.max_stage;
-        let factor = if multiplicative { *params.eta / utilisation.max(1e-3) } else { 1.0 };
+        let factor = if multiplicative {
+            *params.eta / utilisation.max(1e-3)
+        } else {
+            1.0
+        };
         let increase = given_or(params.rate_ai, flow.path.link_rate * 0.006) * flow.weight;
-        self.rate = flow.path.bound(self.reference * factor + increase, params.min_rate);
+        self.rate = flow
+            .path
+            .bound(self.reference * factor + increase, params.min_rate);
         if round_ended {
             self.reference = self.rate;
             self.stage = if multiplicative { 0 } else { self.stage + 1 };
@@ -96,7 +116,11 @@ struct Hpcc {
 
 impl Hpcc {
     fn new(params: Params, path: &Path, rate: Rate) -> Self {
-        Self { law: RateLaw::new(params, path, rate), utilisation: 1.0, previous: Vec::new() }
+        Self {
+            law: RateLaw::new(params, path, rate),
+            utilisation: 1.0,
+            previous: Vec::new(),
+        }
     }
 
     /// The busiest hop's utilisation, and the time that the reading covers.
@@ -121,7 +145,9 @@ impl Hpcc {
 
 impl Algorithm for Hpcc {
     fn on_feedback(&mut self, flow: &Context, feedback: Feedback<'_>) {
-        let Feedback::Telemetry(hops) = feedback else { return };
+        let Feedback::Telemetry(hops) = feedback else {
+            return;
+        };
         self.law.begin(flow);
         if let Some((load, elapsed)) = self.busiest(hops, &flow.path) {
             let weight = (elapsed / flow.path.base_rtt).min(1.0);
@@ -155,9 +181,17 @@ mod tests {
     fn samples_in_one_round_scale_the_same_reference() {
         let params = Params::published(REFERENCE.link_rate);
         let mut hpcc = Hpcc::new(params, &REFERENCE, REFERENCE.link_rate);
-        let expected = [(0, 1.0, 100.0), (1, 1.05, 90.5162), (2, 1.095, 86.7980), (2, 1.095, 86.7980)];
+        let expected = [
+            (0, 1.0, 100.0),
+            (1, 1.05, 90.5162),
+            (2, 1.095, 86.7980),
+            (2, 1.095, 86.7980),
+        ];
         for (sample, utilisation, rate) in expected {
-            hpcc.on_feedback(&progressed(100_000, 1000), Feedback::Telemetry(&hop(sample)));
+            hpcc.on_feedback(
+                &progressed(100_000, 1000),
+                Feedback::Telemetry(&hop(sample)),
+            );
             assert_near(hpcc.utilisation, utilisation);
             assert_gbps(hpcc.limits(&REFERENCE).rate, rate);
         }
@@ -166,7 +200,10 @@ mod tests {
     #[test]
     fn max_stage_delays_the_claim_on_an_underused_path() {
         for (max_stage, rate) in [(0, 76.04), (5, 40.04)] {
-            let params = Params { max_stage, ..Params::published(REFERENCE.link_rate) };
+            let params = Params {
+                max_stage,
+                ..Params::published(REFERENCE.link_rate)
+            };
             let mut law = RateLaw::new(params, &REFERENCE, Rate::gbps(40.0));
             law.begin(&progressed(1000, 0));
             law.update(&progressed(1000, 0), 0.5);

@@ -78,7 +78,10 @@ fn ticks(bytes: f64, cost: f64) -> Span {
 impl Meter {
     pub fn new(config: Config) -> Self {
         Self {
-            config: Config { slots: config.slots.max(1), ..config },
+            config: Config {
+                slots: config.slots.max(1),
+                ..config
+            },
             grant: Grant::UNLIMITED,
             chunk: Bytes::MAX,
             lead: config.wake_slack,
@@ -193,7 +196,9 @@ impl Meter {
     #[inline]
     pub fn complete(&mut self, at: Time, unwatched: Span) {
         self.sample = None;
-        let Some(post) = self.awaited.pop_front() else { return };
+        let Some(post) = self.awaited.pop_front() else {
+            return;
+        };
         self.last_completed = post;
         let rtt = at - post.departs_at;
         if rtt.is_zero() {
@@ -203,7 +208,10 @@ impl Meter {
             self.late_samples += 1;
         } else {
             self.rtt = rtt;
-            self.sample = Some(Sample { rtt, size: post.size });
+            self.sample = Some(Sample {
+                rtt,
+                size: post.size,
+            });
         }
     }
 

@@ -101,7 +101,12 @@ impl<R> Pacer<R> {
         if signalled {
             self.meter.signal();
         }
-        Some(Chunk { offset: Bytes::ZERO, len: demand.size, last: true, signalled })
+        Some(Chunk {
+            offset: Bytes::ZERO,
+            len: demand.size,
+            last: true,
+            signalled,
+        })
     }
 
     /// Queues a request behind the others.
@@ -120,14 +125,26 @@ impl<R> Pacer<R> {
                 return ready_at;
             }
             let (offset, rest) = (self.offset, demand.size - self.offset);
-            let len = if demand.splittable { rest.min(self.meter.chunk()) } else { rest };
+            let len = if demand.splittable {
+                rest.min(self.meter.chunk())
+            } else {
+                rest
+            };
             let last = len == rest;
             self.meter.charge(len, now, cap);
             let signalled = (last && demand.signalled) || self.meter.signal_is_due(now, cap);
             if signalled {
                 self.meter.signal();
             }
-            post(request, Chunk { offset, len, last, signalled });
+            post(
+                request,
+                Chunk {
+                    offset,
+                    len,
+                    last,
+                    signalled,
+                },
+            );
             self.backlog -= len;
             self.offset += len;
             if last {
@@ -181,7 +198,9 @@ impl<R> Pacer<R> {
     pub fn drain(&mut self) -> impl Iterator<Item = (R, Bytes)> + '_ {
         self.backlog = Bytes::ZERO;
         let mut posted = std::mem::take(&mut self.offset);
-        self.queue.drain(..).map(move |(request, _)| (request, std::mem::take(&mut posted)))
+        self.queue
+            .drain(..)
+            .map(move |(request, _)| (request, std::mem::take(&mut posted)))
     }
 }
 

@@ -50,8 +50,10 @@ const NOTATION: Notation = Notation {
         if matches!(unit.as_str(), "" | "b" | "byte" | "bytes") {
             return Ok(1.0);
         }
-        let power = (["k", "m", "g", "t"].iter().position(|p| unit.starts_with(p)))
-            .ok_or("has an unknown unit")? as i32;
+        let power = (["k", "m", "g", "t"]
+            .iter()
+            .position(|p| unit.starts_with(p)))
+        .ok_or("has an unknown unit")? as i32;
         match &unit[1..] {
             "" | "i" | "ib" => Ok(1024f64.powi(power + 1)),
             "b" => Ok(1000f64.powi(power + 1)),
