@@ -129,7 +129,7 @@ impl Envelope {
     }
 }
 
-fn v6(address: IpAddr) -> Ipv6Addr {
+pub(super) fn v6(address: IpAddr) -> Ipv6Addr {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped(),
         IpAddr::V6(address) => address,

@@ -7,7 +7,10 @@ mod class;
 mod envelope;
 mod frame;
 mod icrc;
+mod message;
 mod pfc;
+mod switch;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +18,12 @@ pub use bth::{Bth, Opcode, ROCE_PORT, flow_source_port};
 pub use class::TrafficClass;
 pub use envelope::{Datagram, Envelope, ethernet};
 pub use frame::{Frame, Ports};
+pub use message::{
+    CONTROL_PORT, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, Message, Notice, Probe, QKEY, VERSION,
+};
 pub use pfc::Pfc;
+pub use switch::notice_frame;
+pub use telemetry::{MAX_HOPS, Record, Telemetry};
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];
