@@ -1,1 +1,24 @@
-//! The daemon's protocol.
+//! The daemon's protocol: how a process gets its limits, and how an operator reaches the daemon.
+//!
+//! A [`Client`] never fails and, once made, never waits. With no daemon its flows are unpaced.
+//! When the daemon stops, they keep their limits for a grace time and are then let go gradually.
+//! When it returns, they are registered again.
+
+pub mod admin;
+mod connection;
+mod flows;
+mod job;
+mod lapse;
+mod link;
+mod mapping;
+pub mod memory;
+mod paced;
+pub mod protocol;
+pub mod settings;
+pub mod status;
+mod words;
+
+pub use job::{MAX_JOB_NAME, clean_job_name, job_name};
+pub use lapse::{GRACE, HEARTBEAT_INTERVAL};
+pub use paced::{Client, Options, RATE_FLOOR, State};
+pub use protocol::{FlowId, Registration, run_dir};

@@ -1,0 +1,123 @@
+//! A paced process's end of the socket. Nothing here waits.
+#![allow(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockType, UnixAddr, connect, recvmsg,
+    send, socket,
+};
+use serde::Serialize;
+
+use super::protocol::{Answer, MAX_LINE, line};
+
+/// A daemon that leaves this much unread is taken for gone.
+const MAX_OUTBOX: usize = 16 << 20;
+
+/// A plain `connect` waits without end when a stopped daemon's backlog is full.
+pub(super) fn connect_without_waiting(path: &Path) -> io::Result<UnixStream> {
+    let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+    let stream = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    connect(stream.as_raw_fd(), &UnixAddr::new(path)?)?;
+    Ok(stream.into())
+}
+
+pub(super) struct Connection {
+    stream: UnixStream,
+    outbox: VecDeque<u8>,
+    /// The answer so far. `None` once it is whole: after it come only doorbells.
+    answer: Option<Vec<u8>>,
+    descriptors: Vec<OwnedFd>,
+}
+
+impl Connection {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self {
+            stream: connect_without_waiting(path)?,
+            outbox: VecDeque::new(),
+            answer: Some(Vec::new()),
+            descriptors: Vec::new(),
+        })
+    }
+
+    /// Queues a message for [`flush`](Self::flush).
+    pub fn queue(&mut self, message: &impl Serialize) {
+        self.outbox.extend(line(message));
+    }
+
+    /// Sends as much as the socket takes.
+    pub fn flush(&mut self) -> io::Result<()> {
+        while !self.outbox.is_empty() {
+            // The host program may not ignore SIGPIPE.
+            match send(
+                self.stream.as_raw_fd(),
+                self.outbox.as_slices().0,
+                MsgFlags::MSG_NOSIGNAL,
+            ) {
+                Ok(sent) => drop(self.outbox.drain(..sent)),
+                Err(Errno::EAGAIN | Errno::EINTR) if self.outbox.len() <= MAX_OUTBOX => break,
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
+    /// Reads what has arrived. Returns the answer and its descriptors when they become whole.
+    pub fn receive(&mut self) -> io::Result<Option<(Answer, Vec<OwnedFd>)>> {
+        let mut buffer = [0; 1024];
+        let len = match self.read(&mut buffer) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(len) => len,
+            Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
+            Err(errno) => return Err(errno.into()),
+        };
+        let Some(so_far) = &mut self.answer else {
+            return Ok(None);
+        };
+        so_far.extend(&buffer[..len]);
+        match so_far.iter().position(|&byte| byte == b'\n') {
+            Some(end) => {
+                let answer = serde_json::from_slice(&so_far[..end])?;
+                self.answer = None;
+                Ok(Some((answer, std::mem::take(&mut self.descriptors))))
+            }
+            None if so_far.len() > MAX_LINE => Err(io::ErrorKind::InvalidData.into()),
+            None => Ok(None),
+        }
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> nix::Result<usize> {
+        if self.answer.is_none() {
+            return nix::unistd::read(&self.stream, buffer);
+        }
+        let mut control = nix::cmsg_space!([RawFd; 2]);
+        let mut buffers = [IoSliceMut::new(buffer)];
+        let (socket, flags) = (self.stream.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
+        let message = recvmsg::<()>(socket, &mut buffers, Some(&mut control), flags)?;
+        for control in message.cmsgs()? {
+            if let ControlMessageOwned::ScmRights(received) = control {
+                // SAFETY: the kernel has just opened these for this process, and nothing else has them.
+                let owned = received
+                    .into_iter()
+                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+                self.descriptors.extend(owned);
+            }
+        }
+        Ok(message.bytes)
+    }
+}
+
+impl AsFd for Connection {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

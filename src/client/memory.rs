@@ -1,0 +1,266 @@
+//! The memory that a paced process shares with the daemon, and each side's half of its protocol.
+//!
+//! Each cache line has one writer, except the two that say who sleeps. Every word stands alone,
+//! so a side that dies in mid-write leaves nothing locked, and every index is checked or masked.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::mapping::{Line, Mapping};
+use super::protocol::{FlowId, VERSION};
+use super::words;
+use crate::pacer::{Grant, Progress};
+use crate::units::Rate;
+
+/// The most flows of one connection. Only the pages in use take memory.
+pub const MAX_FLOWS: u32 = 1 << 16;
+/// How many reports may wait for the daemon.
+pub const RING_LEN: u64 = 1024;
+
+// Lines go in pairs, because processors fetch them in pairs.
+const HEADER: usize = 0;
+const STARTING_GRANT: usize = 1;
+const CLIENT_SLEEP: usize = 2;
+const DAEMON_SLEEP: usize = 4;
+const CONSUMED: usize = 6;
+const RING: usize = 8;
+const SLOTS: usize = RING + RING_LEN as usize;
+const LINES: usize = SLOTS + MAX_FLOWS as usize;
+
+// The words of the header.
+const SIGNATURE: usize = 0;
+const HEARTBEAT: usize = 1;
+const CAP: usize = 2;
+const TRAFFIC_CLASS: usize = 3;
+
+const EXPECTED_SIGNATURE: u64 = u64::from_be_bytes(*b"rocecc\0\0") | VERSION as u64;
+const NO_TRAFFIC_CLASS: u64 = u64::MAX;
+
+const AWAKE: u64 = 0;
+const ASLEEP: u64 = 1;
+/// Limits changed since the client last woke.
+const CHANGED: u64 = 2;
+
+struct Layout(Mapping);
+
+impl Layout {
+    #[inline]
+    fn line(&self, index: usize) -> &Line {
+        &self.0.lines()[index]
+    }
+
+    #[inline]
+    fn word(&self, line: usize) -> &AtomicU64 {
+        &self.line(line)[0]
+    }
+
+    /// An entry's first word is its [`label`], and is written last.
+    #[inline]
+    fn entry(&self, position: u64) -> &Line {
+        self.line(RING + (position % RING_LEN) as usize)
+    }
+
+    /// A slot's first word is the generation that the limits after it belong to.
+    #[inline]
+    fn slot(&self, flow: FlowId) -> Option<&Line> {
+        self.0.lines().get(SLOTS + flow.slot as usize)
+    }
+}
+
+/// Names a report's flow, and tells the report from the one that held its entry a lap earlier.
+#[inline]
+fn label(position: u64, flow: FlowId) -> u64 {
+    position.wrapping_add(1) << 48 | u64::from(flow.slot as u16) << 32 | u64::from(flow.generation)
+}
+
+#[inline]
+fn load<const N: usize>(words: &[AtomicU64]) -> [u64; N] {
+    std::array::from_fn(|index| words[index].load(Relaxed))
+}
+
+#[inline]
+fn store<const N: usize>(words: &[AtomicU64], values: [u64; N]) {
+    for (word, value) in words.iter().zip(values) {
+        word.store(value, Relaxed);
+    }
+}
+
+/// The daemon's side. It trusts nothing that it reads.
+pub struct DaemonMemory {
+    layout: Layout,
+    consumed: u64,
+}
+
+impl DaemonMemory {
+    /// The memory, and the descriptor to hand to the client.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let (mapping, file) = Mapping::create(LINES)?;
+        let memory = Self {
+            layout: Layout(mapping),
+            consumed: 0,
+        };
+        memory.layout.line(HEADER)[SIGNATURE].store(EXPECTED_SIGNATURE, Relaxed);
+        memory.set_cap(Rate::UNLIMITED);
+        memory.set_traffic_class(None);
+        memory.set_starting_grant(Grant::UNLIMITED);
+        Ok((memory, file))
+    }
+
+    /// Any new `count` tells the client that the control loop still turns.
+    pub fn beat(&self, count: u64) {
+        self.layout.line(HEADER)[HEARTBEAT].store(count, Relaxed);
+    }
+
+    /// The most payload that all of the connection's flows may send.
+    pub fn set_cap(&self, cap: Rate) {
+        self.layout.line(HEADER)[CAP].store(cap.as_bps().to_bits(), Relaxed);
+    }
+
+    /// The class for the QPs that the client connects from now on. `None` leaves them their own.
+    pub fn set_traffic_class(&self, class: Option<u8>) {
+        let word = class.map_or(NO_TRAFFIC_CLASS, u64::from);
+        self.layout.line(HEADER)[TRAFFIC_CLASS].store(word, Relaxed);
+    }
+
+    /// What a flow obeys between its registration and its first limits.
+    pub fn set_starting_grant(&self, grant: Grant) {
+        store(self.layout.line(STARTING_GRANT), words::from_grant(grant));
+    }
+
+    #[inline]
+    pub fn set_grant(&self, flow: FlowId, grant: Grant) {
+        if let Some([generation, values @ ..]) = self.layout.slot(flow) {
+            store(values, words::from_grant(grant));
+            generation.store(flow.generation.into(), Release);
+        }
+    }
+
+    /// Ends a batch of changes. True if the client sleeps and wants its doorbell rung.
+    #[inline]
+    pub fn announce_changes(&self) -> bool {
+        self.layout.word(CLIENT_SLEEP).swap(CHANGED, SeqCst) == ASLEEP
+    }
+
+    #[inline]
+    pub fn has_reports(&self) -> bool {
+        self.waiting().is_some()
+    }
+
+    #[inline]
+    fn waiting(&self) -> Option<FlowId> {
+        let word = self.layout.entry(self.consumed)[0].load(Acquire);
+        let flow = FlowId {
+            slot: u32::from((word >> 32) as u16),
+            generation: word as u32,
+        };
+        (word == label(self.consumed, flow)).then_some(flow)
+    }
+
+    #[inline]
+    pub fn next_report(&mut self) -> Option<(FlowId, Progress)> {
+        let flow = self.waiting()?;
+        let progress = words::to_progress(load(&self.layout.entry(self.consumed)[1..]));
+        self.consumed = self.consumed.wrapping_add(1);
+        self.layout.word(CONSUMED).store(self.consumed, Release);
+        Some((flow, progress))
+    }
+
+    /// Asks for the doorbell at the next report. False if one waits already.
+    pub fn prepare_to_sleep(&self) -> bool {
+        self.layout.word(DAEMON_SLEEP).store(ASLEEP, Relaxed);
+        fence(SeqCst);
+        !self.has_reports()
+    }
+}
+
+/// The paced process's side.
+pub(super) struct ClientMemory {
+    layout: Layout,
+    produced: u64,
+    /// Read again only when the ring seems full, which keeps its line with the daemon.
+    consumed: u64,
+}
+
+impl ClientMemory {
+    pub fn open(file: impl AsFd) -> io::Result<Self> {
+        let mapping = Mapping::open(file)?;
+        let lines = mapping.lines();
+        if lines.len() != LINES || lines[HEADER][SIGNATURE].load(Relaxed) != EXPECTED_SIGNATURE {
+            return Err(io::Error::other(
+                "the daemon's memory has another protocol version",
+            ));
+        }
+        Ok(Self {
+            layout: Layout(mapping),
+            produced: 0,
+            consumed: 0,
+        })
+    }
+
+    pub fn heartbeat(&self) -> u64 {
+        self.layout.line(HEADER)[HEARTBEAT].load(Relaxed)
+    }
+
+    #[inline]
+    pub fn cap(&self) -> Rate {
+        words::to_rate(self.layout.line(HEADER)[CAP].load(Relaxed))
+    }
+
+    pub fn traffic_class(&self) -> Option<u8> {
+        self.layout.line(HEADER)[TRAFFIC_CLASS]
+            .load(Relaxed)
+            .try_into()
+            .ok()
+    }
+
+    pub fn starting_grant(&self) -> Grant {
+        words::to_grant(load(self.layout.line(STARTING_GRANT)))
+    }
+
+    /// `None` until the daemon has taken the flow on.
+    #[inline]
+    pub fn grant(&self, flow: FlowId) -> Option<Grant> {
+        let [generation, values @ ..] = self.layout.slot(flow)?;
+        (generation.load(Acquire) == u64::from(flow.generation))
+            .then(|| words::to_grant(load(values)))
+    }
+
+    /// False if the ring is full.
+    #[inline]
+    pub fn push(&mut self, flow: FlowId, progress: &Progress) -> bool {
+        if self.produced.wrapping_sub(self.consumed) >= RING_LEN {
+            self.consumed = self.layout.word(CONSUMED).load(Acquire);
+            if self.produced.wrapping_sub(self.consumed) >= RING_LEN {
+                return false;
+            }
+        }
+        let [first, values @ ..] = self.layout.entry(self.produced);
+        store(values, words::from_progress(progress));
+        first.store(label(self.produced, flow), Release);
+        self.produced = self.produced.wrapping_add(1);
+        true
+    }
+
+    /// After a push: true, once per sleep, if the daemon wants its doorbell rung.
+    #[inline]
+    pub fn must_wake_daemon(&self) -> bool {
+        fence(SeqCst);
+        let sleep = self.layout.word(DAEMON_SLEEP);
+        sleep.load(Relaxed) == ASLEEP && sleep.swap(AWAKE, Relaxed) == ASLEEP
+    }
+
+    /// Asks for the doorbell at the next change of limits. False if they changed already.
+    pub fn prepare_to_sleep(&self) -> bool {
+        let changed = self.layout.word(CLIENT_SLEEP).swap(ASLEEP, SeqCst) == CHANGED;
+        if changed {
+            self.mark_awake();
+        }
+        !changed
+    }
+
+    pub fn mark_awake(&self) {
+        self.layout.word(CLIENT_SLEEP).swap(AWAKE, SeqCst);
+    }
+}

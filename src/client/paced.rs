@@ -1,0 +1,348 @@
+//! A process's standing with the daemon of one device.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fmt, io};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+
+use super::connection::Connection;
+use super::flows::Flows;
+use super::job::{clean_job_name, job_name};
+use super::lapse::{GRACE, HEARTBEAT_INTERVAL, lift, lifted};
+use super::link::Link;
+use super::memory::MAX_FLOWS;
+use super::protocol::{
+    Answer, FlowId, Greeting, Join, Registration, Request, Update, run_dir, socket_path,
+};
+use crate::cc;
+use crate::clock::{Clock, monotonic};
+use crate::pacer::{Grant, Progress};
+use crate::units::{Rate, Time};
+
+/// No daemon, however broken, can slow a flow below this.
+pub const RATE_FLOOR: Rate = Rate::bps(100_000.0);
+
+const ANSWER_WAIT: Duration = Duration::from_millis(500);
+/// Well inside the grace time, so that limits do not lapse over a restart.
+const RETRY_WAIT: Duration = Duration::from_millis(200);
+const RETRY_WAIT_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const FLUSH_WAIT: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub device: String,
+    pub clock: Clock,
+    pub job: String,
+    /// An algorithm for these flows, in place of the device's.
+    pub cc: Option<cc::Name>,
+    pub run_dir: PathBuf,
+}
+
+impl Options {
+    /// With the job and the run folder that the environment names.
+    pub fn new(device: impl Into<String>, clock: Clock) -> Self {
+        Self {
+            device: device.into(),
+            clock,
+            job: job_name(),
+            cc: None,
+            run_dir: run_dir(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum State {
+    /// The settings are those at the time of connecting.
+    Paced { cc: cc::Name, observe_only: bool },
+    /// With the reason. Limits from an earlier daemon may still be lapsing.
+    Unpaced(String),
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Paced {
+                cc,
+                observe_only: false,
+            } => write!(f, "paced by {cc}"),
+            Self::Paced {
+                cc,
+                observe_only: true,
+            } => write!(f, "observed by {cc}, not delayed"),
+            Self::Unpaced(reason) => write!(f, "unpaced: {reason}"),
+        }
+    }
+}
+
+/// One connection to the daemon, and the flows that it serves.
+///
+/// Dropping it only closes and unmaps, so a forked child may drop its copy.
+pub struct Client {
+    options: Options,
+    state: State,
+    flows: Flows,
+    /// Holds the current connection, so that callers have one descriptor for good.
+    poller: Option<Epoll>,
+    connection: Option<Connection>,
+    /// Kept after its daemon has gone, for the limits in it.
+    link: Option<Link>,
+    heartbeat: u64,
+    heard_at: Time,
+    /// How far limits have lapsed: 1 while the daemon lives.
+    lift: f64,
+    retry_at: Time,
+    service_at: Time,
+}
+
+impl Client {
+    /// Waits up to half a second for a daemon that is there to answer.
+    pub fn connect(options: Options) -> Self {
+        let clock = options.clock;
+        let mut client = Self {
+            options,
+            state: State::Unpaced(String::new()),
+            flows: Flows::default(),
+            poller: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).ok(),
+            connection: None,
+            link: None,
+            heartbeat: 0,
+            heard_at: Time::ZERO,
+            lift: f64::INFINITY,
+            retry_at: Time::ZERO,
+            service_at: Time::ZERO,
+        };
+        let give_up = monotonic() + ANSWER_WAIT;
+        client.maintain(clock.now());
+        while let (Some(connection), None) = (&client.connection, &client.link)
+            && let Some(left) = give_up.checked_sub(monotonic())
+        {
+            let timeout = PollTimeout::try_from(left + FLUSH_WAIT).unwrap_or(PollTimeout::ZERO);
+            let _ = poll(
+                &mut [PollFd::new(connection.as_fd(), PollFlags::POLLIN)],
+                timeout,
+            );
+            client.maintain(clock.now());
+        }
+        client
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub fn state(&self) -> State {
+        match self.state {
+            State::Paced { .. } if self.lift > 1.0 => {
+                State::Unpaced(format!("the daemon has been silent for over {GRACE:?}"))
+            }
+            _ => self.state.clone(),
+        }
+    }
+
+    /// The class to connect a QP with: the daemon's choice if it has one, else `own`.
+    pub fn traffic_class(&self, own: u8) -> u8 {
+        let link = self.link.as_ref().filter(|_| self.lift == 1.0);
+        link.and_then(|link| link.memory.traffic_class())
+            .unwrap_or(own)
+    }
+
+    /// Call it after RTR, at both ends. Flows beyond [`MAX_FLOWS`] are unpaced.
+    pub fn register(&mut self, registration: Registration) -> FlowId {
+        let flow = self.flows.insert(registration);
+        self.update(flow, Update::Register(flow, registration));
+        flow
+    }
+
+    pub fn deregister(&mut self, flow: FlowId) {
+        if self.flows.remove(flow) {
+            self.update(flow, Update::Deregister(flow));
+        }
+        if let Some(link) = &mut self.link {
+            link.forget(flow);
+        }
+    }
+
+    fn update(&mut self, flow: FlowId, update: Update) {
+        if let (Some(connection), State::Paced { .. }) = (&mut self.connection, &self.state)
+            && flow.slot < MAX_FLOWS
+        {
+            connection.queue(&update);
+            if connection.flush().is_err() || !connection.is_flushed() {
+                self.service_at = Time::ZERO;
+            }
+        }
+    }
+
+    /// What the flow must obey now.
+    #[inline]
+    pub fn grant(&mut self, id: FlowId) -> Grant {
+        let (Some(link), Some(flow), true) =
+            (&self.link, self.flows.get_mut(id), id.slot < MAX_FLOWS)
+        else {
+            return Grant::UNLIMITED;
+        };
+        flow.grant = link.memory.grant(id).or(flow.grant);
+        let grant = flow.grant.unwrap_or_else(|| link.memory.starting_grant());
+        if self.lift == 1.0 {
+            grant
+        } else {
+            lifted(grant, self.lift)
+        }
+    }
+
+    /// The most payload that all of this client's flows may send.
+    #[inline]
+    pub fn cap(&self) -> Rate {
+        let cap = self
+            .link
+            .as_ref()
+            .map_or(Rate::UNLIMITED, |link| link.memory.cap());
+        cap * self.lift
+    }
+
+    /// Tells the daemon how far the flow has come.
+    #[inline]
+    pub fn report(&mut self, flow: FlowId, progress: Progress) {
+        if let Some(link) = &mut self.link
+            && flow.slot < MAX_FLOWS
+        {
+            link.report(flow, &progress);
+        }
+    }
+
+    /// Watches the heartbeat and reconnects. Call it often: until the deadline it does nothing.
+    #[inline]
+    pub fn service(&mut self, now: Time) {
+        if now >= self.service_at {
+            self.maintain(now);
+        }
+    }
+
+    /// When [`service`](Self::service) next has work.
+    pub fn deadline(&self) -> Time {
+        self.service_at
+    }
+
+    /// Call it before sleeping on [`fd`](Self::fd). If work is `throttled`, the descriptor becomes
+    /// readable when limits change. False means that they have changed already: read them again.
+    #[must_use]
+    pub fn sleep(&mut self, throttled: bool) -> bool {
+        let Some(link) = &mut self.link else {
+            return true;
+        };
+        link.flush();
+        !throttled || link.memory.prepare_to_sleep()
+    }
+
+    /// Call it after sleeping, and then read the limits again.
+    pub fn wake(&mut self, now: Time, readable: bool) {
+        if let Some(link) = &self.link {
+            link.memory.mark_awake();
+        }
+        if readable {
+            self.maintain(now)
+        } else {
+            self.service(now)
+        }
+    }
+
+    /// The descriptor to sleep on, the same across reconnections. `None` if the process had none
+    /// to spare, and then stays unpaced.
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.poller.as_ref().map(|poller| poller.0.as_fd())
+    }
+
+    fn maintain(&mut self, now: Time) {
+        if let Err(error) = self.converse(now) {
+            let socket = socket_path(&self.options.run_dir, &self.options.device);
+            let reason = format!("no daemon at {}: {error}", socket.display());
+            self.disconnect(reason, now, RETRY_WAIT);
+        }
+        if let Some(link) = &mut self.link {
+            link.flush();
+            // A daemon that is gone may have beaten last at any time since the previous look.
+            let heartbeat = link.memory.heartbeat();
+            if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
+                self.heard_at = now;
+            }
+            self.lift = lift(self.options.clock.to_wall(now - self.heard_at));
+        }
+        self.service_at = match &self.connection {
+            None if self.lift.is_infinite() => self.retry_at,
+            Some(connection) if !connection.is_flushed() => self.after(now, FLUSH_WAIT),
+            _ => self.after(now, HEARTBEAT_INTERVAL),
+        };
+    }
+
+    fn after(&self, now: Time, wait: Duration) -> Time {
+        now + self.options.clock.to_fabric(wait)
+    }
+
+    fn converse(&mut self, now: Time) -> io::Result<()> {
+        if self.connection.is_none() && now >= self.retry_at {
+            self.dial()?;
+        }
+        let Some(connection) = &mut self.connection else {
+            return Ok(());
+        };
+        // Reading comes first, because a daemon that refuses also hangs up.
+        match connection.receive()? {
+            Some((Answer::Welcome { cc, observe_only }, descriptors)) => {
+                self.welcome(descriptors, now)?;
+                self.state = State::Paced { cc, observe_only };
+            }
+            Some((Answer::Refused(reason), _)) => {
+                self.disconnect(reason, now, RETRY_WAIT_AFTER_REFUSAL);
+            }
+            Some((Answer::Status(_), _)) => return Err(io::ErrorKind::InvalidData.into()),
+            None => {}
+        }
+        self.connection.as_mut().map_or(Ok(()), Connection::flush)
+    }
+
+    fn dial(&mut self) -> io::Result<()> {
+        let Options {
+            run_dir,
+            device,
+            job,
+            cc,
+            clock,
+        } = &self.options;
+        let poller = self.poller.as_ref().ok_or(nix::Error::EMFILE)?;
+        let mut connection = Connection::open(&socket_path(run_dir, device))?;
+        poller.add(&connection, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        let join = Join {
+            job: clean_job_name(job),
+            cc: *cc,
+            dilation: clock.dilation(),
+        };
+        connection.queue(&Greeting::new(Request::Join(join)));
+        self.connection = Some(connection);
+        self.state = State::Unpaced("the daemon has not answered".into());
+        Ok(())
+    }
+
+    fn welcome(&mut self, descriptors: Vec<OwnedFd>, now: Time) -> io::Result<()> {
+        self.link = Some(Link::new(descriptors)?);
+        self.heard_at = now;
+        if let Some(connection) = &mut self.connection {
+            for flow in self.flows.iter().filter(|flow| flow.id.slot < MAX_FLOWS) {
+                connection.queue(&Update::Register(flow.id, flow.registration));
+            }
+        }
+        Ok(())
+    }
+
+    fn disconnect(&mut self, reason: String, now: Time, retry_wait: Duration) {
+        // Closing is not enough while a forked child holds a copy of the socket.
+        if let (Some(poller), Some(connection)) = (&self.poller, self.connection.take()) {
+            let _ = poller.delete(&connection);
+        }
+        self.state = State::Unpaced(reason);
+        self.retry_at = self.after(now, retry_wait);
+    }
+}
