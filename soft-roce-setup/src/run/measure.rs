@@ -1,0 +1,162 @@
+//! Performs runs in the lab that is up: the jobs' figures come from `rocecc-allreduce`, the
+//! fabric's from the switch.
+
+use crate::lab::protocol::{Request, ask};
+use crate::lab::{Action, STATE_FOLDER, network};
+use crate::process::{self, Tied};
+use crate::setup::{Setup, Source};
+use crate::switch::Counters;
+use crate::work::{self, Event};
+use anyhow::{Context, Result, ensure};
+use rocecc::clock::DILATION_VARIABLE;
+use rocecc::report::{Line, Report, Run, Traces};
+use rocecc::units::{Span, Time};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+/// On the guest's clock, which runs a few times faster than the user's.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+
+pub fn perform(
+    setups: &[Setup],
+    capture: Option<&Path>,
+    on_event: &mut dyn FnMut(Event),
+) -> Result<()> {
+    for setup in setups {
+        on_event(Event::Delivered(0));
+        work::configure(setup, capture)?;
+        let run = run_jobs(setup, on_event)
+            .with_context(|| format!("the run under {} failed", setup.cc))?;
+        on_event(Event::Finished(Box::new(add_fabric_figures(run, setup)?)));
+    }
+    Ok(())
+}
+
+fn run_jobs(setup: &Setup, on_event: &mut dyn FnMut(Event)) -> Result<Run> {
+    let result = Path::new(STATE_FOLDER).join("result.json");
+    let _ = fs::remove_file(&result);
+    let hosts = setup.source.load()?.fabric.hosts;
+    let devices: Vec<_> = (0..hosts).map(network::device).collect();
+    let mut command = Command::new(process::sibling("rocecc-allreduce")?);
+    command
+        .arg("--scenario")
+        .arg(file_of(&setup.source)?)
+        .arg("--json")
+        .arg(&result);
+    command.args(
+        setup
+            .source
+            .overrides
+            .iter()
+            .map(|setting| format!("--set={setting}")),
+    );
+    command.args([
+        "--devices",
+        &devices.join(","),
+        "--seed",
+        &setup.seed.to_string(),
+    ]);
+    // The user's own settings for real devices, or a launcher's, must not reach the lab's.
+    command
+        .env_clear()
+        .env(DILATION_VARIABLE, setup.dilation.to_string());
+    let messages = Path::new(STATE_FOLDER).join("jobs.log");
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(fs::File::create(&messages)?);
+    let mut jobs = Tied::spawn(&mut command)?;
+    while jobs.0.try_wait()?.is_none() {
+        std::thread::sleep(PROGRESS_INTERVAL);
+        let counters: Counters = ask(&Request::Counters)?;
+        on_event(Event::Delivered(
+            counters
+                .hosts
+                .iter()
+                .map(|host| host.received.payload_bytes)
+                .sum(),
+        ));
+    }
+    for host in 0..hosts {
+        let pid: Option<u32> = ask(&Request::Daemon {
+            host,
+            action: Action::Pid,
+        })?;
+        let log = || {
+            fs::read_to_string(format!("{STATE_FOLDER}/{}.log", devices[host])).unwrap_or_default()
+        };
+        ensure!(
+            pid.is_some(),
+            "the daemon of host {host} ended: {}",
+            log().trim_end()
+        );
+    }
+    // Wrong data also fails the program, but leaves a result that says so.
+    let text = fs::read_to_string(&result)
+        .ok()
+        .filter(|text| !text.is_empty());
+    let text = text.with_context(|| {
+        fs::read_to_string(&messages)
+            .unwrap_or_default()
+            .trim_end()
+            .to_owned()
+    })?;
+    Report::from_json(&text)?
+        .runs
+        .pop()
+        .context("rocecc-allreduce reported no run")
+}
+
+/// The user's own file if we can see it, since the scenario may name files beside it.
+fn file_of(source: &Source) -> Result<PathBuf> {
+    let is_same = |text: String| text.trim_start_matches('\u{feff}') == source.text;
+    if Path::new(&source.name).is_file() && fs::read_to_string(&source.name).is_ok_and(is_same) {
+        return Ok(source.name.clone().into());
+    }
+    let copy = Path::new(STATE_FOLDER).join("scenario.toml");
+    fs::write(&copy, &source.text)?;
+    Ok(copy)
+}
+
+fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
+    let counters: Counters = ask(&Request::Counters)?;
+    let Traces { queue, rate, rtt } = ask(&Request::History)?;
+    let origin = Time::from_ticks(run.origin_ticks.take().unwrap_or(0));
+    let from_origin = |lines: Vec<Line>| lines.iter().map(|line| shift(line, origin)).collect();
+    run.warnings.extend(counters.warnings);
+    run.extra.insert("marks".into(), counters.marks.into());
+    run.extra.insert("cnps".into(), counters.cnps.into());
+    run.extra.insert("notices".into(), counters.notices.into());
+    run.extra
+        .insert("feedback_share".into(), counters.feedback_share.into());
+    run.extra
+        .insert("switch_late_p99_us".into(), counters.late_p99_us.into());
+    Ok(Run {
+        utilisation: Some(counters.utilisation),
+        queue_p99_bytes: Some(counters.queue_p99_bytes),
+        pfc_pauses: Some(counters.pfc_pauses),
+        drops: Some(counters.drops),
+        retransmits: Some(counters.retransmits),
+        cc: setup.cc,
+        dilation: setup.dilation,
+        traces: Traces {
+            queue: from_origin(queue),
+            rate: from_origin(rate),
+            rtt: from_origin(rtt),
+        },
+        ..run
+    })
+}
+
+fn shift(line: &Line, origin: Time) -> Line {
+    let mut shifted = Line::new(&line.label);
+    for (micros, value) in line.points() {
+        let at = Time::ZERO + Span::from_secs_f64(micros / 1e6);
+        if at >= origin {
+            shifted.push(Time::ZERO + (at - origin), value);
+        }
+    }
+    shifted
+}

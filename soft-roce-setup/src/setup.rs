@@ -1,0 +1,127 @@
+//! One arrangement of the lab, in a form that can be sent to the guest.
+
+use crate::failure::bad_input;
+use crate::lab::network::MAX_HOSTS;
+use anyhow::Result;
+use rocecc::cc;
+use rocecc::scenario::{Invalid, Override, Scenario};
+use rocecc::units::{Bytes, Rate, wire_bytes};
+use serde::{Deserialize, Serialize};
+
+pub const DEFAULT_FABRIC: &str = include_str!("../guest/default.toml");
+pub const DEMO: &str = include_str!("../../scenarios/checkpoint.toml");
+
+/// The packets per second that all hosts together may send once slowed. The guest can move about
+/// 6,000; the rest is room for daemons and bursts. Idle time is skipped, so the margin is free.
+const PACKETS_PER_SECOND: f64 = 2_000.0;
+pub const MAX_DILATION: f64 = 1e6;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Setup {
+    pub source: Source,
+    pub cc: cc::Name,
+    pub seed: u64,
+    pub dilation: f64,
+    /// Whether each host starts with a daemon.
+    pub daemons: bool,
+}
+
+/// A scenario's text, with its overrides.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Source {
+    /// Absolute if it is a file, so that files beside it are found from any folder.
+    pub name: String,
+    pub text: String,
+    pub overrides: Vec<String>,
+}
+
+impl Source {
+    /// Refuses a scenario that is beyond the lab.
+    pub fn of(scenario: &Scenario) -> Result<Self> {
+        let hosts = scenario.fabric.hosts;
+        if hosts > MAX_HOSTS {
+            let message = format!(
+                "{hosts} hosts are too many for the lab; allowed: 2 to {MAX_HOSTS} (rocecc-sim takes more)"
+            );
+            return Err(bad_input(
+                scenario.explain(Invalid::new("fabric.hosts", message)),
+            ));
+        }
+        let document = scenario.document();
+        Ok(Self {
+            name: std::path::absolute(document.name())?
+                .to_string_lossy()
+                .into(),
+            text: document.text().into(),
+            overrides: document
+                .overrides()
+                .iter()
+                .map(Override::to_string)
+                .collect(),
+        })
+    }
+
+    pub fn load(&self) -> Result<Scenario> {
+        let overrides: Result<Vec<Override>, _> =
+            self.overrides.iter().map(|text| text.parse()).collect();
+        Scenario::from_text(&self.name, &self.text, &overrides.map_err(bad_input)?)
+            .map_err(bad_input)
+    }
+}
+
+/// The least slowing, from the series 1, 2, 5, 10, ..., at which the guest keeps up with every link.
+pub fn dilation_for(scenario: &Scenario) -> Result<f64> {
+    let fabric = &scenario.fabric;
+    let needed = needed_dilation(
+        fabric.hosts,
+        fabric.link_rate,
+        Bytes::new(fabric.mtu.into()),
+    );
+    round_up(needed).ok_or_else(|| {
+        let message = format!(
+            "{} would need a dilation above {MAX_DILATION}; lower it",
+            fabric.link_rate
+        );
+        bad_input(scenario.explain(Invalid::new("fabric.link_rate", message)))
+    })
+}
+
+fn needed_dilation(hosts: usize, rate: Rate, mtu: Bytes) -> f64 {
+    hosts as f64 * rate.bytes_per_second() / wire_bytes(mtu, mtu).as_f64() / PACKETS_PER_SECOND
+}
+
+fn round_up(needed: f64) -> Option<f64> {
+    let series = (0..).flat_map(|power| [1.0, 2.0, 5.0].map(|step| step * 10f64.powi(power)));
+    series
+        .take_while(|&step| step <= MAX_DILATION)
+        .find(|&step| step >= needed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dilation_follows_the_packet_rate_of_all_hosts() {
+        let pick =
+            |hosts, gbps, mtu| round_up(needed_dilation(hosts, Rate::gbps(gbps), Bytes::new(mtu)));
+        assert_eq!(pick(2, 0.01, 4096), Some(1.0));
+        assert_eq!(pick(5, 25.0, 4096), Some(2_000.0));
+        assert_eq!(pick(16, 100.0, 1024), Some(100_000.0));
+        assert_eq!(pick(16, 12_800.0, 256), None);
+    }
+
+    #[test]
+    fn the_embedded_scenarios_load() {
+        assert!(
+            Scenario::from_text("default", DEFAULT_FABRIC, &[])
+                .unwrap()
+                .jobs
+                .is_empty()
+        );
+        assert_eq!(
+            Scenario::from_text("demo", DEMO, &[]).unwrap().jobs.len(),
+            2
+        );
+    }
+}

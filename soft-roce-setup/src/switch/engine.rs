@@ -1,0 +1,286 @@
+//! Moves frames between the TAP devices and the fabric model.
+
+use super::capture::Capture;
+use super::figures::{Counters, Port};
+use super::observer::Observer;
+use super::packet::{self, Notifier, Packet};
+use super::{Faults, Tap};
+use crate::lab::network::{SWITCH_MAC, host_with_mac};
+use crate::setup::Setup;
+use anyhow::Result;
+use rand::{Rng, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+use rocecc::clock::Clock;
+use rocecc::fabric::{Config, Event, Fabric, Header, Kind, NodeId, PortStats};
+use rocecc::report::{Line, Traces};
+use rocecc::scenario::Scenario;
+use rocecc::units::{Rate, Span, Time};
+use rocecc::wire::{Frame, Pfc};
+
+/// More than any frame at the largest MTU that an interface may be given.
+const MAX_FRAME: usize = 65_536;
+/// Lateness is kept in buckets that double in width four at a time.
+const LATENESS_STEPS: f64 = 4.0;
+
+pub struct Engine {
+    pub faults: Faults,
+    pub capture: Option<Capture>,
+    fabric: Fabric<Packet>,
+    clock: Clock,
+    taps: Vec<Tap>,
+    buffer: Vec<u8>,
+    observer: Observer,
+    notifier: Option<Notifier>,
+    link_rate: Rate,
+    /// Lateness beyond this, a twentieth of a round trip or half a packet, would show in the figures.
+    tolerance: Span,
+    lateness: [u64; 256],
+    rng: Pcg64Mcg,
+    lost_to_faults: u64,
+}
+
+impl Engine {
+    pub fn new(
+        scenario: &Scenario,
+        setup: &Setup,
+        clock: Clock,
+        taps: &[Tap],
+        capture: Option<Capture>,
+    ) -> Result<Self> {
+        let config = Config {
+            tap: capture.is_some(),
+            ..star(scenario)
+        };
+        let link_rate = scenario.fabric.link_rate;
+        let mut buffer = vec![0; MAX_FRAME];
+        // What the hosts sent while there was no switch belongs to an earlier run.
+        for tap in taps {
+            while tap.receive(&mut buffer).is_some() {}
+        }
+        Ok(Self {
+            faults: Faults::default(),
+            capture,
+            fabric: Fabric::new(&config)?,
+            clock,
+            taps: taps.to_vec(),
+            buffer,
+            observer: Observer::new(taps.len()),
+            notifier: config.facc.then(Notifier::default),
+            link_rate,
+            tolerance: (config.base_rtt / 20).max(config.max_packet / link_rate / 2),
+            lateness: [0; 256],
+            rng: Pcg64Mcg::seed_from_u64(setup.seed),
+            lost_to_faults: 0,
+        })
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.fabric.next_deadline()
+    }
+
+    /// Brings the fabric up to the present.
+    pub fn advance(&mut self) {
+        let now = self.clock.now();
+        while let Some(event) = self.fabric.poll(now) {
+            let at = self.fabric.now();
+            match event {
+                Event::Delivered { header, packet } => {
+                    self.taps[header.tuple.dst as usize].send(packet.frame.as_bytes());
+                    self.observer.delivered(at, &header, &packet);
+                    let late = (now.max(at) - at).as_nanos() as f64;
+                    self.lateness[((late + 1.0).log2() * LATENESS_STEPS) as u8 as usize] += 1;
+                }
+                Event::Notice(notice) if !self.faults.no_notices => {
+                    if let Some((header, packet)) = self
+                        .notifier
+                        .as_ref()
+                        .and_then(|notifier| notifier.packet_for(&notice))
+                    {
+                        self.fabric.send(header, packet);
+                    }
+                }
+                Event::Forwarded { packet, .. } => self.record(at, || packet.frame.into_inner()),
+                Event::Pause {
+                    priority, pause, ..
+                } => {
+                    self.record(at, || {
+                        Pfc::for_priority(priority, pause).emit(SWITCH_MAC).into()
+                    });
+                }
+                Event::Notice(_) | Event::Departed { .. } | Event::Timer(_) => {}
+            }
+        }
+    }
+
+    /// Takes all that `host` has sent.
+    pub fn take_frames(&mut self, host: usize) {
+        while let Some(bytes) = self.taps[host].receive(&mut self.buffer) {
+            let length = bytes.len();
+            let peer = bytes
+                .get(..6)
+                .and_then(host_with_mac)
+                .filter(|&peer| peer < self.taps.len());
+            match (peer, Frame::from_ethernet(bytes.to_vec())) {
+                (Some(peer), Ok(frame)) => self.admit(host, peer, frame),
+                _ => self.pass_unmodelled(host, peer, length),
+            }
+        }
+    }
+
+    fn admit(&mut self, host: usize, peer: usize, frame: Frame<Vec<u8>>) {
+        let (header, mut packet) =
+            packet::classify(frame, host as NodeId, peer as NodeId, &self.faults);
+        if let Some(notifier) = self.notifier.as_mut().filter(|_| !self.faults.no_notices) {
+            notifier.see(&header, &mut packet.frame);
+        }
+        self.observer.sent(&header, &packet);
+        if self.is_lost(&header, &packet) {
+            self.lost_to_faults += 1;
+        } else {
+            self.fabric.send(header, packet);
+        }
+    }
+
+    fn is_lost(&mut self, header: &Header, packet: &Packet) -> bool {
+        let Faults {
+            no_feedback,
+            max_frame,
+            loss,
+            ..
+        } = self.faults;
+        (no_feedback && header.kind == Kind::Control)
+            || max_frame.is_some_and(|most| packet.frame.as_bytes().len() > most)
+            || (loss > 0.0 && header.kind != Kind::Other && self.rng.random::<f64>() < loss)
+    }
+
+    /// ARP and multicast take no time: the kernel's own timeouts for them do not scale with dilation.
+    fn pass_unmodelled(&self, host: usize, peer: Option<usize>, length: usize) {
+        let frame = &self.buffer[..length];
+        let is_multicast = frame.first().is_some_and(|byte| byte & 1 == 1);
+        let receives = |other| {
+            if is_multicast {
+                other != host
+            } else {
+                Some(other) == peer
+            }
+        };
+        for (_, tap) in self
+            .taps
+            .iter()
+            .enumerate()
+            .filter(|&(other, _)| receives(other))
+        {
+            tap.send(frame);
+        }
+        self.record(self.fabric.now(), || frame.to_vec());
+    }
+
+    fn record(&self, at: Time, frame: impl FnOnce() -> Vec<u8>) {
+        if let Some(capture) = &self.capture {
+            capture.record(at, frame());
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let (totals, busiest) = (self.fabric.totals(), self.fabric.busiest_port());
+        let late = self.late_p99();
+        let mut warnings: Vec<String> = self
+            .fabric
+            .warning()
+            .map(String::from)
+            .into_iter()
+            .collect();
+        if late > self.tolerance {
+            warnings.push(format!(
+                "the switch ran up to {late} late (p99), and the figures hold only up to {}: raise --dilation from {}",
+                self.tolerance,
+                self.clock.dilation()
+            ));
+        }
+        Counters {
+            dilation: self.clock.dilation(),
+            utilisation: busiest.map_or(0.0, PortStats::utilisation),
+            queue_p99_bytes: busiest.map_or(0, |port| port.queue_percentile(0.99).get()),
+            pfc_pauses: totals.pauses,
+            drops: totals.drops,
+            lost: totals.lost + self.lost_to_faults,
+            retransmits: self.observer.retransmits,
+            marks: totals.marks,
+            cnps: self.observer.cnps,
+            notices: totals.notices,
+            feedback_share: self.observer.feedback_share(self.link_rate),
+            late_p99_us: late.as_micros_f64(),
+            hosts: self.observer.hosts.clone(),
+            ports: self
+                .fabric
+                .ports()
+                .filter(|port| port.on_switch)
+                .map(|port| self.describe(port))
+                .collect(),
+            warnings,
+        }
+    }
+
+    pub fn history(&self) -> Traces {
+        let mut ports: Vec<_> = self
+            .fabric
+            .ports()
+            .filter(|port| port.on_switch && !port.active().is_zero())
+            .collect();
+        ports.sort_by_key(|port| std::cmp::Reverse(port.sent_bytes));
+        let queue = ports.into_iter().map(|port| {
+            let mut line = Line::new(self.name(port));
+            port.series
+                .iter()
+                .for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
+            line
+        });
+        let (rate, rtt) = self.observer.lines();
+        Traces {
+            queue: queue.collect(),
+            rate,
+            rtt,
+        }
+    }
+
+    fn late_p99(&self) -> Span {
+        let mut allowed = self.lateness.iter().sum::<u64>() / 100;
+        let bucket = self.lateness.iter().rposition(|&count| {
+            let beyond = count > allowed;
+            allowed = allowed.saturating_sub(count);
+            beyond
+        });
+        Span::nanos(
+            bucket.map_or(0.0, |bucket| ((bucket + 1) as f64 / LATENESS_STEPS).exp2()) as u64,
+        )
+    }
+
+    fn describe(&self, port: &PortStats) -> Port {
+        Port {
+            name: self.name(port),
+            sent_bytes: port.sent_bytes.get(),
+            utilisation: port.utilisation(),
+            queue_p99_bytes: port.queue_percentile(0.99).get(),
+            queue_max_bytes: port.queue_max().get(),
+            pauses: port.pauses,
+        }
+    }
+
+    fn name(&self, port: &PortStats) -> String {
+        let node = |node: NodeId| match (node as usize).checked_sub(self.taps.len()) {
+            Some(switch) => format!("switch {switch}"),
+            None => format!("host {node}"),
+        };
+        format!("{} to {}", node(port.node), node(port.peer))
+    }
+}
+
+fn star(scenario: &Scenario) -> Config {
+    use rocecc::fabric::{Cable, Topology};
+    let fabric = &scenario.fabric;
+    let topology = Topology::star(
+        fabric.hosts,
+        Cable::new(fabric.link_rate, fabric.link_delay),
+    );
+    Config::new(topology, rocecc::units::Bytes::new(fabric.mtu.into()))
+}

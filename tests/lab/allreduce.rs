@@ -1,0 +1,1 @@
+//! `rocecc-allreduce` and the communicator.

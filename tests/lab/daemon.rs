@@ -1,0 +1,1 @@
+//! `roceccd` and `rocecc`.

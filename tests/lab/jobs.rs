@@ -1,0 +1,1 @@
+//! Scenario jobs on real verbs.

@@ -1,0 +1,11 @@
+//! End-to-end tests on real Soft-RoCE. They run inside the lab: `scripts/test-lab.sh [FILTER]`.
+//! Slow ones are `#[ignore]`d, and `make test-all` includes them.
+
+pub mod harness;
+
+mod allreduce;
+mod daemon;
+mod fabric;
+mod jobs;
+mod scenarios;
+mod shim;

@@ -1,0 +1,1 @@
+//! Unmodified programs under `rocecc run`.
