@@ -1,29 +1,8 @@
 //! A fabric's settings.
 
 use super::topology::Topology;
+use crate::cc::Marking;
 use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span};
-
-/// RED marking, decided as a packet leaves from what is left in its queue.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Ecn {
-    pub kmin: Bytes,
-    pub kmax: Bytes,
-    pub pmax: f64,
-}
-
-impl Ecn {
-    /// The chance of a mark: none up to `kmin`, rising to `pmax` at `kmax`, certain above.
-    #[inline]
-    pub fn probability(&self, queue: Bytes) -> f64 {
-        if queue <= self.kmin {
-            0.0
-        } else if queue > self.kmax {
-            1.0
-        } else {
-            self.pmax * ((queue - self.kmin) / (self.kmax - self.kmin))
-        }
-    }
-}
 
 /// Priority flow control.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -53,8 +32,9 @@ pub struct Config {
     /// Each switch's shared buffer.
     pub buffer: Bytes,
     pub pfc: Option<Pfc>,
-    /// Marking for the switch ports of each rate. Those of other rates do not mark.
-    pub ecn: Vec<(Rate, Ecn)>,
+    /// Marking for the switch ports of each rate. Those of other rates do not mark. A packet is
+    /// judged as it leaves, by what is left in its queue.
+    pub ecn: Vec<(Rate, Marking)>,
     /// The round trip over which PINT averages and FACC remembers.
     pub base_rtt: Span,
     /// The step between PINT's codes, if switches compute them.
@@ -96,7 +76,7 @@ impl Config {
     }
 
     /// Sets the marking of every port from its rate.
-    pub fn mark_by_rate(&mut self, marking: impl Fn(Rate) -> Option<Ecn>) {
+    pub fn mark_by_rate(&mut self, marking: impl Fn(Rate) -> Option<Marking>) {
         self.ecn.clear();
         for rate in self.topology.links.iter().map(|link| link.cable.rate) {
             if self.ecn.iter().all(|(known, _)| *known != rate) {

@@ -1,11 +1,24 @@
 //! A packet's way through a port: admission, queueing, marking and transmission.
 
 use super::buffer::Admission;
-use super::packet::{Header, Hop, Kind, NONE, PRIORITIES, Packet, PacketId, Telemetry};
+use super::packet::{Header, Kind, NONE, PRIORITIES, Packet, PacketId, Telemetry};
 use super::routes::{PortId, reverse};
-use super::{Event, Fabric, Notice, PAUSE_FRAME, Step, nanos_up};
+use super::{Event, Fabric, Hop, Notice, PAUSE_FRAME, Step, nanos_up};
+use crate::cc::Marking;
 use crate::units::{Bytes, Span, Time};
 use rand::Rng;
+
+/// RED: no marks up to `kmin`, a chance rising to `pmax` at `kmax`, and all above.
+#[inline]
+pub(super) fn marking_chance(ecn: &Marking, queue: Bytes) -> f64 {
+    if queue <= ecn.kmin {
+        0.0
+    } else if queue > ecn.kmax {
+        1.0
+    } else {
+        ecn.pmax * ((queue - ecn.kmin) / (ecn.kmax - ecn.kmin))
+    }
+}
 
 impl<P: Packet> Fabric<P> {
     /// A packet's last bit reaches a switch.
@@ -178,7 +191,7 @@ impl<P: Packet> Fabric<P> {
         let behind = Bytes::new(port.queued[header.class()]);
         if behind > port.ecn.kmin
             && header.ecn_capable
-            && self.rng.random::<f64>() < port.ecn.probability(behind)
+            && self.rng.random::<f64>() < marking_chance(&port.ecn, behind)
         {
             port.stats.marks += 1;
             self.store.body(id).mark();

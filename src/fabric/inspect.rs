@@ -35,6 +35,11 @@ impl<P: Packet> Fabric<P> {
             .min_by_key(|port| std::cmp::Reverse(port.sent_bytes))
     }
 
+    /// Whether any packet has been dropped or lost so far.
+    pub fn has_discarded(&self) -> bool {
+        !self.discarded.is_zero()
+    }
+
     pub fn totals(&self) -> Totals {
         let sum = |count: fn(&PortStats) -> u64| self.ports().map(count).sum();
         Totals {

@@ -33,13 +33,17 @@ mod packet;
 mod pint;
 mod port;
 mod routes;
+mod scenario;
 mod stats;
 mod topology;
 
-pub use config::{Config, Ecn, Pfc};
+pub use crate::cc::Hop;
+pub use config::{Config, Pfc};
 pub use inspect::Totals;
-pub use packet::{Header, Hop, Kind, PRIORITIES, Packet, Telemetry};
+pub use packet::{Header, Kind, PRIORITIES, Packet, Telemetry};
+pub use pint::{PINT_BASE, pint_load};
 pub use routes::{Path, PortId, Routes, Tuple, hpcc_address};
+pub use scenario::ACK_SIZE;
 pub use stats::{PortStats, Sample};
 pub use topology::{Cable, Link, MAX_NODES, NodeId, Topology, TopologyError};
 

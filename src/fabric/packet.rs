@@ -1,7 +1,8 @@
 //! What the fabric knows of a packet, and where it keeps the ones in flight.
 
 use super::routes::{PortId, Tuple};
-use crate::units::{Bytes, Rate, Time};
+use crate::cc::Hop;
+use crate::units::Time;
 
 /// Priorities run from 0 to 7, and a higher one is served first.
 pub const PRIORITIES: usize = 8;
@@ -19,17 +20,6 @@ pub trait Packet: Clone {
 
     /// The packet's first bit leaves its host.
     fn leave_host(&mut self, _now: Time) {}
-}
-
-/// What a switch's egress port reports as a packet leaves.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Hop {
-    pub rate: Rate,
-    pub at: Time,
-    /// All that the port sent before this packet.
-    pub sent: Bytes,
-    /// What is left in its queues.
-    pub queue: Bytes,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

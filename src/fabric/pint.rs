@@ -7,6 +7,15 @@ const STEPS: f64 = 512.0;
 /// Loads of up to this many steps, which is nearly all, are coded by table.
 const TABLE: usize = 4096;
 
+/// The step between codes that fits them in 8 bits.
+pub const PINT_BASE: f64 = 1.05;
+
+/// The load that `code` stands for.
+#[inline]
+pub fn pint_load(code: u16, base: f64) -> f64 {
+    base.powi(code.into()) / STEPS
+}
+
 /// One port's load: 1 is a full link with an empty queue.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
@@ -91,7 +100,8 @@ mod tests {
 
     #[test]
     fn codes_match_the_hand_worked_ones() {
-        let encoder = Encoder::new(1.05);
+        assert!((pint_load(127, PINT_BASE) - 0.95889).abs() < 1e-5);
+        let encoder = Encoder::new(PINT_BASE);
         assert_eq!(
             [0.830, 0.832].map(|draw| encoder.encode(0.95, draw)),
             [127, 126]

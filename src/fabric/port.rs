@@ -1,12 +1,13 @@
 //! One direction of a link: its queues at the near end, and its accounts at the far one.
 
 use super::buffer::{Account, Allowance, Pool, RESERVE};
-use super::config::{Config, Ecn};
+use super::config::Config;
 use super::facc::Detector;
 use super::packet::{Fifo, Meta, PRIORITIES, PacketId};
 use super::pint::Load;
 use super::stats::PortStats;
 use super::topology::{Cable, NodeId};
+use crate::cc::Marking;
 use crate::units::{Bytes, Span, Time};
 
 /// Fraction bits of [`Port::byte_time`].
@@ -27,7 +28,7 @@ pub(super) struct Port {
     pub to_switch: bool,
     pub allowance: Allowance,
     pub loss: f64,
-    pub ecn: Ecn,
+    pub ecn: Marking,
     /// One queue per priority, and above them a host's queues of ACKs.
     pub queues: [Fifo; 2 * PRIORITIES],
     pub queued: [u64; PRIORITIES],
@@ -40,7 +41,7 @@ pub(super) struct Port {
 impl Port {
     pub fn new(config: &Config, [node, peer]: [NodeId; 2], cable: Cable) -> Self {
         let on_switch = !config.topology.is_host(node);
-        let never = Ecn {
+        let never = Marking {
             kmin: Bytes::MAX,
             kmax: Bytes::MAX,
             pmax: 0.0,

@@ -31,6 +31,17 @@ pub fn hpcc_address(node: NodeId) -> u32 {
 }
 
 impl Tuple {
+    /// The same, from the other end.
+    #[inline]
+    pub fn reversed(&self) -> Self {
+        Self {
+            src: self.dst,
+            dst: self.src,
+            src_port: self.dst_port,
+            dst_port: self.src_port,
+        }
+    }
+
     /// 32-bit MurmurHash3 of the addresses and ports, so that a replay takes ns-3's paths.
     #[inline]
     fn hash(&self, seed: u32) -> u32 {

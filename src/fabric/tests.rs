@@ -1,4 +1,6 @@
+use super::forward::marking_chance;
 use super::*;
+use crate::cc::Marking;
 use proptest::prelude::*;
 
 #[derive(Debug, Clone, Default)]
@@ -106,13 +108,13 @@ fn a_nic_sends_acks_first_then_by_priority_then_in_turn() {
 #[test]
 fn marks_follow_the_queue_that_telemetry_reports() {
     let mut config = config(Topology::star(3, CABLE));
-    let ecn = Ecn {
+    let ecn = Marking {
         kmin: Bytes::new(400_000),
         kmax: Bytes::new(1_600_000),
         pmax: 0.2,
     };
     let chances =
-        [400_000, 1_000_000, 1_600_000, 1_600_001].map(|q| ecn.probability(Bytes::new(q)));
+        [400_000, 1_000_000, 1_600_000, 1_600_001].map(|q| marking_chance(&ecn, Bytes::new(q)));
     assert_eq!(chances, [0.0, 0.1, 0.2, 1.0]);
     config.mark_by_rate(|_| Some(ecn));
     let headers = [1, 2].map(|src| Header {
@@ -122,7 +124,7 @@ fn marks_follow_the_queue_that_telemetry_reports() {
     let packets = deliveries(&mut loaded(&config, &headers, 2_000));
     let expected: f64 = packets
         .iter()
-        .map(|(_, body)| ecn.probability(body.hops[0].queue))
+        .map(|(_, body)| marking_chance(&ecn, body.hops[0].queue))
         .sum();
     let marked = packets.iter().filter(|(_, body)| body.marked).count() as f64;
     assert!(
