@@ -40,14 +40,7 @@ impl Options {
     /// The scenario under every combination of the swept values, the last sweep varying fastest.
     /// All are checked before any runs. With no sweep there is one variant.
     pub fn sweep(&self, sweeps: &[Sweep]) -> Result<Vec<Variant>, Error> {
-        let document = Document::read(&self.scenario)?.with(&self.set);
-        combinations(sweeps)?
-            .into_iter()
-            .map(|settings| {
-                let scenario = Scenario::from_document(document.clone().with(&settings))?;
-                Ok(Variant { settings, scenario })
-            })
-            .collect()
+        Variant::all(Document::read(&self.scenario)?.with(&self.set), sweeps)
     }
 }
 
@@ -56,6 +49,17 @@ impl Options {
 pub struct Variant {
     pub settings: Vec<Override>,
     pub scenario: Scenario,
+}
+
+impl Variant {
+    /// See [`Options::sweep`].
+    pub fn all(document: Document, sweeps: &[Sweep]) -> Result<Vec<Self>, Error> {
+        let variant = |settings: Vec<Override>| {
+            let scenario = Scenario::from_document(document.clone().with(&settings))?;
+            Ok(Self { settings, scenario })
+        };
+        combinations(sweeps)?.into_iter().map(variant).collect()
+    }
 }
 
 /// `KEY=a,b,c`. A comma inside brackets or quotes belongs to its value.
