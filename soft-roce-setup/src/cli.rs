@@ -163,6 +163,7 @@ impl LabOptions {
                 (None, None) => 1.0,
             },
             daemons: !self.no_daemons,
+            every_signal: true,
         })
     }
 }

@@ -22,6 +22,7 @@ use std::process::ExitCode;
 use work::Work;
 
 fn main() -> ExitCode {
+    rocecc_manual::write_if_asked::<Command>();
     failure::status(dispatch(Command::parse())).into()
 }
 

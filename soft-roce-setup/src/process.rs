@@ -78,18 +78,15 @@ pub fn start_in_real_time(command: &mut Command, priority: i32) {
 
 /// A system program, also where PATH leaves out the `sbin` folders.
 pub fn tool(name: &str) -> Command {
-    let path = std::env::var("PATH").unwrap_or_default();
     let mut command = Command::new(name);
-    command
-        .env("PATH", format!("{path}:/usr/sbin:/usr/bin:/sbin:/bin"))
-        .env("LC_ALL", "C");
+    command.env("PATH", search_path()).env("LC_ALL", "C");
     command
 }
 
 /// One of rocecc's own programs: the one beside this one, else the one on PATH.
 pub fn sibling(name: &str) -> Result<PathBuf> {
     let beside = std::env::current_exe()?.with_file_name(name);
-    let path = std::env::var_os("PATH").unwrap_or_default();
+    let path = search_path();
     let on_path = std::env::split_paths(&path).map(|folder| folder.join(name));
     std::iter::once(beside)
         .chain(on_path)
@@ -128,6 +125,13 @@ pub fn exit_code(status: ExitStatus) -> u8 {
         .code()
         .or(status.signal().map(|signal| 128 + signal))
         .unwrap_or(1) as u8
+}
+
+fn search_path() -> String {
+    let own = std::env::var("PATH")
+        .map(|path| path + ":")
+        .unwrap_or_default();
+    own + "/usr/sbin:/usr/bin:/sbin:/bin"
 }
 
 fn cannot_start(command: &Command) -> String {

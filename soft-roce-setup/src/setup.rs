@@ -24,6 +24,8 @@ pub struct Setup {
     pub dilation: f64,
     /// Whether each host starts with a daemon.
     pub daemons: bool,
+    /// Whether switches serve every algorithm, since `rocecc set` may change it, or only `cc`.
+    pub every_signal: bool,
 }
 
 /// A scenario's text, with its overrides.

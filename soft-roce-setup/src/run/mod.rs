@@ -118,6 +118,7 @@ fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
                         seed,
                         dilation,
                         daemons: true,
+                        every_signal: false,
                     },
                     payload,
                 }));

@@ -47,10 +47,11 @@ impl Engine {
         taps: &[Tap],
         capture: Option<Capture>,
     ) -> Result<Self> {
-        let config = Config {
-            tap: capture.is_some(),
-            ..star(scenario)
-        };
+        let mut config = Config::for_scenario(scenario, setup.cc, setup.seed);
+        if setup.every_signal {
+            config = config.with_every_signal();
+        }
+        config.tap = capture.is_some();
         let link_rate = scenario.fabric.link_rate;
         let mut buffer = vec![0; MAX_FRAME];
         // What the hosts sent while there was no switch belongs to an earlier run.
@@ -273,14 +274,4 @@ impl Engine {
         };
         format!("{} to {}", node(port.node), node(port.peer))
     }
-}
-
-fn star(scenario: &Scenario) -> Config {
-    use rocecc::fabric::{Cable, Topology};
-    let fabric = &scenario.fabric;
-    let topology = Topology::star(
-        fabric.hosts,
-        Cable::new(fabric.link_rate, fabric.link_delay),
-    );
-    Config::new(topology, rocecc::units::Bytes::new(fabric.mtu.into()))
 }

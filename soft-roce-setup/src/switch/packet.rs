@@ -3,8 +3,8 @@
 use super::Faults;
 use crate::lab::network::{SWITCH_ADDRESS, SWITCH_MAC};
 use etherparse::{Ethernet2Header, IpDscp, IpEcn, Ipv4Header};
-use rocecc::cc::{self, Signal};
-use rocecc::fabric::{self, FRAMING, Header, Hop, Kind, NodeId, Notice, Telemetry, Tuple};
+use rocecc::cc::{Hop, Signal};
+use rocecc::fabric::{self, FRAMING, Header, Kind, NodeId, Notice, Telemetry, Tuple};
 use rocecc::units::Time;
 use rocecc::wire::{self, CONTROL_PORT, Frame, Opcode};
 use std::collections::HashMap;
@@ -30,21 +30,8 @@ impl fabric::Packet for Packet {
         self.frame.mark_ce();
     }
 
-    fn stamp(
-        &mut self,
-        Hop {
-            rate,
-            at,
-            sent,
-            queue,
-        }: Hop,
-    ) {
-        self.frame.stamp_hop(cc::Hop {
-            rate,
-            at,
-            sent,
-            queue,
-        });
+    fn stamp(&mut self, hop: Hop) {
+        self.frame.stamp_hop(hop);
     }
 
     fn digest(&mut self, code: u16) {
