@@ -1,1 +1,295 @@
-//! A device's flows and their limits.
+//! One device's control loop, without its I/O: the daemon and the simulator both drive it.
+//!
+//! Events go in through the `on_*` methods. After any call, take [`Controller::pop_output`] until
+//! it is empty, and call [`Controller::on_timer`] at [`Controller::deadline`].
+
+mod caps;
+mod flow;
+pub mod interleave;
+mod peers;
+mod port_loop;
+mod probing;
+mod receiver;
+mod settings;
+mod status;
+
+pub use probing::{Probe, Reply};
+pub use receiver::{Notification, Receiver};
+pub use settings::{FlowSpec, Policy, Settings};
+pub use status::FlowStatus;
+
+use crate::cc::{Feedback, Name, Signal};
+use crate::pacer::{Grant, Progress, Timers};
+use crate::units::{Span, Time};
+use caps::Caps;
+use flow::Flow;
+use interleave::{Interleaver, JobId};
+use peers::Peers;
+use port_loop::PortLoop;
+use probing::Health;
+use std::collections::VecDeque;
+
+/// A flow's number on its device. Numbers are dense, and are used again after a removal.
+pub type FlowId = usize;
+
+/// What the driver must do.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Output {
+    /// Hand this to the flow's pacer.
+    Grant(FlowId, Grant),
+    /// Send a probe to the daemon at the flow's peer, and pass its answer to `on_reply`.
+    Probe(FlowId, Probe),
+    /// The signal stopped, so the flow now runs [`Name::FALLBACK`].
+    FellBack(FlowId, Signal),
+    /// The signal is back, and so is the flow's own algorithm.
+    Recovered(FlowId),
+    /// Send these bytes to the other daemons' `on_announcement`, in the control class.
+    Announce(Vec<u8>),
+    /// The job's QPs should connect with this traffic class.
+    Class(JobId, u8),
+}
+
+/// The flows of one device.
+pub struct Controller {
+    settings: Settings,
+    flows: Vec<Option<Flow>>,
+    free: Vec<FlowId>,
+    timers: Timers,
+    peers: Peers,
+    caps: Caps,
+    port_loop: PortLoop,
+    jobs: Interleaver,
+    outputs: VecDeque<Output>,
+}
+
+impl Controller {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            flows: Vec::new(),
+            free: Vec::new(),
+            timers: Timers::default(),
+            peers: Peers::default(),
+            caps: Caps::default(),
+            port_loop: PortLoop::default(),
+            jobs: Interleaver::default(),
+            outputs: VecDeque::new(),
+            settings,
+        }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// Applies new settings under load. A new algorithm takes each flow over at its current rate.
+    pub fn configure(&mut self, settings: Settings, now: Time) {
+        let old = std::mem::replace(&mut self.settings, settings);
+        let retuned = old.params != self.settings.params || old.link_rate != self.settings.link_rate;
+        self.jobs.configure(&self.settings);
+        self.caps.reset(now);
+        for id in 0..self.flows.len() {
+            if let Some(flow) = &mut self.flows[id] {
+                flow.reconfigure(&self.settings, retuned);
+                self.publish(id, now);
+            }
+        }
+    }
+
+    /// A process of the job `name` arrives. Each call needs its own [`Controller::leave`].
+    pub fn join(&mut self, name: &str, now: Time) -> JobId {
+        self.jobs.join(name, &self.settings, now, &mut self.outputs)
+    }
+
+    /// The process has gone, and its flows are removed.
+    pub fn leave(&mut self, job: JobId) {
+        self.jobs.leave(job);
+    }
+
+    pub fn add(&mut self, spec: FlowSpec, now: Time) -> FlowId {
+        let id = self.free.pop().unwrap_or_else(|| {
+            self.flows.push(None);
+            self.flows.len() - 1
+        });
+        let peer = self.peers.attach(spec.peer, id, now);
+        self.jobs.attach(spec.job, id);
+        self.flows[id] = Some(Flow::new(spec, peer, self.peers.base_rtt(peer), &self.settings));
+        self.publish(id, now);
+        id
+    }
+
+    pub fn remove(&mut self, id: FlowId) {
+        if let Some(flow) = self.flows.get_mut(id).and_then(Option::take) {
+            self.peers.detach(flow.peer, id);
+            self.jobs.detach(flow.spec.job, id, flow.outstanding());
+            self.caps.forget(id);
+            self.timers.set(id, Time::NEVER);
+            self.free.push(id);
+            // Its number may be given out again before the driver looks.
+            self.outputs.retain(|output| output.flow() != Some(id));
+        }
+    }
+
+    pub fn set_policy(&mut self, id: FlowId, policy: Policy, now: Time) {
+        if let Some(Some(flow)) = self.flows.get_mut(id) {
+            flow.spec.policy = policy;
+            self.caps.reset(now);
+            self.publish(id, now);
+        }
+    }
+
+    /// A pacer's report. Its counts are not trusted.
+    pub fn on_progress(&mut self, id: FlowId, progress: &Progress, now: Time) {
+        let Some(Some(flow)) = self.flows.get_mut(id) else { return };
+        if let Some(sample) = progress.sample {
+            self.peers.observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
+        }
+        let traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
+        self.port_loop.count(traffic.acked);
+        let boost = self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
+        flow.boost.set(boost);
+        if !traffic.acked.is_zero() {
+            flow.acknowledge(progress.sample.map(|sample| sample.rtt), now);
+        }
+        self.peers.keep_fresh(flow.peer, now);
+        self.caps.on_activity(id, flow, self.port_loop.limit(&self.settings), now);
+        self.publish(id, now);
+        self.publish_regated(now);
+    }
+
+    /// A CNP, an echo or a switch's notice.
+    pub fn on_feedback(&mut self, id: FlowId, feedback: Feedback<'_>, now: Time) {
+        if let Some(Some(flow)) = self.flows.get_mut(id) {
+            flow.inform(feedback, now);
+            self.publish(id, now);
+        }
+    }
+
+    /// The answer to an [`Output::Probe`].
+    pub fn on_reply(&mut self, id: FlowId, reply: &Reply<'_>, now: Time) {
+        let Some(Some(flow)) = self.flows.get_mut(id) else { return };
+        if reply.baseline {
+            let rtt = reply.round_trip - flow.spec.mtu / self.settings.link_rate;
+            self.peers.on_baseline(flow.peer, rtt);
+            flow.set_base_rtt(self.peers.base_rtt(flow.peer), &self.settings);
+        } else if flow.on_reply(reply, &self.settings, now) == Health::Recovered {
+            self.outputs.push_back(Output::Recovered(id));
+        }
+        self.publish(id, now);
+    }
+
+    /// How many CNPs the NIC's own counters gained since the last call, for the slow port-level
+    /// loop. Call it at a steady pace, and only where that loop is wanted.
+    pub fn on_port_cnps(&mut self, cnps: u64, now: Time) {
+        if self.port_loop.update(cnps, self.settings.link_rate, now) {
+            self.caps.review_soon(now);
+        }
+    }
+
+    /// What another daemon announced. False if it is malformed.
+    pub fn on_announcement(&mut self, bytes: &[u8], now: Time) -> bool {
+        let understood = self.jobs.on_announcement(bytes, &self.settings, now, &mut self.outputs);
+        self.publish_regated(now);
+        understood
+    }
+
+    /// [`Time::NEVER`] while every flow is idle and recovered.
+    pub fn deadline(&mut self) -> Time {
+        let others = self.caps.deadline().min(self.peers.deadline()).min(self.jobs.deadline());
+        self.timers.earliest().min(others)
+    }
+
+    pub fn on_timer(&mut self, now: Time) {
+        while let Some(id) = self.timers.pop_due(now) {
+            if let Some(flow) = &mut self.flows[id] {
+                flow.on_timer(now);
+                self.publish(id, now);
+            }
+        }
+        while let Some(id) = self.peers.baseline_due(&self.flows, &self.settings, now) {
+            self.outputs.push_back(Output::Probe(id, Probe::BASELINE));
+        }
+        let device_cap = self.port_loop.limit(&self.settings);
+        for id in self.caps.review(&mut self.flows, device_cap, now) {
+            self.publish(id, now);
+        }
+        self.jobs.on_timer(&self.settings, now, &mut self.outputs);
+        self.publish_regated(now);
+    }
+
+    #[inline]
+    pub fn pop_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    pub fn status(&self, id: FlowId) -> Option<FlowStatus> {
+        let flow = self.flows.get(id)?.as_ref()?;
+        let (cc, wanted): (Name, Name) = (flow.running(), flow.wanted());
+        Some(FlowStatus {
+            cc,
+            missing_signal: wanted.signal().filter(|_| cc != wanted),
+            marks_from_probes: flow.probing.samples_marks(),
+            decided: self.decide(flow),
+            rtt: flow.rtt(),
+            base_rtt: self.peers.base_rtt(flow.peer),
+            weight: flow.spec.policy.weight,
+        })
+    }
+
+    /// What has been learnt of a job's iterations.
+    pub fn rhythm(&self, job: JobId) -> Option<interleave::Rhythm> {
+        self.jobs.rhythm(job)
+    }
+
+    /// The port-level loop's limit, while it holds the port back.
+    pub fn port_limit(&self) -> Option<crate::units::Rate> {
+        self.port_loop.in_force()
+    }
+
+    #[inline]
+    fn decide(&self, flow: &Flow) -> Grant {
+        let cap = self.caps.share(&flow.spec.policy, self.port_loop.limit(&self.settings));
+        flow.grant(cap, self.jobs.gate(flow.spec.job), &self.settings)
+    }
+
+    /// Sends whatever the flow's last event made due: a probe, a fallback, a new grant.
+    fn publish(&mut self, id: FlowId, now: Time) {
+        let Some(flow) = &mut self.flows[id] else { return };
+        if let Some(signal) = flow.check_signal(&self.settings, now) {
+            self.outputs.push_back(Output::FellBack(id, signal));
+        }
+        if let Some(probe) = flow.probe_due(&self.settings, now) {
+            self.outputs.push_back(Output::Probe(id, probe));
+        }
+        // Later than now, whatever an algorithm says, or `on_timer` would never end.
+        self.timers.set(id, flow.deadline().max(now + Span::from_ticks(1)));
+        let Some(flow) = &self.flows[id] else { return };
+        let grant = match self.settings.observe_only {
+            true => Grant::unlimited(self.settings.link_rate),
+            false => self.decide(flow),
+        };
+        if let Some(flow) = &mut self.flows[id]
+            && flow.published.replace(grant) != Some(grant)
+        {
+            self.outputs.push_back(Output::Grant(id, grant));
+        }
+    }
+
+    #[inline]
+    fn publish_regated(&mut self, now: Time) {
+        while let Some(id) = self.jobs.pop_regated() {
+            self.publish(id, now);
+        }
+    }
+}
+
+impl Output {
+    fn flow(&self) -> Option<FlowId> {
+        match *self {
+            Self::Grant(id, _) | Self::Probe(id, _) | Self::FellBack(id, _) | Self::Recovered(id) => Some(id),
+            Self::Announce(_) | Self::Class(..) => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,160 @@
+//! `interleave = "schedule"`: each job's next phase is planned into a slot, and gated until then.
+//!
+//! When a phase ends, the daemon predicts when the job will be ready again, takes the first slot
+//! from then on that no job with an earlier claim holds, and announces it. Every slot is planned
+//! from the phase before it, so neither a drifting clock nor a drifting job adds up to an error.
+
+use super::announcement::JobKey;
+use super::rhythm::{Learner, Phase};
+use crate::units::{Rate, Span, Time};
+use std::collections::{BTreeMap, VecDeque};
+
+/// A job's claim on the network.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Slot {
+    /// When the job could begin.
+    pub ready: Time,
+    pub start: Time,
+    /// How long it keeps a link busy when it has it alone.
+    pub length: Span,
+    pub begun: bool,
+}
+
+impl Slot {
+    fn end(&self) -> Time {
+        self.start + self.length
+    }
+
+    fn overlap(&self, start: Time, end: Time) -> Span {
+        self.end().min(end) - self.start.max(start)
+    }
+}
+
+/// Further jobs are not heard.
+const MAX_RIVALS: usize = 1024;
+/// For this many phases after a job slowed ours, ours yields to it.
+const RIVALRY: u32 = 32;
+/// A phase was slowed if it took this many times what its bytes need, and met a queue.
+const SLOWED: f64 = 1.3;
+/// Two jobs that are ready within this share of the shorter slot are tied, and go by their keys.
+const TIE: u64 = 4;
+/// Slots may overlap by this share of the shorter before one of them moves.
+const SLACK: u64 = 16;
+/// A job waits at most this many of its own slots: beyond that, sharing is the lesser harm.
+const PATIENCE: u64 = 3;
+const LENGTHS: usize = 8;
+
+/// The latest two slots of each job that has announced any.
+#[derive(Default)]
+pub struct Rivals(BTreeMap<JobKey, [Slot; 2]>);
+
+impl Rivals {
+    pub fn record(&mut self, job: JobKey, slot: Slot, now: Time) {
+        if self.0.len() >= MAX_RIVALS {
+            self.0.retain(|_, [_, latest]| latest.end() > now);
+        }
+        if let Some([earlier, latest]) = self.0.get_mut(&job) {
+            if slot.ready > latest.end() {
+                *earlier = *latest;
+            } else if latest.begun && (!slot.begun || slot.start < latest.start) {
+                // Another of the job's hosts is already further on.
+                return;
+            }
+            *latest = slot;
+        } else if self.0.len() < MAX_RIVALS {
+            self.0.insert(job, [slot; 2]);
+        }
+    }
+
+    /// The jobs other than `own` whose slots took a good part of a phase.
+    fn met<'a>(&'a self, own: JobKey, phase: &'a Phase) -> impl Iterator<Item = (JobKey, Span)> + 'a {
+        self.0.iter().filter(move |(job, _)| **job != own).filter_map(|(job, slots)| {
+            let overlap = slots.iter().map(|slot| slot.overlap(phase.start, phase.end)).max()?;
+            (overlap * 8 > phase.length()).then_some((*job, overlap))
+        })
+    }
+}
+
+/// One local job's plan.
+#[derive(Default)]
+pub struct Planner {
+    slot: Option<Slot>,
+    gate: Time,
+    /// Recent estimates of a phase's length with nothing in its way.
+    lengths: VecDeque<Span>,
+    /// The jobs that have slowed this one, with the phases left until that is forgotten. Daemons do
+    /// not know the topology, so only this shows that two jobs share a link.
+    yields_to: BTreeMap<JobKey, u32>,
+}
+
+impl Planner {
+    #[inline]
+    pub fn gate(&self) -> Time {
+        self.gate
+    }
+
+    /// The job has work. Returns its slot as it now stands.
+    pub fn begin(&mut self, learner: &Learner, now: Time) -> Option<Slot> {
+        let length = self.lengths.iter().min().copied()?;
+        let start = learner.current_phase()?.start;
+        self.slot = Some(Slot { ready: now, start, length, begun: true });
+        self.slot
+    }
+
+    /// A phase has ended. Returns the next one's slot, if the job is periodic.
+    pub fn reserve(&mut self, own: JobKey, learner: &Learner, rivals: &Rivals, link_rate: Rate) -> Option<Slot> {
+        (self.slot, self.gate) = (None, Time::ZERO);
+        let phase = learner.last_phase()?;
+        let needed = phase.bytes / link_rate;
+        self.yields_to.retain(|_, phases| {
+            *phases -= 1;
+            *phases > 0
+        });
+        // The link is free again while the last acknowledgement is still on its way.
+        let mut length = phase.length() - learner.base_rtt();
+        if phase.queued && length > needed.scale(SLOWED) {
+            for (job, overlap) in rivals.met(own, phase) {
+                self.yields_to.insert(job, RIVALRY);
+                length -= overlap;
+            }
+        }
+        if self.lengths.len() == LENGTHS {
+            self.lengths.pop_front();
+        }
+        self.lengths.push_back(length.max(needed));
+        let (ready, length) = (phase.end + learner.pause(), self.lengths.iter().min().copied()?);
+        self.place(own, Slot { ready, start: ready, length, begun: false }, rivals);
+        self.slot
+    }
+
+    /// Another job's slot changed. Returns ours if it had to move.
+    pub fn revise(&mut self, own: JobKey, rivals: &Rivals, now: Time) -> Option<Slot> {
+        let before = self.slot.filter(|slot| !slot.begun && slot.start > now)?;
+        self.place(own, before, rivals);
+        let distance = |slot: &Slot| (slot.start - before.start).max(before.start - slot.start);
+        let moved = self.slot.filter(|slot| distance(slot) > before.length / SLACK);
+        // Small moves are not announced, so they must not add up unseen.
+        self.slot = moved.or(Some(before));
+        moved
+    }
+
+    fn place(&mut self, own: JobKey, wish: Slot, rivals: &Rivals) {
+        let goes_first = |job: JobKey, slot: &Slot| {
+            let tie = wish.length.min(slot.length) / TIE;
+            slot.begun || slot.ready + tie < wish.ready || (job < own && slot.ready < wish.ready + tie)
+        };
+        let mut taken: Vec<Slot> = (self.yields_to.keys())
+            .filter_map(|job| Some((*job, rivals.0.get(job)?)))
+            .flat_map(|(job, slots)| slots.iter().filter(move |slot| goes_first(job, slot)))
+            .copied()
+            .collect();
+        taken.sort_by_key(|slot| slot.start);
+        let start = taken.iter().fold(wish.ready, |start, slot| {
+            let collides = !slot.overlap(start, start + wish.length).is_zero();
+            if collides { slot.end() } else { start }
+        });
+        let waits = start > wish.ready && start - wish.ready <= wish.length * PATIENCE;
+        self.gate = if waits { start } else { Time::ZERO };
+        self.slot = Some(Slot { start: self.gate.max(wish.ready), ..wish });
+    }
+}
