@@ -138,7 +138,9 @@ impl Flow {
         self.derive_path(settings);
         if assumed {
             // Its first window was sized for a guess.
-            self.algorithm = settings.params.start(self.running, &self.path, self.path.link_rate);
+            self.algorithm = settings
+                .params
+                .start(self.running, &self.path, self.path.link_rate);
         }
     }
 
@@ -146,8 +148,16 @@ impl Flow {
         self.post_size = size.clamp(Bytes::new(1), LARGEST_POST);
         let chunk = settings.chunk.max(self.spec.mtu);
         // The pacer rounds a chunk to whole packets.
-        let large = if size > chunk + self.spec.mtu { self.post_size } else { Bytes::ZERO };
-        self.small_posts = if large * 2 < self.large_post { self.small_posts + 1 } else { 0 };
+        let large = if size > chunk + self.spec.mtu {
+            self.post_size
+        } else {
+            Bytes::ZERO
+        };
+        self.small_posts = if large * 2 < self.large_post {
+            self.small_posts + 1
+        } else {
+            0
+        };
         if large > self.large_post || self.small_posts > LARGE_POST_MEMORY {
             let rate = self.desired_rate();
             let doubled = large > self.large_post * 2;
@@ -161,7 +171,12 @@ impl Flow {
 
     /// Takes in a report, in which counts can only grow, and returns what changed.
     #[inline]
-    pub fn advance(&mut self, report: &Progress, base_rtt: Option<Span>, settings: &Settings) -> Traffic {
+    pub fn advance(
+        &mut self,
+        report: &Progress,
+        base_rtt: Option<Span>,
+        settings: &Settings,
+    ) -> Traffic {
         self.set_base_rtt(base_rtt, settings);
         if let Some(sample) = report.sample {
             self.rtt = Some(sample.rtt);
@@ -169,7 +184,11 @@ impl Flow {
         }
         let (before, outstanding_before) = (self.progress, self.outstanding());
         let sent = report.sent.max(before.sent);
-        self.progress = Progress { sent, acked: report.acked.clamp(before.acked, sent), ..*report };
+        self.progress = Progress {
+            sent,
+            acked: report.acked.clamp(before.acked, sent),
+            ..*report
+        };
         Traffic {
             acked: self.progress.acked - before.acked,
             outstanding_before,
@@ -192,7 +211,12 @@ impl Flow {
 
     #[inline]
     pub fn acknowledge(&mut self, rtt: Option<Span>, now: Time) {
-        self.inform(Feedback::Ack { rtt: rtt.map(|rtt| rtt + self.large_post_time) }, now);
+        self.inform(
+            Feedback::Ack {
+                rtt: rtt.map(|rtt| rtt + self.large_post_time),
+            },
+            now,
+        );
     }
 
     #[inline]
@@ -222,17 +246,21 @@ impl Flow {
         let signal = self.remote_signal()?;
         let fell_back = self.running != self.wanted;
         let unheard = !settings.sees_packets && matches!(signal, Signal::Cnp | Signal::Echo);
-        self.probing.is_due(signal, fell_back, self.progress.sent, now).then(|| Probe {
-            wants: if unheard { Signal::Rtt } else { signal },
-            gap: self.algorithm.notification_gap(&self.path),
-            baseline: false,
-        })
+        self.probing
+            .is_due(signal, fell_back, self.progress.sent, now)
+            .then(|| Probe {
+                wants: if unheard { Signal::Rtt } else { signal },
+                gap: self.algorithm.notification_gap(&self.path),
+                baseline: false,
+            })
     }
 
     /// Falls back if the signal has stopped, and then names it.
     #[inline]
     pub fn check_signal(&mut self, settings: &Settings, now: Time) -> Option<Signal> {
-        let signal = self.remote_signal().filter(|_| self.running == self.wanted)?;
+        let signal = self
+            .remote_signal()
+            .filter(|_| self.running == self.wanted)?;
         let rtt = self.rtt.unwrap_or_default().max(self.path.base_rtt);
         self.probing.is_lost(rtt, settings, now).then(|| {
             self.switch_to(Name::FALLBACK, settings);
@@ -241,7 +269,9 @@ impl Flow {
     }
 
     pub fn on_reply(&mut self, reply: &Reply<'_>, settings: &Settings, now: Time) -> Health {
-        let Some(signal) = self.remote_signal() else { return Health::Unchanged };
+        let Some(signal) = self.remote_signal() else {
+            return Health::Unchanged;
+        };
         let (alive, mark) = self.probing.on_reply(signal, reply, self.progress.sent);
         let recovered = alive && self.running != self.wanted;
         if recovered {
@@ -250,7 +280,11 @@ impl Flow {
         if let Some(feedback) = reply.feedback.or(mark) {
             self.inform(feedback, now);
         }
-        if recovered { Health::Recovered } else { Health::Unchanged }
+        if recovered {
+            Health::Recovered
+        } else {
+            Health::Unchanged
+        }
     }
 
     /// The algorithm's limits, under a `cap` on payload.
@@ -258,10 +292,20 @@ impl Flow {
     pub fn grant(&self, cap: Rate, not_before: Time, settings: &Settings) -> Grant {
         let limits = self.algorithm.limits(&self.path);
         // `none` must not depend on the link rate being right.
-        let mut rate = if self.running == Name::None { Rate::UNLIMITED } else { limits.rate };
+        let mut rate = if self.running == Name::None {
+            Rate::UNLIMITED
+        } else {
+            limits.rate
+        };
         if cap < Rate::UNLIMITED {
             rate = rate.min(cap * self.header_factor());
         }
-        Grant { rate, window: limits.window, chunk: settings.chunk, link_rate: settings.link_rate, not_before }
+        Grant {
+            rate,
+            window: limits.window,
+            chunk: settings.chunk,
+            link_rate: settings.link_rate,
+            not_before,
+        }
     }
 }

@@ -84,7 +84,8 @@ impl Controller {
     /// Applies new settings under load. A new algorithm takes each flow over at its current rate.
     pub fn configure(&mut self, settings: Settings, now: Time) {
         let old = std::mem::replace(&mut self.settings, settings);
-        let retuned = old.params != self.settings.params || old.link_rate != self.settings.link_rate;
+        let retuned =
+            old.params != self.settings.params || old.link_rate != self.settings.link_rate;
         self.jobs.configure(&self.settings);
         self.caps.reset(now);
         for id in 0..self.flows.len() {
@@ -112,7 +113,12 @@ impl Controller {
         });
         let peer = self.peers.attach(spec.peer, id, now);
         self.jobs.attach(spec.job, id);
-        self.flows[id] = Some(Flow::new(spec, peer, self.peers.base_rtt(peer), &self.settings));
+        self.flows[id] = Some(Flow::new(
+            spec,
+            peer,
+            self.peers.base_rtt(peer),
+            &self.settings,
+        ));
         self.publish(id, now);
         id
     }
@@ -139,19 +145,29 @@ impl Controller {
 
     /// A pacer's report. Its counts are not trusted.
     pub fn on_progress(&mut self, id: FlowId, progress: &Progress, now: Time) {
-        let Some(Some(flow)) = self.flows.get_mut(id) else { return };
+        let Some(Some(flow)) = self.flows.get_mut(id) else {
+            return;
+        };
         if let Some(sample) = progress.sample {
-            self.peers.observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
+            self.peers
+                .observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
         }
         let traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
         self.port_loop.count(traffic.acked);
-        let boost = self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
+        let boost = self.jobs.on_traffic(
+            flow.spec.job,
+            &traffic,
+            &self.settings,
+            now,
+            &mut self.outputs,
+        );
         flow.boost.set(boost);
         if !traffic.acked.is_zero() {
             flow.acknowledge(progress.sample.map(|sample| sample.rtt), now);
         }
         self.peers.keep_fresh(flow.peer, now);
-        self.caps.on_activity(id, flow, self.port_loop.limit(&self.settings), now);
+        self.caps
+            .on_activity(id, flow, self.port_loop.limit(&self.settings), now);
         self.publish(id, now);
         self.publish_regated(now);
     }
@@ -166,7 +182,9 @@ impl Controller {
 
     /// The answer to an [`Output::Probe`].
     pub fn on_reply(&mut self, id: FlowId, reply: &Reply<'_>, now: Time) {
-        let Some(Some(flow)) = self.flows.get_mut(id) else { return };
+        let Some(Some(flow)) = self.flows.get_mut(id) else {
+            return;
+        };
         if reply.baseline {
             let rtt = reply.round_trip - flow.spec.mtu / self.settings.link_rate;
             self.peers.on_baseline(flow.peer, rtt);
@@ -187,14 +205,20 @@ impl Controller {
 
     /// What another daemon announced. False if it is malformed.
     pub fn on_announcement(&mut self, bytes: &[u8], now: Time) -> bool {
-        let understood = self.jobs.on_announcement(bytes, &self.settings, now, &mut self.outputs);
+        let understood = self
+            .jobs
+            .on_announcement(bytes, &self.settings, now, &mut self.outputs);
         self.publish_regated(now);
         understood
     }
 
     /// [`Time::NEVER`] while every flow is idle and recovered.
     pub fn deadline(&mut self) -> Time {
-        let others = self.caps.deadline().min(self.peers.deadline()).min(self.jobs.deadline());
+        let others = self
+            .caps
+            .deadline()
+            .min(self.peers.deadline())
+            .min(self.jobs.deadline());
         self.timers.earliest().min(others)
     }
 
@@ -247,13 +271,17 @@ impl Controller {
 
     #[inline]
     fn decide(&self, flow: &Flow) -> Grant {
-        let cap = self.caps.share(&flow.spec.policy, self.port_loop.limit(&self.settings));
+        let cap = self
+            .caps
+            .share(&flow.spec.policy, self.port_loop.limit(&self.settings));
         flow.grant(cap, self.jobs.gate(flow.spec.job), &self.settings)
     }
 
     /// Sends whatever the flow's last event made due: a probe, a fallback, a new grant.
     fn publish(&mut self, id: FlowId, now: Time) {
-        let Some(flow) = &mut self.flows[id] else { return };
+        let Some(flow) = &mut self.flows[id] else {
+            return;
+        };
         if let Some(signal) = flow.check_signal(&self.settings, now) {
             self.outputs.push_back(Output::FellBack(id, signal));
         }
@@ -261,7 +289,8 @@ impl Controller {
             self.outputs.push_back(Output::Probe(id, probe));
         }
         // Later than now, whatever an algorithm says, or `on_timer` would never end.
-        self.timers.set(id, flow.deadline().max(now + Span::from_ticks(1)));
+        self.timers
+            .set(id, flow.deadline().max(now + Span::from_ticks(1)));
         let Some(flow) = &self.flows[id] else { return };
         let grant = match self.settings.observe_only {
             true => Grant::unlimited(self.settings.link_rate),
@@ -285,7 +314,10 @@ impl Controller {
 impl Output {
     fn flow(&self) -> Option<FlowId> {
         match *self {
-            Self::Grant(id, _) | Self::Probe(id, _) | Self::FellBack(id, _) | Self::Recovered(id) => Some(id),
+            Self::Grant(id, _)
+            | Self::Probe(id, _)
+            | Self::FellBack(id, _)
+            | Self::Recovered(id) => Some(id),
             Self::Announce(_) | Self::Class(..) => None,
         }
     }

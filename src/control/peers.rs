@@ -72,7 +72,11 @@ impl Peer {
 
 impl Peers {
     pub fn attach(&mut self, address: IpAddr, flow: FlowId, now: Time) -> PeerId {
-        let id = self.by_address.get(&address).copied().unwrap_or_else(|| self.insert(address));
+        let id = self
+            .by_address
+            .get(&address)
+            .copied()
+            .unwrap_or_else(|| self.insert(address));
         self.unused.remove(&id);
         let peer = &mut self.peers[id];
         peer.flows.insert(flow);
@@ -83,10 +87,15 @@ impl Peers {
     }
 
     fn insert(&mut self, address: IpAddr) -> PeerId {
-        let reused = (self.peers.len() >= REMEMBERED).then(|| self.unused.pop_first()).flatten();
+        let reused = (self.peers.len() >= REMEMBERED)
+            .then(|| self.unused.pop_first())
+            .flatten();
         let id = reused.unwrap_or(self.peers.len());
         match self.peers.get_mut(id) {
-            Some(old) => drop(self.by_address.remove(&std::mem::replace(old, Peer::new(address)).address)),
+            Some(old) => drop(
+                self.by_address
+                    .remove(&std::mem::replace(old, Peer::new(address)).address),
+            ),
             None => self.peers.push(Peer::new(address)),
         }
         self.by_address.insert(address, id);
@@ -103,7 +112,12 @@ impl Peers {
 
     fn measure(&mut self, id: PeerId, now: Time) {
         let peer = &mut self.peers[id];
-        (peer.measured_at, peer.least_lately, peer.probes_sent, peer.answers) = (now, Span::MAX, 0, 0);
+        (
+            peer.measured_at,
+            peer.least_lately,
+            peer.probes_sent,
+            peer.answers,
+        ) = (now, Span::MAX, 0, 0);
         self.probe_timers.set(id, now);
     }
 
@@ -146,7 +160,12 @@ impl Peers {
     }
 
     /// A flow on whose behalf a baseline probe should go now.
-    pub fn baseline_due(&mut self, flows: &[Option<Flow>], settings: &Settings, now: Time) -> Option<FlowId> {
+    pub fn baseline_due(
+        &mut self,
+        flows: &[Option<Flow>],
+        settings: &Settings,
+        now: Time,
+    ) -> Option<FlowId> {
         if now < self.next_allowed {
             return None;
         }
@@ -159,9 +178,13 @@ impl Peers {
         self.next_allowed = self.paid_at - cost * BURST;
         peer.probes_sent += 1;
         if peer.probes_sent < PROBES {
-            let seed = settings.seed.rotate_left(32) ^ (id as u64) << 8 ^ u64::from(peer.probes_sent);
+            let seed =
+                settings.seed.rotate_left(32) ^ (id as u64) << 8 ^ u64::from(peer.probes_sent);
             let jitter = rand_pcg::Pcg32::seed_from_u64(seed).random_range(0.5..1.0);
-            let gap = flow.path().base_rtt.scale(jitter * f64::from(1 << peer.probes_sent));
+            let gap = flow
+                .path()
+                .base_rtt
+                .scale(jitter * f64::from(1 << peer.probes_sent));
             self.probe_timers.set(id, now + gap);
         }
         Some(flow_id)

@@ -17,7 +17,11 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub(super) const BASELINE: Self = Self { wants: Signal::Rtt, gap: Span::ZERO, baseline: true };
+    pub(super) const BASELINE: Self = Self {
+        wants: Signal::Rtt,
+        gap: Span::ZERO,
+        baseline: true,
+    };
 }
 
 /// A probe's answer.
@@ -80,7 +84,9 @@ impl Probing {
             return false;
         }
         // Carry the remainder, so that the spacing does not round up to whole chunks.
-        let remainder = self.probed_at.map_or(Bytes::ZERO, |at| (sent - at - spacing).min(spacing / 2));
+        let remainder = self
+            .probed_at
+            .map_or(Bytes::ZERO, |at| (sent - at - spacing).min(spacing / 2));
         self.probed_at = Some(sent - remainder);
         if self.unserved == 0 || self.unserved == 1 {
             // The first probe goes at registration, perhaps long before any traffic.
@@ -97,7 +103,12 @@ impl Probing {
     }
 
     /// Whether the reply shows the signal's source alive, and the mark that it stands for, if any.
-    pub fn on_reply(&mut self, signal: Signal, reply: &Reply<'_>, sent: Bytes) -> (bool, Option<Feedback<'static>>) {
+    pub fn on_reply(
+        &mut self,
+        signal: Signal,
+        reply: &Reply<'_>,
+        sent: Bytes,
+    ) -> (bool, Option<Feedback<'static>>) {
         let served = reply.served == Some(signal);
         let covered = sent - std::mem::replace(&mut self.answered_at, sent);
         self.samples_marks = !served && matches!(signal, Signal::Cnp | Signal::Echo);
@@ -108,6 +119,9 @@ impl Probing {
             Signal::Cnp => Feedback::Cnp,
             _ => Feedback::Marked(covered.max(SAMPLE_SPACING)),
         };
-        (self.unserved == 0, (self.samples_marks && reply.marked).then_some(mark))
+        (
+            self.unserved == 0,
+            (self.samples_marks && reply.marked).then_some(mark),
+        )
     }
 }

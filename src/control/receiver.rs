@@ -29,7 +29,8 @@ const GAPS: (Span, Span) = (Span::nanos(500), Span::secs(1));
 impl Receiver {
     pub fn subscribe(&mut self, probe: Probe) {
         if !probe.baseline {
-            self.wants = Some(probe.wants).filter(|wants| matches!(wants, Signal::Cnp | Signal::Echo));
+            self.wants =
+                Some(probe.wants).filter(|wants| matches!(wants, Signal::Cnp | Signal::Echo));
             self.gap = probe.gap.clamp(GAPS.0, GAPS.1);
         }
     }
@@ -45,7 +46,11 @@ impl Receiver {
 
     /// When a held notification is due, or [`Time::NEVER`].
     pub fn deadline(&self) -> Time {
-        if self.owing { self.quiet_until } else { Time::NEVER }
+        if self.owing {
+            self.quiet_until
+        } else {
+            Time::NEVER
+        }
     }
 
     pub fn on_timer(&mut self, now: Time) -> Option<Notification> {

@@ -22,7 +22,10 @@ pub struct Boost {
 
 impl Default for Boost {
     fn default() -> Self {
-        Self { factor: 1.0, owed_cnps: 0.0 }
+        Self {
+            factor: 1.0,
+            owed_cnps: 0.0,
+        }
     }
 }
 
@@ -45,9 +48,9 @@ impl Boost {
         }
         let share = self.factor.recip();
         Some(match feedback {
-            Feedback::Ack { rtt: Some(rtt) } if rtt > path.base_rtt => {
-                Feedback::Ack { rtt: Some(path.base_rtt + (rtt - path.base_rtt).scale(share)) }
-            }
+            Feedback::Ack { rtt: Some(rtt) } if rtt > path.base_rtt => Feedback::Ack {
+                rtt: Some(path.base_rtt + (rtt - path.base_rtt).scale(share)),
+            },
             Feedback::Marked(bytes) => Feedback::Marked(bytes.scale(share)),
             Feedback::Cnp => {
                 self.owed_cnps += share;

@@ -65,13 +65,25 @@ type Outputs = VecDeque<Output>;
 impl Interleaver {
     pub fn configure(&mut self, settings: &Settings) {
         if settings.interleave != Interleave::Schedule {
-            self.jobs.iter_mut().flatten().for_each(|job| job.planner = Planner::default());
+            self.jobs
+                .iter_mut()
+                .flatten()
+                .for_each(|job| job.planner = Planner::default());
         }
     }
 
-    pub fn join(&mut self, name: &str, settings: &Settings, now: Time, outputs: &mut Outputs) -> JobId {
+    pub fn join(
+        &mut self,
+        name: &str,
+        settings: &Settings,
+        now: Time,
+        outputs: &mut Outputs,
+    ) -> JobId {
         let key = JobKey::of(name);
-        let id = *self.by_key.entry(key).or_insert_with(|| self.free.pop().unwrap_or(self.jobs.len()));
+        let id = *self
+            .by_key
+            .entry(key)
+            .or_insert_with(|| self.free.pop().unwrap_or(self.jobs.len()));
         if id == self.jobs.len() {
             self.jobs.push(None);
         }
@@ -91,14 +103,24 @@ impl Interleaver {
             } else if job.class_due == Time::NEVER {
                 job.class_due = now + classes::settling_time(settings);
                 self.timers.set(id, job.class_due);
-                self.announce(Announcement { job: key, news: News::Class(None) }, settings, now, outputs);
+                self.announce(
+                    Announcement {
+                        job: key,
+                        news: News::Class(None),
+                    },
+                    settings,
+                    now,
+                    outputs,
+                );
             }
         }
         id
     }
 
     pub fn leave(&mut self, id: JobId) {
-        let Some(Some(job)) = self.jobs.get_mut(id) else { return };
+        let Some(Some(job)) = self.jobs.get_mut(id) else {
+            return;
+        };
         job.processes -= 1;
         if job.processes == 0 {
             self.by_key.remove(&job.key);
@@ -128,7 +150,10 @@ impl Interleaver {
     /// The time before which the job's next phase must not begin.
     #[inline]
     pub fn gate(&self, id: JobId) -> Time {
-        self.jobs.get(id).and_then(Option::as_ref).map_or(Time::ZERO, |job| job.planner.gate())
+        self.jobs
+            .get(id)
+            .and_then(Option::as_ref)
+            .map_or(Time::ZERO, |job| job.planner.gate())
     }
 
     #[inline]
@@ -146,7 +171,9 @@ impl Interleaver {
         now: Time,
         outputs: &mut Outputs,
     ) -> f64 {
-        let Some(Some(job)) = self.jobs.get_mut(id) else { return 1.0 };
+        let Some(Some(job)) = self.jobs.get_mut(id) else {
+            return 1.0;
+        };
         let began = job.learner.on_traffic(traffic, job.planner.gate(), now);
         match settings.interleave {
             Interleave::Unfair => return boost::factor(job.learner.phase_progress()),
@@ -177,52 +204,99 @@ impl Interleaver {
     }
 
     fn claim_class(&mut self, id: JobId, settings: &Settings, now: Time, outputs: &mut Outputs) {
-        let Some(job) = &mut self.jobs[id] else { return };
+        let Some(job) = &mut self.jobs[id] else {
+            return;
+        };
         if job.class.is_none() {
             job.class = self.classes.choose(job.key, &settings.classes, now);
             outputs.extend(job.class.map(|class| Output::Class(id, class)));
         }
         job.class_due = now + classes::REFRESH;
         self.timers.set(id, job.class_due);
-        let announcement = Announcement { job: job.key, news: News::Class(job.class) };
+        let announcement = Announcement {
+            job: job.key,
+            news: News::Class(job.class),
+        };
         self.announce(announcement, settings, now, outputs);
     }
 
     /// The job's phase is over: plans the next.
     fn reserve(&mut self, id: JobId, settings: &Settings, now: Time, outputs: &mut Outputs) {
-        let Some(job) = &mut self.jobs[id] else { return };
+        let Some(job) = &mut self.jobs[id] else {
+            return;
+        };
         job.learner.end_phase();
-        let slot = job.planner.reserve(job.key, &job.learner, &self.rivals, settings.link_rate);
+        let slot = job
+            .planner
+            .reserve(job.key, &job.learner, &self.rivals, settings.link_rate);
         self.announce_slot(id, slot, settings, now, outputs);
     }
 
-    fn announce_slot(&mut self, id: JobId, slot: Option<slots::Slot>, settings: &Settings, now: Time, outputs: &mut Outputs) {
+    fn announce_slot(
+        &mut self,
+        id: JobId,
+        slot: Option<slots::Slot>,
+        settings: &Settings,
+        now: Time,
+        outputs: &mut Outputs,
+    ) {
         let Some(job) = &self.jobs[id] else { return };
         self.regated.extend(&job.flows);
         if let Some(slot) = slot {
-            self.announce(Announcement { job: job.key, news: News::Slot(slot) }, settings, now, outputs);
+            self.announce(
+                Announcement {
+                    job: job.key,
+                    news: News::Slot(slot),
+                },
+                settings,
+                now,
+                outputs,
+            );
         }
     }
 
     /// Tells the other daemons, and the other jobs of this one.
-    fn announce(&mut self, announcement: Announcement, settings: &Settings, now: Time, outputs: &mut Outputs) {
+    fn announce(
+        &mut self,
+        announcement: Announcement,
+        settings: &Settings,
+        now: Time,
+        outputs: &mut Outputs,
+    ) {
         outputs.push_back(Output::Announce(announcement.to_bytes(now)));
         self.learn(announcement, settings, now, outputs);
     }
 
-    pub fn on_announcement(&mut self, bytes: &[u8], settings: &Settings, now: Time, outputs: &mut Outputs) -> bool {
+    pub fn on_announcement(
+        &mut self,
+        bytes: &[u8],
+        settings: &Settings,
+        now: Time,
+        outputs: &mut Outputs,
+    ) -> bool {
         let announcement = Announcement::parse(bytes, now);
-        announcement.inspect(|&announcement| self.learn(announcement, settings, now, outputs)).is_some()
+        announcement
+            .inspect(|&announcement| self.learn(announcement, settings, now, outputs))
+            .is_some()
     }
 
-    fn learn(&mut self, Announcement { job: key, news }: Announcement, settings: &Settings, now: Time, outputs: &mut Outputs) {
+    fn learn(
+        &mut self,
+        Announcement { job: key, news }: Announcement,
+        settings: &Settings,
+        now: Time,
+        outputs: &mut Outputs,
+    ) {
         match (news, settings.interleave) {
             (News::Class(class), Interleave::Priority) => {
                 self.classes.record(key, class, now);
                 if class.is_none() {
                     // The newcomer's daemon may have started after our last announcement.
                     let claims = self.jobs.iter().flatten().filter(|job| job.class.is_some());
-                    let repeat = |job: &Job| Announcement { job: job.key, news: News::Class(job.class) };
+                    let repeat = |job: &Job| Announcement {
+                        job: job.key,
+                        news: News::Class(job.class),
+                    };
                     outputs.extend(claims.map(|job| Output::Announce(repeat(job).to_bytes(now))));
                 }
             }

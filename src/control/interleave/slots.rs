@@ -67,11 +67,21 @@ impl Rivals {
     }
 
     /// The jobs other than `own` whose slots took a good part of a phase.
-    fn met<'a>(&'a self, own: JobKey, phase: &'a Phase) -> impl Iterator<Item = (JobKey, Span)> + 'a {
-        self.0.iter().filter(move |(job, _)| **job != own).filter_map(|(job, slots)| {
-            let overlap = slots.iter().map(|slot| slot.overlap(phase.start, phase.end)).max()?;
-            (overlap * 8 > phase.length()).then_some((*job, overlap))
-        })
+    fn met<'a>(
+        &'a self,
+        own: JobKey,
+        phase: &'a Phase,
+    ) -> impl Iterator<Item = (JobKey, Span)> + 'a {
+        self.0
+            .iter()
+            .filter(move |(job, _)| **job != own)
+            .filter_map(|(job, slots)| {
+                let overlap = slots
+                    .iter()
+                    .map(|slot| slot.overlap(phase.start, phase.end))
+                    .max()?;
+                (overlap * 8 > phase.length()).then_some((*job, overlap))
+            })
     }
 }
 
@@ -97,12 +107,23 @@ impl Planner {
     pub fn begin(&mut self, learner: &Learner, now: Time) -> Option<Slot> {
         let length = self.lengths.iter().min().copied()?;
         let start = learner.current_phase()?.start;
-        self.slot = Some(Slot { ready: now, start, length, begun: true });
+        self.slot = Some(Slot {
+            ready: now,
+            start,
+            length,
+            begun: true,
+        });
         self.slot
     }
 
     /// A phase has ended. Returns the next one's slot, if the job is periodic.
-    pub fn reserve(&mut self, own: JobKey, learner: &Learner, rivals: &Rivals, link_rate: Rate) -> Option<Slot> {
+    pub fn reserve(
+        &mut self,
+        own: JobKey,
+        learner: &Learner,
+        rivals: &Rivals,
+        link_rate: Rate,
+    ) -> Option<Slot> {
         (self.slot, self.gate) = (None, Time::ZERO);
         let phase = learner.last_phase()?;
         let needed = phase.bytes / link_rate;
@@ -122,8 +143,20 @@ impl Planner {
             self.lengths.pop_front();
         }
         self.lengths.push_back(length.max(needed));
-        let (ready, length) = (phase.end + learner.pause(), self.lengths.iter().min().copied()?);
-        self.place(own, Slot { ready, start: ready, length, begun: false }, rivals);
+        let (ready, length) = (
+            phase.end + learner.pause(),
+            self.lengths.iter().min().copied()?,
+        );
+        self.place(
+            own,
+            Slot {
+                ready,
+                start: ready,
+                length,
+                begun: false,
+            },
+            rivals,
+        );
         self.slot
     }
 
@@ -132,7 +165,9 @@ impl Planner {
         let before = self.slot.filter(|slot| !slot.begun && slot.start > now)?;
         self.place(own, before, rivals);
         let distance = |slot: &Slot| (slot.start - before.start).max(before.start - slot.start);
-        let moved = self.slot.filter(|slot| distance(slot) > before.length / SLACK);
+        let moved = self
+            .slot
+            .filter(|slot| distance(slot) > before.length / SLACK);
         // Small moves are not announced, so they must not add up unseen.
         self.slot = moved.or(Some(before));
         moved
@@ -141,7 +176,9 @@ impl Planner {
     fn place(&mut self, own: JobKey, wish: Slot, rivals: &Rivals) {
         let goes_first = |job: JobKey, slot: &Slot| {
             let tie = wish.length.min(slot.length) / TIE;
-            slot.begun || slot.ready + tie < wish.ready || (job < own && slot.ready < wish.ready + tie)
+            slot.begun
+                || slot.ready + tie < wish.ready
+                || (job < own && slot.ready < wish.ready + tie)
         };
         let mut taken: Vec<Slot> = (self.yields_to.keys())
             .filter_map(|job| Some((*job, rivals.0.get(job)?)))
@@ -155,6 +192,9 @@ impl Planner {
         });
         let waits = start > wish.ready && start - wish.ready <= wish.length * PATIENCE;
         self.gate = if waits { start } else { Time::ZERO };
-        self.slot = Some(Slot { start: self.gate.max(wish.ready), ..wish });
+        self.slot = Some(Slot {
+            start: self.gate.max(wish.ready),
+            ..wish
+        });
     }
 }
