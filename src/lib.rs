@@ -3,6 +3,9 @@
 //! The modules that need no feature are pure: they read no clock and open no socket, so the
 //! daemon, the lab and the simulator run the same code. `docs/architecture.md` is the map.
 
+// So that the manual's example of an algorithm works unchanged inside this crate.
+extern crate self as rocecc;
+
 pub mod bench;
 pub mod cc;
 pub mod collective;
@@ -26,3 +29,7 @@ pub mod verbs;
 
 #[cfg(test)]
 mod testing;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/adding-an-algorithm.md")]
+mod manual {}

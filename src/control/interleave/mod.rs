@@ -314,3 +314,6 @@ impl Interleaver {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
