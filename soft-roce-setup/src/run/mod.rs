@@ -12,12 +12,15 @@ use crate::work::{Event, Work};
 use anyhow::{Context, Result, ensure};
 use progress::Progress;
 use rocecc::report::{Engine, Report, Run};
-use rocecc::scenario::{Document, Variant};
+use rocecc::scenario::{Document, Invalid, Scenario, Variant};
+use rocecc::units::Bytes;
 use std::fs::{self, File};
 use std::path::Path;
 use std::time::Instant;
 
 const MAX_RUNS: usize = 10_000;
+/// A third of the guest's memory.
+const MAX_JOB_BYTES: Bytes = Bytes::mib(1024);
 
 /// One run, before it happens.
 struct Plan {
@@ -79,15 +82,11 @@ fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
             .file_name()
             .unwrap_or_default()
             .to_string_lossy();
-        let variants = rocecc::scenario::Options {
-            scenario: document.name().into(),
-            cc: Vec::new(),
-            set: options.set.clone(),
-        }
-        .sweep(&options.sweep)
-        .map_err(bad_input)?;
+        let variants =
+            Variant::all(document.clone().with(&options.set), &options.sweep).map_err(bad_input)?;
         for Variant { settings, scenario } in variants {
             scenario.require_jobs().map_err(bad_input)?;
+            ensure_fits(&scenario)?;
             let source = Source::of(&scenario)?;
             let dilation = options
                 .dilation
@@ -126,6 +125,24 @@ fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
         }
     }
     Ok(plans)
+}
+
+/// Each member of a job holds what it sends, and its peers what they receive.
+fn ensure_fits(scenario: &Scenario) -> Result<()> {
+    let mut total = Bytes::ZERO;
+    for job in &scenario.jobs {
+        total += job.size * job.hosts.len() as u64;
+        if total > MAX_JOB_BYTES {
+            let message = format!(
+                "the jobs' members would hold {total} in all; allowed in the lab: up to {MAX_JOB_BYTES}"
+            );
+            return Err(bad_input(scenario.explain(Invalid::new(
+                format_args!("job.{}.size", job.name),
+                message,
+            ))));
+        }
+    }
+    Ok(())
 }
 
 /// Prints a table per scenario, writes the files, and returns how much data was wrong.
