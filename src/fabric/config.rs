@@ -9,9 +9,9 @@ use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span};
 pub struct Pfc {
     /// One bit for each priority that is paused instead of dropped.
     pub lossless: u8,
-    /// Headroom as a multiple of the link's rate times its delay. `None` gives what can still
-    /// arrive once a pause is decided, so that nothing is ever dropped.
-    pub headroom_factor: Option<f64>,
+    /// Headroom is what can still arrive once a pause is decided, so that nothing is ever dropped,
+    /// and at least this many times the link's rate times its delay.
+    pub min_headroom_factor: f64,
 }
 
 impl Default for Pfc {
@@ -19,7 +19,7 @@ impl Default for Pfc {
     fn default() -> Self {
         Self {
             lossless: 0b0011_1111,
-            headroom_factor: None,
+            min_headroom_factor: 0.0,
         }
     }
 }

@@ -128,10 +128,8 @@ impl Port {
 /// and the packet that the sender has begun.
 fn headroom(config: &Config, cable: Cable) -> u32 {
     let Some(pfc) = config.pfc else { return 0 };
-    let bytes = match pfc.headroom_factor {
-        Some(factor) => (cable.rate * cable.delay).scale(factor),
-        None => cable.rate * (cable.delay + Span::nanos(2)) * 2 + config.max_packet * 4,
-    };
+    let needed = cable.rate * (cable.delay + Span::nanos(2)) * 2 + config.max_packet * 4;
+    let bytes = needed.max((cable.rate * cable.delay).scale(pfc.min_headroom_factor));
     bytes.get().min(MAX_MEMORY) as u32
 }
 

@@ -1,3 +1,16 @@
-//! The packet-level simulator.
+//! `rocecc-sim`: what congestion control does on a fabric that you do not have.
 
-fn main() {}
+mod cli;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    rocecc_manual::write_if_asked::<cli::Arguments>();
+    let Err(error) = cli::Arguments::parse().execute() else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("rocecc-sim: {error:#}");
+    let is_bad_input = error.is::<rocecc::scenario::Error>();
+    ExitCode::from(if is_bad_input { 2 } else { 1 })
+}

@@ -1,0 +1,225 @@
+//! Turns what a run shows of itself into a progress bar, the page's lines and CSV files.
+
+use anyhow::Context;
+use indicatif::ProgressBar;
+use rocecc::fabric::PortStats;
+use rocecc::report::{Line, Traces};
+use rocecc::units::{Bytes, Rate};
+use rocecc_sim::{Observer, Sample};
+use serde::Serialize;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+/// The page gets the flows that moved the most, of the first few of each job, and the fullest ports.
+const LINES: usize = 8;
+const CANDIDATES_PER_JOB: usize = 64;
+
+#[derive(Serialize)]
+struct FlowRow {
+    time_us: f64,
+    flow: usize,
+    job: usize,
+    src: u32,
+    dst: u32,
+    goodput_gbps: f64,
+    rtt_us: f64,
+    rate_limit_gbps: Option<f64>,
+    window_bytes: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct QueueRow {
+    time_us: f64,
+    switch: u32,
+    towards: u32,
+    queue_bytes: u64,
+    sent_bytes: u64,
+}
+
+/// A CSV file that keeps its first error for the end.
+struct Table {
+    path: PathBuf,
+    writer: csv::Writer<File>,
+    status: csv::Result<()>,
+}
+
+impl Table {
+    fn create(prefix: &Path, suffix: &str) -> anyhow::Result<Self> {
+        let mut path = prefix.as_os_str().to_owned();
+        path.push(suffix);
+        let path = PathBuf::from(path);
+        let writer = csv::Writer::from_path(&path)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self {
+            path,
+            writer,
+            status: Ok(()),
+        })
+    }
+
+    fn add(&mut self, row: impl Serialize) {
+        if self.status.is_ok() {
+            self.status = self.writer.serialize(row);
+        }
+    }
+
+    fn finish(mut self) -> anyhow::Result<()> {
+        let status = self.status.and_then(|()| Ok(self.writer.flush()?));
+        status.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+struct FlowLines {
+    bytes: Bytes,
+    rate: Line,
+    rtt: Line,
+}
+
+#[derive(Default)]
+struct Plots {
+    /// By job, then by flow.
+    flows: BTreeMap<usize, BTreeMap<usize, FlowLines>>,
+    /// With the longest queue of each.
+    queues: Vec<(Bytes, Line)>,
+}
+
+pub struct Watch<'a> {
+    progress: &'a ProgressBar,
+    jobs: Vec<String>,
+    plots: Option<Plots>,
+    /// Of flows, and of queues.
+    tables: Option<[Table; 2]>,
+}
+
+impl<'a> Watch<'a> {
+    /// The CSV files' names begin with `trace`.
+    pub fn new(
+        progress: &'a ProgressBar,
+        plots: bool,
+        trace: Option<PathBuf>,
+    ) -> anyhow::Result<Self> {
+        let create = |prefix: PathBuf| {
+            anyhow::Ok([
+                Table::create(&prefix, "_flows.csv")?,
+                Table::create(&prefix, "_queues.csv")?,
+            ])
+        };
+        let tables = trace.map(create).transpose()?;
+        Ok(Self {
+            progress,
+            jobs: Vec::new(),
+            plots: plots.then(Plots::default),
+            tables,
+        })
+    }
+
+    pub fn name_jobs(&mut self, names: Vec<String>) {
+        self.jobs = names;
+    }
+
+    pub fn finish(self) -> anyhow::Result<Traces> {
+        self.tables
+            .into_iter()
+            .flatten()
+            .try_for_each(Table::finish)?;
+        let Plots { flows, queues } = self.plots.unwrap_or_default();
+        // Every job's largest flow comes before any job's second.
+        let mut ranked = Vec::new();
+        for job in flows.into_values() {
+            let mut lines: Vec<_> = job.into_values().collect();
+            lines.sort_by_key(|lines| Reverse(lines.bytes));
+            ranked.extend(lines.into_iter().enumerate());
+        }
+        ranked.sort_by_key(|(rank, _)| *rank);
+        let (rate, rtt) = ranked
+            .into_iter()
+            .take(LINES)
+            .map(|(_, lines)| (lines.rate, lines.rtt))
+            .unzip();
+        Ok(Traces {
+            queue: queues.into_iter().map(|(_, line)| line).collect(),
+            rate,
+            rtt,
+        })
+    }
+
+    fn plot(&mut self, sample: &Sample) {
+        let Some(plots) = &mut self.plots else { return };
+        let flows = plots.flows.entry(sample.job).or_default();
+        if flows.len() == CANDIDATES_PER_JOB && !flows.contains_key(&sample.flow) {
+            return;
+        }
+        let lines = flows.entry(sample.flow).or_insert_with(|| {
+            let job = self.jobs.get(sample.job).map_or("flow", String::as_str);
+            let line = Line::new(format!("{job} {} to {}", sample.src, sample.dst));
+            FlowLines {
+                bytes: Bytes::ZERO,
+                rate: line.clone(),
+                rtt: line,
+            }
+        });
+        lines.bytes += sample.bytes;
+        lines.rate.push(sample.at, sample.goodput().as_gbps());
+        lines.rtt.push(sample.at, sample.rtt.as_micros_f64());
+    }
+}
+
+impl Observer for Watch<'_> {
+    fn progress(&mut self, bytes: Bytes) {
+        self.progress.inc(bytes.get());
+    }
+
+    fn wants_flows(&self) -> bool {
+        self.plots.is_some() || self.tables.is_some()
+    }
+
+    fn flow(&mut self, sample: &Sample) {
+        self.plot(sample);
+        let Some([flows, _]) = &mut self.tables else {
+            return;
+        };
+        let (rate, window) = (sample.limits.rate, sample.limits.window);
+        flows.add(FlowRow {
+            time_us: sample.at.since_zero().as_micros_f64(),
+            flow: sample.flow,
+            job: sample.job,
+            src: sample.src,
+            dst: sample.dst,
+            goodput_gbps: sample.goodput().as_gbps(),
+            rtt_us: sample.rtt.as_micros_f64(),
+            rate_limit_gbps: (rate < Rate::UNLIMITED).then_some(rate.as_gbps()),
+            window_bytes: (window < Bytes::MAX).then_some(window.get()),
+        });
+    }
+
+    fn port(&mut self, port: &PortStats) {
+        if port.sent_packets == 0 {
+            return;
+        }
+        if let Some([_, queues]) = &mut self.tables {
+            for sample in &port.series {
+                queues.add(QueueRow {
+                    time_us: sample.at.since_zero().as_micros_f64(),
+                    switch: port.node,
+                    towards: port.peer,
+                    queue_bytes: sample.queue.get(),
+                    sent_bytes: sample.sent.get(),
+                });
+            }
+        }
+        let Some(Plots { queues, .. }) = &mut self.plots else {
+            return;
+        };
+        let rank = queues.partition_point(|(longest, _)| *longest >= port.queue_max());
+        if rank < LINES {
+            let mut line = Line::new(format!("switch {} to node {}", port.node, port.peer));
+            port.series
+                .iter()
+                .for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
+            queues.insert(rank, (port.queue_max(), line));
+            queues.truncate(LINES);
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The packet-level simulator: rocecc's own algorithms, pacer, switch model and collective
+//! schedules, driven by simulated NICs. `docs/simulator.md` describes the model.
+
+mod endpoint;
+mod jobs;
+mod network;
+mod replay;
+mod scenario;
+mod trace;
+
+pub use replay::{Outcome, Replay};
+pub use scenario::{check, simulate};
+pub use trace::{Observer, Sample};

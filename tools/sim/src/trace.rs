@@ -1,0 +1,158 @@
+//! What a run shows of itself while it goes: progress, and samples of every flow.
+
+use crate::network::{Connection, QpId};
+use rocecc::cc::Limits;
+use rocecc::fabric::{NodeId, PortStats};
+use rocecc::units::{Bytes, Rate, Span, Time};
+
+/// Progress is reported in steps of this much payload.
+const PROGRESS_STEP: Bytes = Bytes::mib(16);
+/// A flow is sampled after at least this many base RTTs, and when it runs out of work.
+const SAMPLE_RTTS: u64 = 4;
+
+/// One flow over one interval.
+#[derive(Debug, Clone, Copy)]
+pub struct Sample {
+    /// The end of the interval.
+    pub at: Time,
+    pub interval: Span,
+    /// Flows are numbered in the order in which they open.
+    pub flow: usize,
+    pub job: usize,
+    pub src: NodeId,
+    pub dst: NodeId,
+    /// Payload acknowledged in the interval.
+    pub bytes: Bytes,
+    /// Of its last packet, on the wire.
+    pub rtt: Span,
+    pub limits: Limits,
+}
+
+impl Sample {
+    pub fn goodput(&self) -> Rate {
+        self.bytes / self.interval
+    }
+}
+
+/// Watches a run. Each method may be left out.
+pub trait Observer {
+    /// So much more payload was acknowledged.
+    fn progress(&mut self, _bytes: Bytes) {}
+
+    /// Whether to pay for calls of [`Observer::flow`].
+    fn wants_flows(&self) -> bool {
+        false
+    }
+
+    fn flow(&mut self, _sample: &Sample) {}
+
+    /// Every switch port, after the run.
+    fn port(&mut self, _port: &PortStats) {}
+}
+
+/// Watches nothing.
+impl Observer for () {}
+
+struct Meter {
+    sample: Sample,
+    outstanding: Bytes,
+}
+
+/// Turns acknowledgements into an [`Observer`]'s calls.
+pub struct Recorder<'a> {
+    observer: &'a mut dyn Observer,
+    unreported: Bytes,
+    interval: Span,
+    /// Empty unless the observer wants flows.
+    meters: Vec<Meter>,
+    opened: usize,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(observer: &'a mut dyn Observer, base_rtt: Span) -> Self {
+        let interval = base_rtt * SAMPLE_RTTS;
+        Self {
+            observer,
+            unreported: Bytes::ZERO,
+            interval,
+            meters: Vec::new(),
+            opened: 0,
+        }
+    }
+
+    pub fn open(&mut self, qp: QpId, connection: &Connection) {
+        if !self.observer.wants_flows() {
+            return;
+        }
+        let sample = Sample {
+            at: Time::ZERO,
+            interval: Span::ZERO,
+            flow: self.opened,
+            job: connection.job,
+            src: connection.tuple.src,
+            dst: connection.tuple.dst,
+            bytes: Bytes::ZERO,
+            rtt: Span::ZERO,
+            limits: Limits::paced(Rate::UNLIMITED),
+        };
+        self.opened += 1;
+        crate::endpoint::place(
+            &mut self.meters,
+            qp,
+            Meter {
+                sample,
+                outstanding: Bytes::ZERO,
+            },
+        );
+    }
+
+    #[inline]
+    pub fn send(&mut self, now: Time, qp: QpId, size: Bytes) {
+        if let Some(meter) = self.meters.get_mut(qp) {
+            if meter.outstanding.is_zero() {
+                meter.sample.at = now;
+            }
+            meter.outstanding += size;
+        }
+    }
+
+    #[inline]
+    pub fn acknowledge(
+        &mut self,
+        now: Time,
+        qp: QpId,
+        bytes: Bytes,
+        rtt: Span,
+        limits: impl FnOnce() -> Limits,
+    ) {
+        self.unreported += bytes;
+        if self.unreported >= PROGRESS_STEP {
+            self.observer.progress(std::mem::take(&mut self.unreported));
+        }
+        let Some(Meter {
+            sample,
+            outstanding,
+        }) = self.meters.get_mut(qp)
+        else {
+            return;
+        };
+        *outstanding -= bytes;
+        sample.bytes += bytes;
+        if !bytes.is_zero() && (now - sample.at >= self.interval || outstanding.is_zero()) {
+            *sample = Sample {
+                at: now,
+                interval: now - sample.at,
+                rtt,
+                limits: limits(),
+                ..*sample
+            };
+            self.observer.flow(sample);
+            sample.bytes = Bytes::ZERO;
+        }
+    }
+
+    pub fn finish(self, ports: &mut dyn Iterator<Item = &PortStats>) {
+        self.observer.progress(self.unreported);
+        ports.for_each(|port| self.observer.port(port));
+    }
+}
