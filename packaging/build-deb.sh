@@ -1,5 +1,6 @@
 #!/bin/bash
-# Builds target/debian/rocecc_VERSION_ARCHITECTURE.deb. DEBFULLNAME and DEBEMAIL name its maintainer.
+# Builds target/debian/rocecc_VERSION_ARCHITECTURE.deb, and prints that path.
+# DEBFULLNAME and DEBEMAIL name its maintainer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 umask 022
@@ -58,4 +59,6 @@ control=${control/@SIZE@/"$(du -sk --apparent-size "$root" | cut -f1)"}
 echo "${control/@LIBRARIES@/"${libraries#shlibs:Depends=}"}" >"$root/DEBIAN/control"
 
 mkdir -p "$target/debian"
-dpkg-deb --root-owner-group --build "$root" "$target/debian/rocecc_${version}_$architecture.deb"
+package=$target/debian/rocecc_${version}_$architecture.deb
+dpkg-deb --root-owner-group --build "$root" "$package" >/dev/null
+echo "$package"

@@ -1,0 +1,203 @@
+//! rocecc as operators install and launch it. All of these are slow.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+const LAB: &str = env!("CARGO_BIN_EXE_rocecc-lab");
+const ALLREDUCE: [&str; 7] = ["rocecc-allreduce", "-b", "256K", "-e", "256K", "-n", "2"];
+const PROGRAMS: [(&str, &str); 5] = [
+    ("roceccd", "roceccd"),
+    ("rocecc-ctl", "rocecc"),
+    ("rocecc-allreduce", "rocecc-allreduce"),
+    ("rocecc-lab", "rocecc-lab"),
+    ("rocecc-sim", "rocecc-sim"),
+];
+
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+fn guest_script(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/guest")
+        .join(name)
+}
+
+#[track_caller]
+fn output(command: &mut Command) -> String {
+    let output = command
+        .stdin(Stdio::null())
+        .stderr(Stdio::inherit())
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&output.stdout).into_owned();
+    println!("{text}");
+    assert!(output.status.success(), "{command:?}: {}", output.status);
+    text
+}
+
+/// Built once, since two builds at a time would write the same file.
+fn package() -> &'static Path {
+    static PACKAGE: std::sync::OnceLock<PathBuf> = std::sync::OnceLock::new();
+    PACKAGE.get_or_init(|| {
+        let said = output(&mut Command::new(
+            repository().join("packaging/build-deb.sh"),
+        ));
+        repository().join(said.lines().last().unwrap())
+    })
+}
+
+/// The demo, made small, from an installation whose programs are in `folders` and nowhere else.
+fn assert_demo_runs(folders: &[PathBuf]) {
+    let elsewhere = tempfile::tempdir().unwrap();
+    let path = std::env::join_paths(
+        folders
+            .iter()
+            .cloned()
+            .chain(["/usr/bin".into(), "/bin".into()]),
+    )
+    .unwrap();
+    let mut demo = Command::new(folders[0].join("rocecc-lab"));
+    demo.args([
+        "demo",
+        "--set",
+        "job.checkpoint.size=1MiB",
+        "--json",
+        "demo.json",
+    ]);
+    output(demo.env("PATH", path).current_dir(&elsewhere));
+    let report = rocecc::report::Report::from_json(
+        &fs::read_to_string(elsewhere.path().join("demo.json")).unwrap(),
+    );
+    assert_eq!(report.unwrap().runs.len(), 3);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_package_is_complete_and_its_demo_runs() {
+    let root = tempfile::tempdir().unwrap();
+    output(
+        Command::new("dpkg-deb")
+            .arg("--extract")
+            .arg(package())
+            .arg(root.path()),
+    );
+    for (_, program) in PROGRAMS {
+        let page = root
+            .path()
+            .join(format!("usr/share/man/man1/{program}.1.gz"));
+        assert!(output(Command::new("man").arg("--local-file").arg(page)).contains("SYNOPSIS"));
+        let completion = root
+            .path()
+            .join("usr/share/bash-completion/completions")
+            .join(program);
+        output(
+            Command::new("bash")
+                .args(["-c", r#"source "$0" && complete -p "$1""#])
+                .arg(completion)
+                .arg(program),
+        );
+    }
+    assert_demo_runs(&["usr/bin", "usr/sbin"].map(|folder| root.path().join(folder)));
+}
+
+#[test]
+#[ignore = "slow"]
+fn cargo_installs_from_git_and_the_demo_runs() {
+    let root = tempfile::tempdir().unwrap();
+    let mut cargo = Command::new("cargo");
+    cargo.args([
+        "install",
+        "--locked",
+        "--git",
+        &format!("file://{}", repository().display()),
+    ]);
+    cargo
+        .args(PROGRAMS.map(|(package, _)| package))
+        .arg("--root")
+        .arg(root.path());
+    output(
+        cargo
+            .args([
+                "--target-dir",
+                concat!(env!("CARGO_TARGET_TMPDIR"), "/install"),
+            ])
+            .current_dir(&root),
+    );
+    assert_demo_runs(&[root.path().join("bin")]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_service_lives_its_whole_life_under_systemd() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut lab = Command::new(LAB);
+    output(
+        lab.args(["exec", "--systemd", "--"])
+            .arg(guest_script("systemd.sh"))
+            .arg(package())
+            .current_dir(&folder),
+    );
+}
+
+/// `launcher` must start four ranks, each of which must take its own device.
+fn assert_launches(folder: &Path, launcher: &[&str]) {
+    let mut lab = Command::new(LAB);
+    lab.args([
+        "exec",
+        "--realtime",
+        "--",
+        "sh",
+        "-c",
+        r#""$@" && rocecc-lab counters >counters.json"#,
+        "sh",
+    ]);
+    let said = output(lab.args(launcher).args(ALLREDUCE).current_dir(folder));
+    assert!(said.contains("Out of bounds values : 0 OK") && said.contains("swift"));
+    let counters: serde_json::Value =
+        serde_json::from_slice(&fs::read(folder.join("counters.json")).unwrap()).unwrap();
+    for host in 0..4 {
+        assert!(
+            counters["hosts"][host]["sent"]["payload_bytes"].as_u64() > Some(256 << 10),
+            "{counters}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn mpirun_launches_the_allreduce() {
+    let launcher = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo -n 4";
+    assert_launches(
+        tempfile::tempdir().unwrap().path(),
+        &launcher.split(' ').collect::<Vec<_>>(),
+    );
+}
+
+/// Slurm is only unpacked in the guest, since installing it would start its services on the host.
+#[test]
+#[ignore = "slow"]
+fn srun_launches_the_allreduce() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut apt = Command::new("apt-get");
+    let plan = output(apt.args(
+        "install --simulate --no-install-recommends slurmctld slurmd slurm-client".split(' '),
+    ));
+    let missing: Vec<_> = plan
+        .lines()
+        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
+        .collect();
+    if !missing.is_empty() {
+        output(
+            Command::new("apt-get")
+                .args(["-qq", "download"])
+                .args(missing)
+                .current_dir(&folder),
+        );
+    }
+    assert_launches(
+        folder.path(),
+        &[guest_script("slurm.sh").to_str().unwrap(), "-n4"],
+    );
+}
