@@ -45,6 +45,9 @@ pub struct Params {
     pub clamp_target: bool,
     /// Also limit the bytes in flight, in proportion to the rate ("DCQCN+win").
     pub window: bool,
+    /// Without `window`, the most to have in flight, because a cut cannot reach what is already
+    /// posted. Default: two full windows behind a pacer, and no limit in a NIC.
+    pub max_in_flight: Option<Positive<Bytes>>,
     /// Default: `C/1000`.
     pub min_rate: Option<Positive<Rate>>,
 }
@@ -64,6 +67,7 @@ impl Default for Params {
             decrease_timer: None,
             clamp_target: false,
             window: false,
+            max_in_flight: None,
             min_rate: None,
         }
     }
@@ -243,9 +247,16 @@ impl Algorithm for Dcqcn {
     fn limits(&self, path: &Path) -> Limits {
         let rate = self.rate.min(path.link_rate);
         if self.params.window {
-            Limits::windowed(rate, path)
+            return Limits::windowed(rate, path);
+        }
+        let most = if path.is_chunked() {
+            path.full_window() * 2
         } else {
-            Limits::paced(rate)
+            Bytes::MAX
+        };
+        Limits {
+            rate,
+            window: given_or(self.params.max_in_flight, most),
         }
     }
 

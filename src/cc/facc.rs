@@ -102,6 +102,12 @@ impl Facc {
 
     fn on_ack(&mut self, flow: &Context) {
         let path = &flow.path;
+        if flow.in_flight().is_zero() {
+            // It has no backlog, and the pause that may follow is no measure of the network.
+            self.interval = None;
+            self.rate = self.rate * GROWTH;
+            return;
+        }
         let (began, acked_before) = *self.interval.get_or_insert((flow.now, flow.acked));
         let (elapsed, acked) = (flow.now - began, flow.acked - acked_before);
         if elapsed < path.base_rtt || acked < path.mtu * INTERVAL_PACKETS {
@@ -150,7 +156,7 @@ impl Algorithm for Facc {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cc::tests::{ACK, REFERENCE, assert_gbps, assert_near, at_micros};
+    use crate::cc::tests::{ACK, REFERENCE, assert_gbps, assert_near, at_micros, progressed};
 
     const ONE_OF_FOUR: Feedback = Feedback::Notice {
         flows: 4,
@@ -160,7 +166,7 @@ mod tests {
     /// 25,000 B are delivered in 8 us, and `in_flight` remain.
     fn after_one_interval(notified: bool, in_flight: u64) -> Facc {
         let mut facc = Facc::new(Params::default(), &REFERENCE, Rate::gbps(30.0));
-        facc.on_feedback(&at_micros(0.0), ACK);
+        facc.on_feedback(&progressed(1000, 0), ACK);
         if notified {
             facc.on_feedback(&at_micros(1.0), ONE_OF_FOUR);
             assert_gbps(facc.rate, 25.0);
@@ -189,6 +195,27 @@ mod tests {
             assert_near(facc.integral, integral);
             assert_gbps(facc.rate, rate);
         }
+    }
+
+    #[test]
+    fn a_pause_between_messages_is_not_taken_for_a_slow_network() {
+        let mut facc = after_one_interval(true, 28_000);
+        facc.on_feedback(
+            &Context {
+                now: at_micros(16.0).now,
+                ..progressed(53_000, 53_000)
+            },
+            ACK,
+        );
+        facc.on_feedback(&at_micros(1000.0), ONE_OF_FOUR);
+        facc.on_feedback(
+            &Context {
+                now: at_micros(1001.0).now,
+                ..progressed(90_000, 60_000)
+            },
+            ACK,
+        );
+        assert_gbps(facc.rate, 25.0);
     }
 
     #[test]

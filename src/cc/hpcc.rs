@@ -5,7 +5,7 @@ use super::parameter::given_or;
 use super::{
     Algorithm, Context, Design, Feedback, Fraction, Hop, Limits, Path, Positive, Round, Signal,
 };
-use crate::units::{Bytes, Rate, Span};
+use crate::units::{Rate, Span};
 use serde::{Deserialize, Serialize};
 
 /// `C` is the link rate.
@@ -16,7 +16,7 @@ pub struct Params {
     pub eta: Fraction,
     /// Additive rounds before an underused path is claimed multiplicatively.
     pub max_stage: u32,
-    /// The additive increase, which makes shares converge. Default: `0.006C`.
+    /// The additive increase, which makes shares converge. Default: `C/100`.
     pub rate_ai: Option<Positive<Rate>>,
     /// React to every sample, not only to the one that ends a round.
     pub fast_react: bool,
@@ -65,7 +65,13 @@ pub(super) struct RateLaw {
 
 impl RateLaw {
     pub fn new(params: Params, path: &Path, rate: Rate) -> Self {
-        let rate = path.bound(rate, params.min_rate);
+        // Probes bring the first reading two round trips later than ACKs would.
+        let blind = if path.is_chunked() {
+            path.link_rate / 2.0
+        } else {
+            path.link_rate
+        };
+        let rate = path.bound(rate.min(blind), params.min_rate);
         Self {
             params,
             rate,
@@ -93,7 +99,7 @@ impl RateLaw {
         } else {
             1.0
         };
-        let increase = given_or(params.rate_ai, flow.path.link_rate * 0.006) * flow.weight;
+        let increase = given_or(params.rate_ai, flow.path.link_rate / 100.0) * flow.weight;
         self.rate = flow
             .path
             .bound(self.reference * factor + increase, params.min_rate);
@@ -134,7 +140,8 @@ impl Hpcc {
         };
         let load = |(now, before): (&Hop, &Hop)| {
             let elapsed = now.at - before.at;
-            let queue: Bytes = now.queue.min(before.queue);
+            // Two chunks that meet queue briefly even on a port with room to spare.
+            let queue = now.queue.min(before.queue) - path.chunk / 4;
             let demand = queue / path.base_rtt + (now.sent - before.sent) / elapsed;
             (demand / now.rate, elapsed)
         };
@@ -166,7 +173,7 @@ impl Algorithm for Hpcc {
 mod tests {
     use super::*;
     use crate::cc::tests::{REFERENCE, assert_gbps, assert_near, progressed};
-    use crate::units::Time;
+    use crate::units::{Bytes, Time};
 
     fn hop(sample: u64) -> [Hop; 1] {
         [Hop {

@@ -23,12 +23,19 @@ impl Design for Params {
     }
 }
 
+/// The most that a packet counts for, as a share of the BDP.
+const MAX_BURSTINESS: f64 = 0.5;
+
 struct HpccPint(RateLaw);
 
 impl Algorithm for HpccPint {
     fn on_feedback(&mut self, flow: &Context, feedback: Feedback<'_>) {
         if let Feedback::Utilisation(utilisation) = feedback {
-            self.0.update(flow, utilisation);
+            // A probe leaves right behind a chunk, at the peak of the switch's average, and the
+            // brief queues of chunks that meet are in that average too.
+            let path = &flow.path;
+            let burstiness = (path.chunk.min(path.mtu) / path.bdp()).min(MAX_BURSTINESS);
+            self.0.update(flow, utilisation / (1.0 + burstiness / 3.0));
         }
     }
 

@@ -21,6 +21,12 @@ impl Path {
         self.link_rate * self.base_rtt
     }
 
+    /// Whether a pacer posts chunks, rather than a NIC pacing each packet.
+    #[inline]
+    pub fn is_chunked(&self) -> bool {
+        !self.chunk.is_zero()
+    }
+
     /// The window that just fills the link: a chunk is acknowledged only when all of it arrived.
     #[inline]
     pub fn full_window(&self) -> Bytes {

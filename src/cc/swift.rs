@@ -26,7 +26,7 @@ pub struct Params {
     pub beta: Fraction,
     /// The largest cut.
     pub max_mdf: Fraction,
-    /// Grow by a quarter per RTT once a whole window met no queue.
+    /// Grow by half per RTT once a whole window met no queue.
     pub fast_increase: bool,
     /// Default: `C/1000`.
     pub min_rate: Option<Positive<Rate>>,
@@ -61,7 +61,7 @@ const FS_MIN_PACKETS: f64 = 0.1;
 const MAX_WINDOW: f64 = 2.0;
 /// An RTT within this share of the way from base to target shows no queue.
 const EMPTY_QUEUE: f64 = 0.25;
-const FAST_GROWTH: f64 = 0.25;
+const FAST_GROWTH: f64 = 0.5;
 
 impl Params {
     fn base_target(&self, path: &Path) -> Span {
@@ -111,7 +111,7 @@ impl Swift {
         let path = &flow.path;
         let ai = given_or(self.params.ai, path.mtu.min(path.full_window() / 16)).as_f64();
         let additive = ai * flow.weight * acked / self.window.max(path.mtu.as_f64());
-        if self.params.fast_increase && self.unqueued > self.window.max(path.mtu.as_f64() * 4.0) {
+        if self.params.fast_increase && self.unqueued > self.window.max(path.mtu.as_f64() * 3.0) {
             return additive.max(acked.min(self.window) * FAST_GROWTH);
         }
         additive

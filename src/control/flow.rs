@@ -302,7 +302,7 @@ impl Flow {
         }
         Grant {
             rate,
-            window: limits.window,
+            window: limits.window.min(self.boost.window(&self.path)),
             chunk: settings.chunk,
             link_rate: settings.link_rate,
             not_before,

@@ -5,6 +5,7 @@
 //! A larger increase alone would act too slowly for a phase of a few dozen RTTs.
 
 use crate::cc::{Feedback, Path};
+use crate::units::Bytes;
 
 /// The factor at the end of a phase. It is 1 at the start, and for traffic with no rhythm.
 const MAX_FACTOR: f64 = 3.0;
@@ -38,6 +39,16 @@ impl Boost {
     #[inline]
     pub fn factor(&self) -> f64 {
         self.factor
+    }
+
+    /// A ceiling on the window, which grows with the factor and always fills an empty path. It
+    /// splits a queue unevenly even where marks are too rare to do so within one phase.
+    #[inline]
+    pub fn window(&self, path: &Path) -> Bytes {
+        if self.factor == 1.0 {
+            return Bytes::MAX;
+        }
+        path.full_window().scale((1.0 + self.factor) / 2.0)
     }
 
     /// The feedback as the algorithm should see it.

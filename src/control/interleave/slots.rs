@@ -25,6 +25,18 @@ impl Slot {
         self.start + self.length
     }
 
+    /// The job that is ready first goes first. Of two that are tied, the much shorter one does,
+    /// or else the one with the lower key.
+    fn goes_before(&self, other: &Self, has_lower_key: bool) -> bool {
+        let margin = self.length.min(other.length) / TIE;
+        if self.begun || self.ready + margin < other.ready {
+            return true;
+        }
+        let shorter = |a: &Self, b: &Self| a.length * 5 < b.length * 3;
+        let wins_tie = shorter(self, other) || (has_lower_key && !shorter(other, self));
+        wins_tie && self.ready < other.ready + margin
+    }
+
     fn overlap(&self, start: Time, end: Time) -> Span {
         self.end().min(end) - self.start.max(start)
     }
@@ -36,12 +48,12 @@ const MAX_RIVALS: usize = 1024;
 const RIVALRY: u32 = 32;
 /// A phase was slowed if it took this many times what its bytes need, and met a queue.
 const SLOWED: f64 = 1.3;
-/// Two jobs that are ready within this share of the shorter slot are tied, and go by their keys.
+/// Two jobs that are ready within this share of the shorter slot are tied.
 const TIE: u64 = 4;
 /// Slots may overlap by this share of the shorter before one of them moves.
 const SLACK: u64 = 16;
-/// A job waits at most this many of its own slots: beyond that, sharing is the lesser harm.
-const PATIENCE: u64 = 3;
+/// A job waits only while that costs it at most this many times what sharing would.
+const PATIENCE: f64 = 1.3;
 const LENGTHS: usize = 8;
 
 /// The latest two slots of each job that has announced any.
@@ -174,23 +186,25 @@ impl Planner {
     }
 
     fn place(&mut self, own: JobKey, wish: Slot, rivals: &Rivals) {
-        let goes_first = |job: JobKey, slot: &Slot| {
-            let tie = wish.length.min(slot.length) / TIE;
-            slot.begun
-                || slot.ready + tie < wish.ready
-                || (job < own && slot.ready < wish.ready + tie)
-        };
         let mut taken: Vec<Slot> = (self.yields_to.keys())
             .filter_map(|job| Some((*job, rivals.0.get(job)?)))
-            .flat_map(|(job, slots)| slots.iter().filter(move |slot| goes_first(job, slot)))
+            .flat_map(|(job, slots)| {
+                slots
+                    .iter()
+                    .filter(move |slot| slot.goes_before(&wish, job < own))
+            })
             .copied()
             .collect();
         taken.sort_by_key(|slot| slot.start);
-        let start = taken.iter().fold(wish.ready, |start, slot| {
-            let collides = !slot.overlap(start, start + wish.length).is_zero();
-            if collides { slot.end() } else { start }
-        });
-        let waits = start > wish.ready && start - wish.ready <= wish.length * PATIENCE;
+        // Sharing the link with a job would cost as much as the shorter of the two phases.
+        let (mut start, mut cost_of_sharing) = (wish.ready, Span::ZERO);
+        for slot in taken {
+            if !slot.overlap(start, start + wish.length).is_zero() {
+                start = slot.end();
+                cost_of_sharing += slot.length.min(wish.length);
+            }
+        }
+        let waits = start > wish.ready && start - wish.ready <= cost_of_sharing.scale(PATIENCE);
         self.gate = if waits { start } else { Time::ZERO };
         self.slot = Some(Slot {
             start: self.gate.max(wish.ready),
