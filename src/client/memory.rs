@@ -7,10 +7,12 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
+use std::time::Duration;
 
 use super::mapping::{Line, Mapping};
 use super::protocol::{FlowId, VERSION};
 use super::words;
+use crate::clock::monotonic;
 use crate::pacer::{Grant, Progress};
 use crate::units::Rate;
 
@@ -34,6 +36,9 @@ const SIGNATURE: usize = 0;
 const HEARTBEAT: usize = 1;
 const CAP: usize = 2;
 const TRAFFIC_CLASS: usize = 3;
+
+/// The word after the daemon's sleep flag.
+const RUNG_AT: usize = 1;
 
 const EXPECTED_SIGNATURE: u64 = u64::from_be_bytes(*b"rocecc\0\0") | VERSION as u64;
 const NO_TRAFFIC_CLASS: u64 = u64::MAX;
@@ -167,6 +172,11 @@ impl DaemonMemory {
         Some((flow, progress))
     }
 
+    /// When the client says that it last rang, on the monotonic clock.
+    pub fn rung_at(&self) -> Duration {
+        Duration::from_nanos(self.layout.line(DAEMON_SLEEP)[RUNG_AT].load(Relaxed))
+    }
+
     /// Asks for the doorbell at the next report. False if one waits already.
     pub fn prepare_to_sleep(&self) -> bool {
         self.layout.word(DAEMON_SLEEP).store(ASLEEP, Relaxed);
@@ -248,7 +258,11 @@ impl ClientMemory {
     pub fn must_wake_daemon(&self) -> bool {
         fence(SeqCst);
         let sleep = self.layout.word(DAEMON_SLEEP);
-        sleep.load(Relaxed) == ASLEEP && sleep.swap(AWAKE, Relaxed) == ASLEEP
+        let asleep = sleep.load(Relaxed) == ASLEEP && sleep.swap(AWAKE, Relaxed) == ASLEEP;
+        if asleep {
+            self.layout.line(DAEMON_SLEEP)[RUNG_AT].store(monotonic().as_nanos() as u64, Relaxed);
+        }
+        asleep
     }
 
     /// Asks for the doorbell at the next change of limits. False if they changed already.

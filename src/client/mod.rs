@@ -5,6 +5,7 @@
 //! When it returns, they are registered again.
 
 pub mod admin;
+pub mod config;
 mod connection;
 mod flows;
 mod job;

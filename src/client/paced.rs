@@ -331,7 +331,7 @@ impl Client {
         self.heard_at = now;
         if let Some(connection) = &mut self.connection {
             for flow in self.flows.iter().filter(|flow| flow.id.slot < MAX_FLOWS) {
-                connection.queue(&Update::Register(flow.id, flow.registration));
+                connection.queue(&Update::Resume(flow.id, flow.registration));
             }
         }
         Ok(())

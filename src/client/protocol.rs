@@ -101,6 +101,8 @@ pub enum Answer {
 #[serde(rename_all = "snake_case")]
 pub enum Update {
     Register(FlowId, Registration),
+    /// A flow that is older than this connection, and so has counts from before it.
+    Resume(FlowId, Registration),
     Deregister(FlowId),
 }
 

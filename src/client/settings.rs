@@ -5,9 +5,12 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::RATE_FLOOR;
+use super::{RATE_FLOOR, clean_job_name};
 use crate::cc;
 use crate::units::Rate;
+
+/// The most rules of one device.
+pub const MAX_RULES: usize = 1024;
 
 /// A limit on payload, or `none`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,7 +74,6 @@ impl From<Cap> for String {
 pub struct Weight(f64);
 
 impl Weight {
-    pub const ONE: Self = Self(1.0);
     const ALLOWED: &str = "allowed: 0.01 to 100";
 
     pub fn get(self) -> f64 {
@@ -131,6 +133,16 @@ impl Rule {
         if self.selects_the_same_as(&Self::default()) {
             return Err("a rule needs at least one of job, user and traffic_class");
         }
+        if self
+            .job
+            .iter()
+            .chain(&self.user)
+            .any(|name| name.is_empty() || *name != clean_job_name(name))
+        {
+            return Err(
+                "a rule's job or user has 1 to 64 printable characters, with no space at either end",
+            );
+        }
         if self.weight.is_none() && self.max_rate.is_none() {
             return Err("a rule needs a weight or a max_rate");
         }
@@ -170,6 +182,20 @@ pub struct Settings {
     pub observe_only: bool,
     /// Of the rules that match a flow, the last with a weight and the last with a cap apply.
     pub policy: Vec<Rule>,
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mode = if self.observe_only {
+            "observing only"
+        } else {
+            "enforcing"
+        };
+        write!(f, "{}, {mode}, max rate {}", self.cc, self.max_rate)?;
+        self.policy
+            .iter()
+            .try_for_each(|rule| write!(f, "; {rule}"))
+    }
 }
 
 /// What `rocecc set` asks for. Whatever it leaves out stays as it is.

@@ -38,8 +38,8 @@ pub struct JobStatus {
     pub job: String,
     pub uid: u32,
     pub pid: Option<i32>,
-    /// Its share of a rate cap, if one applies.
-    pub cap_bps: Option<f64>,
+    /// The length of its iterations, once interleaving has learnt it.
+    pub period_us: Option<f64>,
     pub flows: Vec<FlowStatus>,
 }
 
@@ -53,6 +53,8 @@ pub struct FlowStatus {
     pub cc: Name,
     /// The algorithm that was asked for, while its signal is missing.
     pub fallback_from: Option<Name>,
+    /// One of the two NICs hides its packets, so marks are sampled by probes.
+    pub marks_from_probes: bool,
     pub weight: f64,
     /// In observe-only mode, the rate and window that would have been set.
     pub rate_bps: Option<f64>,

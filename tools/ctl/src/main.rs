@@ -1,3 +1,59 @@
 //! The operator's command line.
 
-fn main() {}
+mod check_config;
+mod daemons;
+mod set;
+mod status;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Shows and steers RoCE congestion control on this host.
+#[derive(Parser)]
+#[command(name = "rocecc", version)]
+enum Command {
+    /// Shows each device's settings, signals and flows
+    Status(status::Args),
+    /// Changes the algorithm, a rate cap or a weight under live traffic; the change survives restarts
+    Set(set::Args),
+    /// Checks the daemon's config file without applying it
+    CheckConfig(check_config::Args),
+}
+
+/// An error that the user's input caused. The command then exits with 2, not 1.
+#[derive(Debug)]
+struct BadInput(String);
+
+impl std::fmt::Display for BadInput {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for BadInput {}
+
+fn main() -> ExitCode {
+    rocecc_manual::write_if_asked::<Command>();
+    let outcome = match Command::parse() {
+        Command::Status(args) => status::run(&args),
+        Command::Set(args) => set::run(&args),
+        Command::CheckConfig(args) => check_config::run(&args),
+    };
+    outcome.unwrap_or_else(|error| report(&error))
+}
+
+/// Prints an error, and returns its exit status.
+fn report(error: &anyhow::Error) -> ExitCode {
+    // As under `rocecc status | head`.
+    if error
+        .downcast_ref()
+        .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let _ = writeln!(io::stderr(), "rocecc: {error:#}");
+    let is_bad_input = error.is::<BadInput>() || error.is::<rocecc::scenario::document::Error>();
+    ExitCode::from(if is_bad_input { 2 } else { 1 })
+}

@@ -1,0 +1,213 @@
+//! The daemon's own record of each flow, under the controller's number for it.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::ops::{Index, IndexMut};
+
+use rocecc::client::{self, Registration};
+use rocecc::control::FlowId;
+use rocecc::pacer::Progress;
+use rocecc::units::{Bytes, Span, Time};
+use rocecc::wire::{TrafficClass, flow_source_port};
+
+use crate::feedback::FlowState;
+use crate::net::{Path, SiteId};
+
+#[derive(Debug)]
+pub struct Flow {
+    pub registration: Registration,
+    pub uid: u32,
+    /// `None` if packets cannot be exchanged on its behalf.
+    pub site: Option<SiteId>,
+    pub registered_at: Time,
+    pub sources: FlowState,
+}
+
+/// The little that every report and grant touches, kept apart so that it stays in the cache.
+#[derive(Clone, Copy, Debug)]
+#[repr(align(64))]
+pub struct Tally {
+    /// The client's place, and its name for the flow.
+    pub client: u32,
+    pub slot: client::FlowId,
+    /// The flow ran under an earlier daemon, and has not reported to this one yet.
+    pub resumed: bool,
+    pub sent: Bytes,
+    pub acked: Bytes,
+    pub throttled: Span,
+    pub late_samples: u64,
+    pub reported_at: Time,
+}
+
+impl Tally {
+    /// Takes a report, and returns what it added. Counts never fall, whatever a client says.
+    #[inline]
+    pub fn advance(&mut self, report: &Progress, now: Time) -> Progress {
+        let before = *self;
+        self.sent = self.sent.max(report.sent);
+        self.acked = self.acked.max(report.acked);
+        self.throttled = self.throttled.max(report.throttled);
+        self.late_samples = self.late_samples.max(report.late_samples);
+        self.reported_at = now;
+        if std::mem::take(&mut self.resumed) {
+            return Progress::default();
+        }
+        Progress {
+            sent: self.sent - before.sent,
+            acked: self.acked - before.acked,
+            throttled: self.throttled - before.throttled,
+            late_samples: self.late_samples - before.late_samples,
+            ..Progress::default()
+        }
+    }
+}
+
+impl Flow {
+    /// This host's address, and the peer's.
+    pub fn ends(&self) -> (IpAddr, IpAddr) {
+        (
+            self.registration.address(),
+            self.registration.peer_address(),
+        )
+    }
+
+    /// The way and the queue of the flow's own packets.
+    pub fn data_path(&self) -> Path {
+        let Registration {
+            flow_label,
+            qpn,
+            peer_qpn,
+            traffic_class,
+            ..
+        } = self.registration;
+        // A client must not have the daemon send packets that are marked already.
+        let class = match TrafficClass(traffic_class) {
+            class if class.is_marked() => TrafficClass(traffic_class - 1),
+            class => class,
+        };
+        Path {
+            peer: self.ends().1,
+            class,
+            source_port: flow_source_port(flow_label, qpn, peer_qpn),
+        }
+    }
+
+    /// The same way, ahead of its queues.
+    pub fn control_path(&self) -> Path {
+        Path {
+            class: TrafficClass::CONTROL,
+            ..self.data_path()
+        }
+    }
+
+    fn keys(&self) -> [Key; 2] {
+        let (own, peer) = self.ends();
+        [
+            Key::Own(own, peer, self.registration.qpn),
+            Key::Peer(own, peer, self.registration.peer_qpn),
+        ]
+    }
+}
+
+/// Two addresses, and the number of the QP at one of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Key {
+    Own(IpAddr, IpAddr, u32),
+    Peer(IpAddr, IpAddr, u32),
+}
+
+#[derive(Default)]
+pub struct Flows {
+    flows: Vec<Option<Flow>>,
+    pub tallies: Vec<Tally>,
+    /// Who claims each QP. Feedback goes to the first, so a later user cannot take it away.
+    claims: HashMap<Key, Vec<FlowId>>,
+    by_user: HashMap<u32, usize>,
+}
+
+/// More claims than this on one QP number are not a QP that was closed and opened again.
+const MAX_CLAIMS: usize = 4;
+
+impl Flows {
+    pub fn insert(&mut self, id: FlowId, flow: Flow, tally: Tally) {
+        for key in flow.keys() {
+            let claims = self.claims.entry(key).or_default();
+            // The same user's newer claim means that the kernel has used the number again.
+            let own = |&first: &FlowId| {
+                self.flows[first]
+                    .as_ref()
+                    .is_some_and(|f| f.uid == flow.uid)
+            };
+            claims.insert(
+                if claims.first().is_some_and(own) {
+                    0
+                } else {
+                    claims.len()
+                },
+                id,
+            );
+            claims.truncate(MAX_CLAIMS);
+        }
+        *self.by_user.entry(flow.uid).or_default() += 1;
+        if id >= self.flows.len() {
+            self.flows.resize_with(id + 1, || None);
+            self.tallies.resize(id + 1, tally);
+        }
+        (self.flows[id], self.tallies[id]) = (Some(flow), tally);
+    }
+
+    pub fn remove(&mut self, id: FlowId) {
+        let Some(flow) = self.flows.get_mut(id).and_then(Option::take) else {
+            return;
+        };
+        for key in flow.keys() {
+            let claims = self.claims.entry(key).or_default();
+            claims.retain(|&claim| claim != id);
+            if claims.is_empty() {
+                self.claims.remove(&key);
+            }
+        }
+        match self.by_user.get_mut(&flow.uid) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(self.by_user.remove(&flow.uid)),
+        }
+    }
+
+    pub fn get(&self, id: FlowId) -> Option<&Flow> {
+        self.flows.get(id)?.as_ref()
+    }
+
+    pub fn held_by(&self, uid: u32) -> usize {
+        self.by_user.get(&uid).copied().unwrap_or(0)
+    }
+
+    pub fn by_own_qpn(&self, own: IpAddr, peer: IpAddr, qpn: u32) -> Option<FlowId> {
+        self.claims.get(&Key::Own(own, peer, qpn))?.first().copied()
+    }
+
+    pub fn by_peer_qpn(&self, own: IpAddr, peer: IpAddr, qpn: u32) -> Option<FlowId> {
+        self.claims
+            .get(&Key::Peer(own, peer, qpn))?
+            .first()
+            .copied()
+    }
+}
+
+/// For a number that a lookup has just given.
+impl Index<FlowId> for Flows {
+    type Output = Flow;
+
+    fn index(&self, id: FlowId) -> &Flow {
+        self.flows[id]
+            .as_ref()
+            .expect("lookups give only flows that exist")
+    }
+}
+
+impl IndexMut<FlowId> for Flows {
+    fn index_mut(&mut self, id: FlowId) -> &mut Flow {
+        self.flows[id]
+            .as_mut()
+            .expect("lookups give only flows that exist")
+    }
+}

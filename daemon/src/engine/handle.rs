@@ -1,0 +1,126 @@
+//! How the service speaks to an engine.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use rocecc::client::memory::DaemonMemory;
+use rocecc::client::protocol::{Answer, Join, Update};
+use rocecc::client::status::JobStatus;
+use rocecc::verbs::Sysfs;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Available, Engine, Setup, Snapshot};
+use crate::tenants::Caller;
+
+/// A full queue holds sessions back, each in its turn, and so a flood waits in its own socket.
+const QUEUE_LEN: usize = 256;
+const ANSWER_WAIT: Duration = Duration::from_secs(3);
+
+/// Names a connection, and is never used again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ClientId(u64);
+
+impl ClientId {
+    pub fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// A process that asks to be paced.
+pub struct Newcomer {
+    pub client: ClientId,
+    pub caller: Caller,
+    pub join: Join,
+    pub memory: DaemonMemory,
+    /// The client writes to this one, and the daemon to `socket`.
+    pub doorbell: OwnedFd,
+    pub socket: OwnedFd,
+}
+
+pub enum Command {
+    Join(Box<Newcomer>, oneshot::Sender<Answer>),
+    Update(ClientId, Update),
+    Leave(ClientId),
+    Configure(Arc<Setup>),
+    /// The growth of the port's counter. The answer says whether the port is being held back.
+    PortCnps(u64, oneshot::Sender<bool>),
+    Ping(oneshot::Sender<()>),
+    Signals(oneshot::Sender<Available>),
+    /// The jobs of one user or of all, and how many flows that leaves out.
+    Jobs(Option<u32>, oneshot::Sender<(Vec<JobStatus>, usize)>),
+    Snapshot(oneshot::Sender<Box<Snapshot>>),
+}
+
+/// The engine stops when this is dropped.
+pub struct Handle {
+    commands: mpsc::Sender<Command>,
+    /// After `commands`, so that the engine wakes to a closed queue.
+    bell: Bell,
+}
+
+struct Bell(Arc<EventFd>);
+
+impl Bell {
+    fn ring(&self) {
+        // It cannot fill up in the life of a machine.
+        let _ = self.0.write(1);
+    }
+}
+
+impl Drop for Bell {
+    fn drop(&mut self) {
+        self.ring();
+    }
+}
+
+pub fn spawn(device: &str, sysfs: Sysfs, setup: Arc<Setup>) -> anyhow::Result<Handle> {
+    let (commands, queue) = mpsc::channel(QUEUE_LEN);
+    let bell = Arc::new(EventFd::from_flags(
+        EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK,
+    )?);
+    let engine = Engine::new(device, sysfs, setup, queue, &bell)?;
+    // Closing an eventfd takes its last ring away with it.
+    let kept_open = bell.clone();
+    std::thread::Builder::new()
+        .name(format!("cc {device}"))
+        .spawn(move || {
+            engine.run();
+            drop(kept_open);
+        })?;
+    Ok(Handle {
+        commands,
+        bell: Bell(bell),
+    })
+}
+
+impl Handle {
+    pub async fn tell(&self, command: Command) {
+        if self.commands.send(command).await.is_ok() {
+            self.bell.ring();
+        }
+    }
+
+    pub async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Result<T, String> {
+        let (answer, answered) = oneshot::channel();
+        let exchange = async {
+            self.tell(command(answer)).await;
+            answered.await.ok()
+        };
+        let answer = tokio::time::timeout(ANSWER_WAIT, exchange)
+            .await
+            .ok()
+            .flatten();
+        answer.ok_or_else(|| "the daemon's control loop does not answer".into())
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        self.commands.is_closed()
+    }
+}

@@ -1,0 +1,106 @@
+//! The loop's hot path: reports go to the controller, and its decisions go out.
+
+use std::time::Duration;
+
+use rocecc::cc::Name;
+use rocecc::clock::monotonic;
+use rocecc::control::{FlowId, Output};
+use rocecc::units::Time;
+use tracing::{info, warn};
+
+use super::Engine;
+use super::membership::write_header;
+
+/// Reports of one client per turn, so that none can keep the loop to itself.
+const REPORT_BATCH: usize = 64;
+/// When a peer's daemon stops, all flows to it fall back at once. One line says enough.
+const LOG_GAP: Duration = Duration::from_secs(1);
+
+impl Engine {
+    #[inline]
+    pub(super) fn read_reports(&mut self, now: Time) {
+        for index in 0..self.clients.awake.len() {
+            self.read_client(self.clients.awake[index], REPORT_BATCH, now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn read_client(&mut self, place: usize, most: usize, now: Time) {
+        let Some(client) = self.clients.get_mut(place) else {
+            return;
+        };
+        for _ in 0..most {
+            let Some((slot, report)) = client.memory.next_report() else {
+                break;
+            };
+            let Some(id) = client.flow(slot) else {
+                continue;
+            };
+            self.controller.on_progress(id, &report, now);
+            let growth = self.flows.tallies[id].advance(&report, now);
+            self.workloads.count(client.workload, &growth);
+            self.stats.count_report(&report, &growth);
+        }
+    }
+
+    /// Carries out all that the controller has decided.
+    #[inline]
+    pub(super) fn publish(&mut self) {
+        while let Some(output) = self.controller.pop_output() {
+            if let Output::Grant(id, grant) = output {
+                let tally = &self.flows.tallies[id];
+                self.clients.grant(tally.client as usize, tally.slot, grant);
+            } else {
+                self.carry_out(output);
+            }
+        }
+        self.clients.ring_doorbells();
+    }
+
+    #[cold]
+    fn carry_out(&mut self, output: Output) {
+        match output {
+            Output::Grant(..) => {}
+            Output::Probe(id, probe) => {
+                if let Some(mut sources) = self.sources(self.flows[id].site) {
+                    sources.send_probe(id, probe);
+                }
+            }
+            Output::FellBack(id, signal) => {
+                self.stats.fallbacks[signal as usize] += 1;
+                if let Some(flow) = self.worth_logging(0, id) {
+                    let (fallback, source) = (Name::FALLBACK, signal.source());
+                    warn!(
+                        "{flow} falls back to {fallback}: its signal `{signal}` has stopped; it needs {source}"
+                    );
+                }
+            }
+            Output::Recovered(id) => {
+                if let Some(flow) = self.worth_logging(1, id) {
+                    info!("{flow} has its signal again, and leaves {}", Name::FALLBACK);
+                }
+            }
+            Output::Announce(news) => {
+                if let Some(mut sources) = self.sources(self.sites.main()) {
+                    sources.announce(&news);
+                }
+            }
+            Output::Class(job, class) => {
+                for client in self.clients.iter_mut().filter(|client| client.job == job) {
+                    client.class = Some(class);
+                    write_header(client, &self.setup, self.controller.settings().chunk);
+                    client.send_welcome();
+                }
+            }
+        }
+    }
+
+    /// The flow's name for the log, unless a line of this kind has just been written.
+    fn worth_logging(&mut self, kind: usize, id: FlowId) -> Option<String> {
+        let (qp, now) = (&self.flows[id].registration, monotonic());
+        (now >= self.quiet_until[kind]).then(|| {
+            self.quiet_until[kind] = now + LOG_GAP;
+            format!("{}: QP {} to {}", self.device, qp.qpn, qp.peer_address())
+        })
+    }
+}

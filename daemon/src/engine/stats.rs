@@ -1,0 +1,130 @@
+//! What a control loop counts. These are plain numbers, which only its thread touches.
+
+use rocecc::cc::Signal;
+use rocecc::pacer::Progress;
+use rocecc::units::Span;
+
+/// A kind of packet between daemons.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Cnp,
+    Echo,
+    Probe,
+    Reply,
+    Notice,
+    Hello,
+    Announcement,
+}
+
+impl Kind {
+    pub const LABELS: [&str; 7] = [
+        "cnp",
+        "echo",
+        "probe",
+        "reply",
+        "notice",
+        "hello",
+        "announcement",
+    ];
+
+    pub fn label(self) -> &'static str {
+        Self::LABELS[self as usize]
+    }
+}
+
+/// Why feedback was not used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dropped {
+    Malformed,
+    Late,
+    /// Not from a flow's peer, a configured switch or a configured peer.
+    Stranger,
+}
+
+impl Dropped {
+    pub const LABELS: [&str; 3] = ["malformed", "late", "stranger"];
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    pub reports: u64,
+    pub rtt: Histogram,
+    pub late_samples: u64,
+    /// On the wall clock.
+    pub loop_delay: Histogram,
+    pub marked_packets: u64,
+    pub marked_probes: u64,
+    pub sent: [u64; Kind::LABELS.len()],
+    pub received: [u64; Kind::LABELS.len()],
+    pub dropped: [u64; Dropped::LABELS.len()],
+    pub send_errors: u64,
+    pub fallbacks: [u64; Signal::ALL.len()],
+    pub refused_flows: u64,
+}
+
+impl Stats {
+    #[inline]
+    pub fn count_report(&mut self, report: &Progress, growth: &Progress) {
+        self.reports += 1;
+        self.late_samples = self.late_samples.saturating_add(growth.late_samples);
+        if let Some(sample) = report.sample {
+            self.rtt.observe(sample.rtt);
+        }
+    }
+}
+
+const FIRST_BOUND: Span = Span::micros(1);
+/// The last bound is 131 ms.
+const BOUNDS: usize = 18;
+/// A client's lie must not swamp the sum.
+const LARGEST_OBSERVATION: Span = Span::secs(10);
+
+/// Times in buckets that double, from a microsecond up.
+#[derive(Clone, Debug, Default)]
+pub struct Histogram {
+    counts: [u64; BOUNDS + 1],
+    pub sum_seconds: f64,
+}
+
+impl Histogram {
+    #[inline]
+    pub fn observe(&mut self, time: Span) {
+        let units = time.ticks().saturating_sub(1) / FIRST_BOUND.ticks();
+        let bucket = (u64::BITS - units.leading_zeros()) as usize;
+        self.counts[bucket.min(BOUNDS)] += 1;
+        let ticks = time.min(LARGEST_OBSERVATION).ticks() as i64;
+        self.sum_seconds += ticks as f64 * Span::TICKS_PER_SEC.recip();
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    /// Each finite bound, with the number of observations up to it.
+    pub fn cumulative(&self) -> impl Iterator<Item = (Span, u64)> {
+        (0..BOUNDS).map(|bucket| {
+            (
+                FIRST_BOUND * (1 << bucket),
+                self.counts[..=bucket].iter().sum(),
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_includes_its_bound() {
+        let mut histogram = Histogram::default();
+        for nanos in [0, 1000, 1001, 2000, 4000, 4001, u64::MAX] {
+            histogram.observe(Span::nanos(nanos));
+        }
+        let counts: Vec<u64> = histogram.cumulative().map(|(_, count)| count).collect();
+        assert_eq!(
+            (&counts[..4], counts[BOUNDS - 1], histogram.count()),
+            (&[2, 4, 5, 6][..], 6, 7)
+        );
+    }
+}

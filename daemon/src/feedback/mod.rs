@@ -1,0 +1,127 @@
+//! Where congestion signals come from: one file for each source.
+//!
+//! Completions, the source that every NIC has, arrive through shared memory in the engine.
+
+mod announcements;
+mod cnp;
+mod echo;
+mod hello;
+mod marks;
+mod notice;
+pub mod port_counters;
+mod probe;
+mod telemetry;
+
+use std::net::IpAddr;
+
+use rocecc::client::config::Config;
+use rocecc::clock::Clock;
+use rocecc::control::{Controller, FlowId};
+use rocecc::pacer::Timers;
+use rocecc::wire::{Frame, Message, Opcode, TrafficClass};
+
+use crate::engine::flows::Flows;
+use crate::engine::stats::{Dropped, Kind, Stats};
+use crate::net::{Arrival, Endpoint};
+pub use hello::Peers;
+
+/// What the sources remember of one flow.
+#[derive(Debug, Default)]
+pub struct FlowState {
+    probes: probe::Probes,
+    echoes: echo::Echoes,
+    telemetry: telemetry::History,
+    marks: marks::Marks,
+    /// CNPs, echoes, marked probes and notices that came for the flow.
+    pub congestion_signals: u64,
+    pub marks_received: u64,
+}
+
+/// All that a source works with, at one local address.
+pub struct Sources<'a> {
+    pub endpoint: &'a mut Endpoint,
+    pub peers: &'a mut Peers,
+    pub flows: &'a mut Flows,
+    pub controller: &'a mut Controller,
+    /// When each held CNP or echo is due.
+    pub held: &'a mut Timers,
+    pub stats: &'a mut Stats,
+    pub config: &'a Config,
+    pub clock: Clock,
+}
+
+impl Sources<'_> {
+    /// Acts on a packet, or counts why it was dropped.
+    pub fn receive(&mut self, arrival: &Arrival) {
+        if let Err(reason) = self.dispatch(arrival) {
+            self.stats.dropped[reason as usize] += 1;
+        }
+    }
+
+    fn dispatch(&mut self, arrival: &Arrival) -> Result<(), Dropped> {
+        let parse = |bytes| Message::parse(bytes).or(Err(Dropped::Malformed));
+        let kind = match *arrival {
+            Arrival::Packet(ref bytes) => return self.on_packet(bytes),
+            Arrival::Control { from, ref bytes } => match parse(bytes)? {
+                Message::Hello(hello) => self.on_hello(from, hello),
+                Message::Echo(echo) => self.on_echo(from, echo)?,
+                Message::Notice(notice) => self.on_notice(from, notice)?,
+                Message::Announcement(news) => self.on_announcement(from, news)?,
+                Message::Probe(_) | Message::Reply(_) => return Err(Dropped::Malformed),
+            },
+            Arrival::Datagram {
+                from,
+                qpn,
+                marked,
+                at,
+                ref bytes,
+            } => match parse(bytes)? {
+                Message::Probe(probe) => self.on_probe(from, qpn, marked, probe)?,
+                Message::Reply(reply) => self.on_reply(from, reply, self.clock.at(at))?,
+                _ => return Err(Dropped::Malformed),
+            },
+        };
+        self.stats.received[kind as usize] += 1;
+        Ok(())
+    }
+
+    fn on_packet(&mut self, bytes: &[u8]) -> Result<(), Dropped> {
+        let frame = Frame::from_ip(bytes).or(Err(Dropped::Malformed))?;
+        let bth = frame.bth().ok_or(Dropped::Malformed)?;
+        if frame.destination() != self.endpoint.address() {
+            // Another address of the interface, which has its own tap.
+        } else if bth.opcode == Opcode::CNP {
+            self.on_cnp(&frame, bth)?;
+        } else if bth.opcode.is_rc_data() && TrafficClass::is_marked(frame.traffic_class()) {
+            self.on_mark(&frame, bth);
+        }
+        Ok(())
+    }
+
+    /// The flow of the local QP `qpn`, provided that `peer` is its other end.
+    fn flow_with(&self, peer: IpAddr, qpn: u32) -> Result<FlowId, Dropped> {
+        self.flows
+            .by_own_qpn(self.endpoint.address(), peer, qpn)
+            .ok_or(Dropped::Stranger)
+    }
+
+    fn count_sent(&mut self, kind: Kind, outcome: std::io::Result<()>) {
+        match outcome {
+            Ok(()) => self.stats.sent[kind as usize] += 1,
+            Err(error) => {
+                self.stats.send_errors += 1;
+                tracing::debug!(
+                    "{}: cannot send a {}: {error}",
+                    self.endpoint.address(),
+                    kind.label()
+                );
+            }
+        }
+    }
+
+    /// Tells the flow's algorithm of congestion.
+    fn signal(&mut self, id: FlowId, feedback: rocecc::cc::Feedback<'_>) {
+        self.flows[id].sources.congestion_signals += 1;
+        self.controller.on_feedback(id, feedback, self.clock.now());
+    }
+}

@@ -1,0 +1,54 @@
+//! The congestion-control daemon.
+//!
+//! tokio runs the `service`: config, signals, each device's socket and the metrics. Each `device`
+//! has an `engine`, a plain thread that drives the library's controller from shared memory and
+//! from the `feedback` sources.
+
+mod device;
+mod engine;
+mod feedback;
+mod flags;
+pub mod hardware;
+mod listener;
+mod logging;
+mod metrics;
+mod net;
+mod policy;
+mod saved;
+mod service;
+mod session;
+mod tenants;
+
+use std::process::ExitCode;
+
+pub use flags::Flags;
+
+const BAD_INPUT: u8 = 2;
+
+/// Runs until a signal says to stop.
+pub fn run(flags: Flags) -> ExitCode {
+    let config = match flags.load_config() {
+        Ok(config) => config,
+        Err(error) => {
+            eprintln!("roceccd: {error}");
+            return ExitCode::from(BAD_INPUT);
+        }
+    };
+    logging::start(flags.verbose);
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let outcome = runtime.block_on(service::run(flags, config));
+        // A read of a counter may be stuck in the driver.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! `rocecc status`.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use rocecc::client::admin;
+use rocecc::client::status::{DeviceStatus, FlowStatus, JobStatus};
+use rocecc::units::{Bytes, Rate, Span};
+use tabwriter::TabWriter;
+
+use crate::daemons::Devices;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    devices: Devices,
+    /// Prints JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let (devices, exit) = args.devices.ask_each(admin::status)?;
+    if args.json {
+        writeln!(
+            io::stdout(),
+            "{:#}",
+            serde_json::json!({ "devices": devices })
+        )?;
+        return Ok(exit);
+    }
+    let mut out = TabWriter::new(io::stdout().lock());
+    for (index, device) in devices.iter().enumerate() {
+        write!(out, "{}", if index > 0 { "\n" } else { "" })?;
+        write_settings(&mut out, device)?;
+        write_signals(&mut out, device)?;
+        out.flush()?;
+        write_flows(&mut out, device)?;
+        out.flush()?;
+    }
+    Ok(exit)
+}
+
+fn write_settings(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
+    let DeviceStatus {
+        device,
+        settings,
+        configured,
+        daemon_version,
+        daemon_pid,
+        ..
+    } = status;
+    let link_rate = Rate::bps(status.link_rate_bps);
+    writeln!(
+        out,
+        "{device}: {link_rate}, roceccd {daemon_version} (pid {daemon_pid})"
+    )?;
+    writeln!(
+        out,
+        "  algorithm\t{}",
+        against(&settings.cc, &configured.cc)
+    )?;
+    writeln!(
+        out,
+        "  observe only\t{}",
+        against(&settings.observe_only, &configured.observe_only)
+    )?;
+    writeln!(
+        out,
+        "  max rate\t{}",
+        against(&settings.max_rate, &configured.max_rate)
+    )?;
+    for rule in &settings.policy {
+        let origin = if configured.policy.contains(rule) {
+            ""
+        } else {
+            " (set; not in the config)"
+        };
+        writeln!(out, "  rule\t{rule}{origin}")?;
+    }
+    Ok(())
+}
+
+fn against<T: Display + PartialEq>(now: &T, configured: &T) -> String {
+    if now == configured {
+        now.to_string()
+    } else {
+        format!("{now} (set; the config has {configured})")
+    }
+}
+
+fn write_signals(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
+    for (label, signals) in [
+        ("signal", &status.signals),
+        ("no signal", &status.missing_signals),
+    ] {
+        let signals: Vec<_> = signals.iter().collect();
+        for same_source in signals.chunk_by(|a, b| a.1 == b.1) {
+            let names: Vec<_> = same_source
+                .iter()
+                .map(|(signal, _)| signal.as_str())
+                .collect();
+            writeln!(out, "  {label}\t{}: {}", names.join(", "), same_source[0].1)?;
+        }
+    }
+    let allowed: Vec<_> = status.algorithms.iter().map(|name| name.as_str()).collect();
+    writeln!(out, "  can run\t{}", allowed.join(", "))?;
+    writeln!(out, "  NIC's own control\t{}", status.firmware)
+}
+
+fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
+    if !status.jobs.is_empty() {
+        writeln!(
+            out,
+            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS"
+        )?;
+    }
+    for JobStatus {
+        job,
+        uid,
+        pid,
+        flows,
+        ..
+    } in &status.jobs
+    {
+        let process = format!("  {job}\t{uid}\t{}", or_dash(*pid));
+        if flows.is_empty() {
+            writeln!(out, "{process}\t-{}", "\t-".repeat(9))?;
+        }
+        for flow in flows {
+            writeln!(out, "{process}\t{}", flow_columns(flow).join("\t"))?;
+        }
+    }
+    match (status.jobs.len(), status.hidden_flows) {
+        (0, 0) => writeln!(out, "  no paced process"),
+        (_, 0) => Ok(()),
+        (_, hidden) => writeln!(out, "  flows of other users: {hidden}"),
+    }
+}
+
+fn flow_columns(flow: &FlowStatus) -> [String; 10] {
+    let time = |micros: f64| format!("{:.1}", Span::from_secs_f64(micros * 1e-6));
+    let size = |bytes: u64| format!("{:.1}", Bytes::new(bytes));
+    [
+        flow.qpn.to_string(),
+        format!("{} QP {}", flow.peer, flow.peer_qpn),
+        flow.fallback_from.map_or(flow.cc.to_string(), |wanted| {
+            format!("{} (for {wanted})", flow.cc)
+        }),
+        or_dash(flow.rate_bps.map(|bps| format!("{:.2}", Rate::bps(bps)))),
+        or_dash(flow.window_bytes.map(size)),
+        or_dash(flow.rtt_us.map(time)),
+        or_dash(flow.base_rtt_us.map(time)),
+        size(flow.sent_bytes),
+        time(flow.throttled_us),
+        flow.congestion_signals.to_string(),
+    ]
+}
+
+fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
