@@ -158,6 +158,6 @@ fn flow_columns(flow: &FlowStatus) -> [String; 10] {
     ]
 }
 
-fn or_dash(value: Option<impl Display>) -> String {
+pub fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
