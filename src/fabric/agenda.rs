@@ -1,52 +1,45 @@
 //! The event queue: a timing wheel with one slot per nanosecond.
 //!
 //! Nearly every event is less than a link delay away, so it costs one list append and one
-//! removal, however many are pending. The few distant ones wait in a heap.
+//! removal, however many are pending. The few distant ones wait in a heap. Whether a slot is empty
+//! is as good as random, so neither operation branches on it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::hint::select_unpredictable;
 
 const SLOTS: usize = 1 << 13;
 const WORDS: usize = SLOTS / 64;
 const NONE: u32 = u32::MAX;
 
+/// A link of a list. Each slot's list begins with the entry of the slot's own number, whose value
+/// is the list's last entry: itself, when the list is empty.
 #[derive(Clone, Copy)]
-struct Entry<E> {
-    event: E,
+struct Entry {
+    value: u32,
     next: u32,
 }
 
-#[derive(Clone, Copy)]
-struct Slot {
-    head: u32,
-    tail: u32,
-}
-
 /// Events by nanosecond. Those of one nanosecond come out in the order in which they went in.
-pub(super) struct Agenda<E> {
+pub(super) struct Agenda {
     now: u64,
-    slots: Box<[Slot; SLOTS]>,
     occupied: [u64; WORDS],
-    entries: Vec<Entry<E>>,
+    entries: Vec<Entry>,
     free: u32,
-    /// Time, order of insertion and entry of each event beyond the wheel.
+    /// The time, the order of insertion and the value of each event beyond the wheel.
     distant: BinaryHeap<Reverse<(u64, u64, u32)>>,
     next_distant: u64,
     inserted: u64,
 }
 
-impl<E: Copy> Agenda<E> {
+impl Agenda {
     pub fn new() -> Self {
         Self {
             now: 0,
-            slots: Box::new(
-                [Slot {
-                    head: NONE,
-                    tail: NONE,
-                }; SLOTS],
-            ),
             occupied: [0; WORDS],
-            entries: Vec::new(),
+            entries: (0..SLOTS as u32)
+                .map(|value| Entry { value, next: NONE })
+                .collect(),
             free: NONE,
             distant: BinaryHeap::new(),
             next_distant: u64::MAX,
@@ -60,40 +53,50 @@ impl<E: Copy> Agenda<E> {
     }
 
     /// A time in the past means now.
-    #[inline]
-    pub fn push(&mut self, at: u64, event: E) {
+    #[inline(always)]
+    pub fn push(&mut self, at: u64, event: u32) {
         let at = at.max(self.now);
-        let entry = self.allocate(event);
         if at - self.now >= SLOTS as u64 {
-            return self.push_distant(at, entry);
+            return self.push_distant(at, event);
         }
-        let index = at as usize % SLOTS;
-        let slot = &mut self.slots[index];
-        if slot.head == NONE {
-            slot.head = entry;
-            self.occupied[index / 64] |= 1 << (index % 64);
-        } else {
-            self.entries[slot.tail as usize].next = entry;
+        if self.free as usize >= self.entries.len() {
+            self.grow();
         }
-        slot.tail = entry;
+        let (slot, entry) = (at as usize % SLOTS, self.free);
+        self.free = self.entries[entry as usize].next;
+        self.entries[entry as usize].value = event;
+        let last = std::mem::replace(&mut self.entries[slot].value, entry);
+        self.entries[last as usize].next = entry;
+        self.occupied[slot / 64] |= 1 << (slot % 64);
     }
 
     /// Removes the next event that is due by `until`, and moves the clock to it.
-    #[inline]
-    pub fn pop(&mut self, until: u64) -> Option<E> {
-        if self.slots[self.now as usize % SLOTS].head == NONE {
-            self.now = self.next_time().filter(|&at| at <= until)?;
-        }
+    #[inline(always)]
+    pub fn pop(&mut self, until: u64) -> Option<u32> {
+        let at = self.next_near();
         // A distant event went in before every near one of the same time.
-        let entry = if self.next_distant <= self.now {
-            self.pop_distant()?
-        } else {
-            self.pop_near()
+        if self.next_distant <= at {
+            return self.pop_distant(until);
+        }
+        if at > until {
+            return None;
+        }
+        self.now = at;
+        let slot = at as usize % SLOTS;
+        let Entry {
+            value: last,
+            next: first,
+        } = self.entries[slot];
+        let Entry { value: event, next } = self.entries[first as usize];
+        self.entries[first as usize].next = self.free;
+        self.free = first;
+        let emptied = first == last;
+        self.entries[slot] = Entry {
+            value: select_unpredictable(emptied, slot as u32, last),
+            next,
         };
-        let removed = &mut self.entries[entry as usize];
-        removed.next = self.free;
-        self.free = entry;
-        Some(removed.event)
+        self.occupied[slot / 64] ^= u64::from(emptied) << (slot % 64);
+        Some(event)
     }
 
     /// Moves the clock forward, but never past an event.
@@ -103,13 +106,12 @@ impl<E: Copy> Agenda<E> {
             .max(self.next_time().map_or(to, |next| next.min(to)));
     }
 
-    #[inline]
     pub fn next_time(&self) -> Option<u64> {
         let next = self.next_near().min(self.next_distant);
         (next != u64::MAX).then_some(next)
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_near(&self) -> u64 {
         let index = self.now as usize % SLOTS;
         let (word, bit) = (index / 64, index % 64);
@@ -126,41 +128,31 @@ impl<E: Copy> Agenda<E> {
         u64::MAX
     }
 
-    #[inline]
-    fn allocate(&mut self, event: E) -> u32 {
-        let entry = Entry { event, next: NONE };
-        let index = self.free;
-        if let Some(reused) = self.entries.get_mut(index as usize) {
-            self.free = reused.next;
-            *reused = entry;
-            return index;
-        }
-        self.entries.push(entry);
-        self.entries.len() as u32 - 1
-    }
-
-    #[inline]
-    fn pop_near(&mut self) -> u32 {
-        let index = self.now as usize % SLOTS;
-        let entry = self.slots[index].head;
-        let next = self.entries[entry as usize].next;
-        self.slots[index].head = next;
-        self.occupied[index / 64] &= !(u64::from(next == NONE) << (index % 64));
-        entry
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.entries.len() as u32;
+        self.entries.push(Entry {
+            value: 0,
+            next: NONE,
+        });
     }
 
     #[cold]
-    fn push_distant(&mut self, at: u64, entry: u32) {
+    fn push_distant(&mut self, at: u64, event: u32) {
         self.inserted += 1;
-        self.distant.push(Reverse((at, self.inserted, entry)));
+        self.distant.push(Reverse((at, self.inserted, event)));
         self.next_distant = self.next_distant.min(at);
     }
 
     #[cold]
-    fn pop_distant(&mut self) -> Option<u32> {
-        let Reverse((_, _, entry)) = self.distant.pop()?;
+    fn pop_distant(&mut self, until: u64) -> Option<u32> {
+        if self.next_distant > until {
+            return None;
+        }
+        let Reverse((at, _, event)) = self.distant.pop()?;
+        self.now = at;
         self.next_distant = self.distant.peek().map_or(u64::MAX, |Reverse(next)| next.0);
-        Some(entry)
+        Some(event)
     }
 }
 
@@ -178,7 +170,7 @@ mod tests {
             steps in prop::collection::vec((0..5usize, 0..3u64, any::<bool>()), 1..300),
         ) {
             let (mut agenda, mut model) = (Agenda::new(), BTreeSet::new());
-            for (id, (range, offset, pop)) in steps.into_iter().enumerate() {
+            for (id, (range, offset, pop)) in (0u32..).zip(steps) {
                 let at = agenda.now() + [0, 63, 1000, SLOTS as u64 - 2, 9190][range] + offset;
                 agenda.push(at, id);
                 model.insert((at, id));

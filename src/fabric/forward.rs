@@ -1,7 +1,7 @@
 //! A packet's way through a port: admission, queueing, marking and transmission.
 
 use super::buffer::Admission;
-use super::packet::{Header, Kind, NONE, PRIORITIES, Packet, PacketId, Telemetry};
+use super::packet::{Header, Kind, NONE, PRIORITIES, Packet, PacketId, Slot, Telemetry};
 use super::routes::{PortId, reverse};
 use super::{Event, Fabric, Hop, Notice, PAUSE_FRAME, Step, nanos_up};
 use crate::cc::Marking;
@@ -24,33 +24,36 @@ impl<P: Packet> Fabric<P> {
     /// A packet's last bit reaches a switch.
     #[inline]
     pub(super) fn reach_switch(&mut self, id: PacketId) {
-        let meta = self.store.meta[id as usize];
-        let switch = self.routes.peer(meta.ingress);
-        let Some(egress) = self.routes.next_hop(switch, &meta.header.tuple) else {
+        let Slot {
+            header, ingress, ..
+        } = self.store.slots[id as usize];
+        let switch = self.routes.peer(ingress);
+        let Some(egress) = self.routes.next_hop(switch, &header.tuple) else {
             return self.discard(id);
         };
-        let (class, size) = (meta.header.class(), meta.header.size);
+        let (class, size) = (header.class(), header.size);
         let pool = &mut self.pools[switch as usize];
         let admission = if self.lossless >> class & 1 != 0 {
-            let ingress = &mut self.ports[meta.ingress as usize];
-            pool.admit(&mut ingress.accounts[class], ingress.allowance, size)
+            let port = &mut self.ports[ingress as usize];
+            pool.admit(&mut port.accounts[class], port.allowance, size)
         } else {
             pool.admit_lossy(self.ports[egress as usize].queued[class], size)
         };
         match admission {
             Admission::Accept => {}
-            Admission::AcceptAndPause => self.send_pause(meta.ingress, class, true),
+            Admission::AcceptAndPause => self.send_pause(ingress, class, true),
             Admission::Drop => {
                 self.ports[egress as usize].stats.drops += 1;
                 return self.discard(id);
             }
         }
-        if meta.header.kind == Kind::Data && self.ports[egress as usize].detector.is_some() {
-            self.detect(egress, &meta.header);
+        if header.kind == Kind::Data && self.ports[egress as usize].detector.is_some() {
+            self.detect(egress, &header);
         }
-        self.enqueue(egress, id, &meta.header);
+        self.enqueue(egress, id, &header);
     }
 
+    #[inline(never)]
     fn detect(&mut self, egress: PortId, header: &Header) {
         let now = self.now();
         let port = &mut self.ports[egress as usize];
@@ -70,7 +73,7 @@ impl<P: Packet> Fabric<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn enqueue(&mut self, egress: PortId, id: PacketId, header: &Header) {
         let now = self.now();
         let port = &mut self.ports[egress as usize];
@@ -87,18 +90,18 @@ impl<P: Packet> Fabric<P> {
         } else if header.kind == Kind::Ack {
             queue += PRIORITIES;
         }
-        port.push(&mut self.store.meta, queue, id);
+        port.push(&mut self.store.slots, queue, id);
         self.arm(egress);
     }
 
     /// A port is visited only while packets wait for it, which saves an event on an idle link.
-    #[inline]
+    #[inline(always)]
     pub(super) fn arm(&mut self, egress: PortId) {
         let port = &mut self.ports[egress as usize];
         if !port.armed && port.has_work() {
             port.armed = true;
             self.agenda
-                .push(nanos_up(port.free_at), Step::Serve(egress));
+                .push(nanos_up(port.free_at), Step::Serve.of(egress));
         }
     }
 
@@ -108,11 +111,11 @@ impl<P: Packet> Fabric<P> {
         let now = self.now();
         let port = &mut self.ports[egress as usize];
         port.armed = false;
-        let Some(id) = port.pop(&self.store.meta) else {
+        let Some(id) = port.pop(&self.store.slots) else {
             return;
         };
         if port.stats.on_switch {
-            let header = &self.store.meta[id as usize].header;
+            let header = &self.store.slots[id as usize].header;
             port.queued[header.class()] -= u64::from(header.size);
             port.stats
                 .queue
@@ -128,10 +131,10 @@ impl<P: Packet> Fabric<P> {
         self.arm(egress);
     }
 
-    #[inline]
+    #[inline(always)]
     fn transmit(&mut self, egress: PortId, id: PacketId, start: Time) {
-        let meta = &mut self.store.meta[id as usize];
-        let (header, ingress) = (meta.header, std::mem::replace(&mut meta.ingress, egress));
+        let slot = &mut self.store.slots[id as usize];
+        let (header, ingress) = (slot.header, std::mem::replace(&mut slot.ingress, egress));
         if self.ports[egress as usize].stats.on_switch {
             self.leave_switch(egress, id, &header, start);
         } else {
@@ -156,10 +159,11 @@ impl<P: Packet> Fabric<P> {
             self.discard(id);
         } else {
             let step = if port.to_switch {
-                Step::ReachSwitch(id)
+                Step::ReachSwitch
             } else {
-                Step::ReachHost(id)
-            };
+                Step::ReachHost
+            }
+            .of(id);
             self.agenda.push(nanos_up(port.free_at + port.delay), step);
         }
         if ingress != NONE {
@@ -167,7 +171,7 @@ impl<P: Packet> Fabric<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn leave_host(&mut self, egress: PortId, id: PacketId, header: &Header, start: Time) {
         self.store.body(id).leave_host(start);
         if header.kind != Kind::Data {
@@ -175,17 +179,23 @@ impl<P: Packet> Fabric<P> {
         }
         if self.backlogs.is_empty() {
             self.departures.push_back((header.qp, start));
-        } else if let Some(backlog) = self.backlogs.get_mut(&header.flow()) {
-            if let Some(next) = backlog.pop(&self.store.meta) {
-                let class = self.store.meta[next as usize].header.class();
-                self.ports[egress as usize].push(&mut self.store.meta, class, next);
-            } else {
-                self.backlogs.remove(&header.flow());
-            }
+        } else {
+            self.draw_from_backlog(egress, header.flow());
         }
     }
 
-    #[inline]
+    #[inline(never)]
+    fn draw_from_backlog(&mut self, egress: PortId, flow: u64) {
+        let backlog = self.backlogs.get_mut(&flow);
+        if let Some(next) = backlog.and_then(|backlog| backlog.pop(&self.store.slots)) {
+            let class = self.store.slots[next as usize].header.class();
+            self.ports[egress as usize].push(&mut self.store.slots, class, next);
+        } else {
+            self.backlogs.remove(&flow);
+        }
+    }
+
+    #[inline(always)]
     fn leave_switch(&mut self, egress: PortId, id: PacketId, header: &Header, start: Time) {
         let port = &mut self.ports[egress as usize];
         let behind = Bytes::new(port.queued[header.class()]);
@@ -229,7 +239,7 @@ impl<P: Packet> Fabric<P> {
     }
 
     /// Returns a departed packet's bytes to the buffer.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, ingress: PortId, header: &Header) {
         let port = &mut self.ports[ingress as usize];
         let pool = &mut self.pools[port.stats.peer as usize];
@@ -247,13 +257,10 @@ impl<P: Packet> Fabric<P> {
         let (port, priority) = (reverse(target), class as u8);
         let back = &self.ports[port as usize];
         let arrival = back.free_at.max(self.now()) + back.transmit_time(PAUSE_FRAME) + back.delay;
+        let step = if pause { Step::Pause } else { Step::Resume };
         self.agenda.push(
             nanos_up(arrival),
-            Step::Pause {
-                port: target,
-                priority,
-                pause,
-            },
+            step.of(target * PRIORITIES as u32 + u32::from(priority)),
         );
         if self.tap {
             self.outbox.push_back(Event::Pause {
@@ -264,9 +271,17 @@ impl<P: Packet> Fabric<P> {
         }
     }
 
+    /// A pause or a resume has arrived. `queue` counts the priorities of all ports.
+    #[cold]
+    pub(super) fn set_paused(&mut self, queue: u32, paused: bool) {
+        let (now, port) = (self.now(), queue / PRIORITIES as u32);
+        self.ports[port as usize].set_paused(now, queue as usize % PRIORITIES, paused);
+        self.arm(port);
+    }
+
     #[cold]
     pub(super) fn discard(&mut self, id: PacketId) {
-        self.discarded += Bytes::new(self.store.meta[id as usize].header.size.into());
+        self.discarded += Bytes::new(self.store.slots[id as usize].header.size.into());
         self.store.remove(id);
     }
 }

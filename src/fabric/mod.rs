@@ -49,7 +49,7 @@ pub use topology::{Cable, Link, MAX_NODES, NodeId, Topology, TopologyError};
 
 use crate::units::{Bytes, Rate, Span, Time};
 use agenda::Agenda;
-use packet::{Fifo, PacketId, Store};
+use packet::{Fifo, Store};
 use rand::SeedableRng;
 use rand_pcg::Pcg64Mcg;
 use std::collections::VecDeque;
@@ -91,22 +91,42 @@ pub struct Notice {
     pub rate: Rate,
 }
 
+/// What the agenda holds, each with a number: a packet, a port, a token, or a port and a priority.
 #[derive(Clone, Copy)]
 enum Step {
-    ReachSwitch(PacketId),
-    ReachHost(PacketId),
-    Serve(PortId),
-    Pause {
-        port: PortId,
-        priority: u8,
-        pause: bool,
-    },
-    Timer(u32),
+    ReachSwitch,
+    ReachHost,
+    Serve,
+    Timer,
+    Pause,
+    Resume,
+}
+
+impl Step {
+    const BITS: u32 = 3;
+
+    #[inline]
+    fn of(self, number: u32) -> u32 {
+        number << Self::BITS | self as u32
+    }
+
+    #[inline]
+    fn split(event: u32) -> (Self, u32) {
+        let step = match event % (1 << Self::BITS) {
+            0 => Self::ReachSwitch,
+            1 => Self::ReachHost,
+            2 => Self::Serve,
+            3 => Self::Timer,
+            4 => Self::Pause,
+            _ => Self::Resume,
+        };
+        (step, event >> Self::BITS)
+    }
 }
 
 /// Hosts' NICs, links and switches, with the packets now in them.
 pub struct Fabric<P> {
-    agenda: Agenda<Step>,
+    agenda: Agenda,
     store: Store<P>,
     routes: Routes,
     ports: Vec<port::Port>,
@@ -192,7 +212,7 @@ impl<P: Packet> Fabric<P> {
             return self.discard(id);
         };
         match self.backlogs.entry(header.flow()) {
-            Entry::Occupied(backlog) => backlog.into_mut().push(&mut self.store.meta, id),
+            Entry::Occupied(backlog) => backlog.into_mut().push(&mut self.store.slots, id),
             Entry::Vacant(backlog) => {
                 backlog.insert(Fifo::EMPTY);
                 self.enqueue(egress, id, &header);
@@ -212,15 +232,15 @@ impl<P: Packet> Fabric<P> {
         }
     }
 
-    /// Asks for an [`Event::Timer`] with `token`, at the first whole nanosecond from `at`.
+    /// Asks for an [`Event::Timer`] with `token` (below 2^29), at the first whole nanosecond from `at`.
     #[inline]
     pub fn set_timer(&mut self, at: Time, token: u32) {
-        self.agenda.push(nanos_up(at), Step::Timer(token));
+        self.agenda.push(nanos_up(at), Step::Timer.of(token));
     }
 
     /// Runs until there is an event to report. When there is none by `until`, the fabric has
     /// reached that time (unless it is [`Time::NEVER`]), and what is sent next is sent then.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, until: Time) -> Option<Event<P>> {
         let limit = until.since_zero().as_nanos();
         loop {
@@ -239,26 +259,19 @@ impl<P: Packet> Fabric<P> {
             if self.now() >= self.sampler.next {
                 self.sample();
             }
-            match step {
-                Step::ReachSwitch(id) => self.reach_switch(id),
-                Step::Serve(port) => self.serve(port),
-                Step::ReachHost(id) => {
-                    let header = self.store.meta[id as usize].header;
+            match Step::split(step) {
+                (Step::ReachSwitch, id) => self.reach_switch(id),
+                (Step::Serve, port) => self.serve(port),
+                (Step::ReachHost, id) => {
+                    let header = self.store.slots[id as usize].header;
                     return Some(Event::Delivered {
                         header,
                         packet: self.store.remove(id),
                     });
                 }
-                Step::Timer(token) => return Some(Event::Timer(token)),
-                Step::Pause {
-                    port,
-                    priority,
-                    pause,
-                } => {
-                    let now = self.now();
-                    self.ports[port as usize].set_paused(now, priority.into(), pause);
-                    self.arm(port);
-                }
+                (Step::Timer, token) => return Some(Event::Timer(token)),
+                (Step::Pause, queue) => self.set_paused(queue, true),
+                (Step::Resume, queue) => self.set_paused(queue, false),
             }
         }
     }

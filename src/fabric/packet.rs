@@ -73,62 +73,64 @@ impl Header {
 pub(super) type PacketId = u32;
 pub(super) const NONE: u32 = u32::MAX;
 
-/// What forwarding reads. Bodies lie apart, so that a queue's packets stay in the cache.
-#[derive(Clone, Copy)]
-pub(super) struct Meta {
+/// A packet in flight. A small one takes one cache line.
+#[repr(align(64))]
+pub(super) struct Slot<P> {
     pub header: Header,
     /// The next packet of the queue or of the free list.
     next: PacketId,
     /// The port that sent it last, or [`NONE`].
     pub ingress: PortId,
+    body: Option<P>,
 }
 
 pub(super) struct Store<P> {
-    pub meta: Vec<Meta>,
-    bodies: Vec<Option<P>>,
+    pub slots: Vec<Slot<P>>,
     free: PacketId,
 }
 
 impl<P> Store<P> {
     pub fn new() -> Self {
         Self {
-            meta: Vec::new(),
-            bodies: Vec::new(),
+            slots: Vec::new(),
             free: NONE,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, header: Header, body: P) -> PacketId {
-        let meta = Meta {
-            header,
+        if self.free as usize >= self.slots.len() {
+            self.grow();
+        }
+        let id = self.free;
+        let slot = &mut self.slots[id as usize];
+        self.free = slot.next;
+        (slot.header, slot.ingress, slot.body) = (header, NONE, Some(body));
+        id
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.slots.len() as PacketId;
+        self.slots.push(Slot {
+            header: Header::default(),
             next: NONE,
             ingress: NONE,
-        };
-        let id = self.free;
-        if let Some(reused) = self.meta.get_mut(id as usize) {
-            self.free = reused.next;
-            *reused = meta;
-            self.bodies[id as usize] = Some(body);
-            return id;
-        }
-        self.meta.push(meta);
-        self.bodies.push(Some(body));
-        self.meta.len() as PacketId - 1
+            body: None,
+        });
     }
 
     #[inline]
     pub fn remove(&mut self, id: PacketId) -> P {
-        self.meta[id as usize].next = self.free;
-        self.free = id;
-        self.bodies[id as usize]
-            .take()
-            .expect("a packet is removed once")
+        let slot = &mut self.slots[id as usize];
+        slot.next = std::mem::replace(&mut self.free, id);
+        slot.body.take().expect("a packet is removed once")
     }
 
     #[inline]
     pub fn body(&mut self, id: PacketId) -> &mut P {
-        self.bodies[id as usize]
+        self.slots[id as usize]
+            .body
             .as_mut()
             .expect("a packet in flight has a body")
     }
@@ -153,26 +155,26 @@ impl Fifo {
     }
 
     #[inline]
-    pub fn push(&mut self, meta: &mut [Meta], id: PacketId) {
-        meta[id as usize].next = NONE;
+    pub fn push<P>(&mut self, slots: &mut [Slot<P>], id: PacketId) {
+        slots[id as usize].next = NONE;
         if self.is_empty() {
             self.head = id;
         } else {
-            meta[self.tail as usize].next = id;
+            slots[self.tail as usize].next = id;
         }
         self.tail = id;
     }
 
     #[inline]
-    pub fn pop(&mut self, meta: &[Meta]) -> Option<PacketId> {
+    pub fn pop<P>(&mut self, slots: &[Slot<P>]) -> Option<PacketId> {
         let id = self.head;
-        self.head = meta.get(id as usize)?.next;
+        self.head = slots.get(id as usize)?.next;
         Some(id)
     }
 
-    pub fn iter<'a>(&self, meta: &'a [Meta]) -> impl Iterator<Item = &'a Meta> {
-        std::iter::successors(meta.get(self.head as usize), |item| {
-            meta.get(item.next as usize)
+    pub fn iter<'a, P>(&self, slots: &'a [Slot<P>]) -> impl Iterator<Item = &'a Slot<P>> {
+        std::iter::successors(slots.get(self.head as usize), |item| {
+            slots.get(item.next as usize)
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::buffer::{Account, Allowance, Pool, RESERVE};
 use super::config::Config;
 use super::facc::Detector;
-use super::packet::{Fifo, Meta, PRIORITIES, PacketId};
+use super::packet::{Fifo, PRIORITIES, PacketId, Slot};
 use super::pint::Load;
 use super::stats::PortStats;
 use super::topology::{Cable, NodeId};
@@ -108,16 +108,16 @@ impl Port {
     }
 
     #[inline]
-    pub fn push(&mut self, meta: &mut [Meta], queue: usize, id: PacketId) {
-        self.queues[queue].push(meta, id);
+    pub fn push<P>(&mut self, slots: &mut [Slot<P>], queue: usize, id: PacketId) {
+        self.queues[queue].push(slots, id);
         self.waiting |= 1 << queue;
     }
 
     /// The first packet of the highest queue that may send.
     #[inline]
-    pub fn pop(&mut self, meta: &[Meta]) -> Option<PacketId> {
+    pub fn pop<P>(&mut self, slots: &[Slot<P>]) -> Option<PacketId> {
         let queue = (self.waiting & !self.paused).checked_ilog2()? as usize;
-        let id = self.queues[queue].pop(meta);
+        let id = self.queues[queue].pop(slots);
         self.waiting &= !(u16::from(self.queues[queue].is_empty()) << queue);
         id
     }

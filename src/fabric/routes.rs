@@ -3,6 +3,7 @@
 use super::topology::{Cable, NodeId, Topology, TopologyError};
 use crate::units::{Bytes, Rate, Span};
 use std::collections::{HashMap, VecDeque};
+use std::hint::select_unpredictable;
 
 /// The most entries that the forwarding tables may have in all.
 const MAX_TABLE: usize = 1 << 26;
@@ -26,6 +27,7 @@ pub struct Tuple {
 }
 
 /// A node's IPv4 address in the HPCC simulator, which the hash and its FCT files use.
+#[inline]
 pub fn hpcc_address(node: NodeId) -> u32 {
     0x0b00_0001 + (node << 8)
 }
@@ -43,7 +45,7 @@ impl Tuple {
     }
 
     /// 32-bit MurmurHash3 of the addresses and ports, so that a replay takes ns-3's paths.
-    #[inline]
+    #[inline(always)]
     fn hash(&self, seed: u32) -> u32 {
         let ports = u32::from(self.src_port) | u32::from(self.dst_port) << 16;
         let mut hash = seed;
@@ -64,11 +66,22 @@ impl Tuple {
     }
 }
 
-/// A run of equally good ports in `Routes::choices`.
-#[derive(Clone, Copy, Default)]
+const NO_PORT: PortId = PortId::MAX;
+
+/// A run of equally good ports in `Routes::choices`. With fewer than two, `start` is the port.
+#[derive(Clone, Copy)]
 struct Group {
     start: u32,
     len: u32,
+}
+
+impl Default for Group {
+    fn default() -> Self {
+        Self {
+            start: NO_PORT,
+            len: 0,
+        }
+    }
 }
 
 /// How a node is reached. Hosts with one link share the column of the switch at its other end,
@@ -77,7 +90,7 @@ struct Group {
 struct Place {
     anchor: NodeId,
     column: u32,
-    /// From the anchor to the node. Unused when the node is its own anchor.
+    /// From the anchor to the node. There is none when the node is its own anchor.
     last_hop: PortId,
 }
 
@@ -168,14 +181,14 @@ impl Routes {
         let nowhere = Place {
             anchor: NodeId::MAX,
             column: 0,
-            last_hop: 0,
+            last_hop: NO_PORT,
         };
         self.places = vec![nowhere; topology.nodes()];
         let (mut anchors, mut columns) = (Vec::new(), HashMap::new());
         for host in topology.hosts() {
             let (anchor, last_hop) = match exits[host as usize][..] {
                 [only] if !topology.is_host(self.peer(only)) => (self.peer(only), reverse(only)),
-                _ => (host, 0),
+                _ => (host, NO_PORT),
             };
             let column = *columns.entry(anchor).or_insert_with(|| {
                 anchors.push(anchor);
@@ -197,7 +210,7 @@ impl Routes {
         exits: &[Vec<PortId>],
         column: usize,
         anchor: NodeId,
-        known: &mut HashMap<Vec<PortId>, Group>,
+        known: &mut HashMap<Vec<PortId>, u32>,
     ) {
         let forwards = |node: NodeId| node == anchor || !topology.is_host(node);
         let mut distance = vec![u32::MAX; topology.nodes()];
@@ -217,15 +230,16 @@ impl Routes {
                     closer.push(port);
                 }
             }
-            let group = known.get(&closer).copied().unwrap_or_else(|| {
-                let group = Group {
-                    start: self.choices.len() as u32,
-                    len: closer.len() as u32,
-                };
-                self.choices.extend(&closer);
-                known.insert(closer.clone(), group);
-                group
-            });
+            let len = closer.len() as u32;
+            let start = match closer[..] {
+                [] => NO_PORT,
+                [only] => only,
+                _ => *known.entry(closer.clone()).or_insert_with(|| {
+                    self.choices.extend(&closer);
+                    self.choices.len() as u32 - len
+                }),
+            };
+            let group = Group { start, len };
             self.groups[node as usize * self.columns + column] = group;
         }
     }
@@ -237,21 +251,18 @@ impl Routes {
     }
 
     /// The port by which `node` sends the flow on, if it has a route.
-    #[inline]
+    #[inline(always)]
     pub fn next_hop(&self, node: NodeId, tuple: &Tuple) -> Option<PortId> {
         let place = self.places.get(tuple.dst as usize)?;
-        if node == place.anchor {
-            return (node != tuple.dst).then_some(place.last_hop);
-        }
         let group = self
             .groups
             .get(node as usize * self.columns + place.column as usize)?;
-        let choice = match group.len {
-            0 => return None,
-            1 => 0,
-            len => tuple.hash(node ^ self.salt) % len,
-        };
-        Some(self.choices[(group.start + choice) as usize])
+        if group.len > 1 {
+            let choice = tuple.hash(node ^ self.salt) % group.len;
+            return Some(self.choices[(group.start + choice) as usize]);
+        }
+        let port = select_unpredictable(node == place.anchor, place.last_hop, group.start);
+        (port != NO_PORT).then_some(port)
     }
 
     /// The way that a flow takes, or `None` if its ends are not connected.

@@ -2,7 +2,7 @@
 //! its mark and telemetry, and the algorithm reacts at once.
 
 use super::{Endpoint, Notification, Wakeup, place};
-use crate::network::{Alarm, Connection, Hosts, Opcode, Packet, QpId};
+use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use rocecc::cc::{self, Algorithm, Context, Feedback, Hop, Limits, Signal};
 use rocecc::fabric::{Header, Telemetry, pint_load};
 use rocecc::units::{Bytes, Span, Time};
@@ -22,7 +22,8 @@ pub struct Model {
 }
 
 /// The HPCC simulator echoes every mark to DCQCN, rounds pacing gaps down to a nanosecond, sends
-/// TIMELY's timestamp in each packet, and has these settings.
+/// TIMELY's timestamp in each packet, lets only HPCC move a packet that is already timed, and has
+/// these settings.
 #[derive(Debug, Clone, Copy)]
 pub struct Quirks {
     /// INT counts bytes sent in units of 128 times this, and queues in units of 80 times this.
@@ -48,6 +49,8 @@ struct Flow {
     /// When the latest packet left and how large it was, and so when the next may go.
     last: (Time, Bytes),
     ready_at: Time,
+    /// Whether a new rate applies to the gap under way, and not only from the next packet.
+    retimes: bool,
     next_cnp: Time,
     pacing: Wakeup,
     control: Wakeup,
@@ -104,7 +107,7 @@ impl Nic {
         }
     }
 
-    /// Takes up what the algorithm now decides. A new rate applies to the gap under way.
+    /// Takes up what the algorithm now decides.
     #[inline]
     fn obey(&mut self, hosts: &mut Hosts, qp: QpId) {
         let flow = &mut self.flows[qp];
@@ -117,7 +120,7 @@ impl Nic {
         }
         flow.control
             .request(hosts, flow.algorithm.deadline(), Alarm::Control, qp);
-        if std::mem::replace(&mut flow.limits, limits).rate != limits.rate {
+        if std::mem::replace(&mut flow.limits, limits).rate != limits.rate && flow.retimes {
             self.flows[qp].ready_at = self.flows[qp].last.0 + self.gap(qp);
         }
         self.resume(hosts, qp);
@@ -143,11 +146,11 @@ impl Nic {
             Signal::Echo if ack.marked => Some(Feedback::Marked(newly)),
             Signal::Int => {
                 if let Some(quirks) = self.model.hpcc_simulator {
-                    ack.hops
+                    ack.hops()
                         .iter_mut()
                         .for_each(|hop| round_down(hop, quirks.int_multiple));
                 }
-                Some(Feedback::Telemetry(&ack.hops))
+                Some(Feedback::Telemetry(ack.hops()))
             }
             Signal::Pint => {
                 let unseen = self.loads.len() as u32..=ack.digest.into();
@@ -202,7 +205,8 @@ impl Endpoint for Nic {
             limits: Limits::paced(path.link_rate),
             last: (Time::ZERO, Bytes::ZERO),
             ready_at: Time::ZERO,
-            next_cnp: Time::ZERO,
+            retimes: self.model.hpcc_simulator.is_none() || matches!(name.signal(), Some(Signal::Int | Signal::Pint)),
+next_cnp: Time::ZERO,
             pacing: Wakeup::UNSET,
             control: Wakeup::UNSET,
         };
@@ -270,10 +274,9 @@ impl Endpoint for Nic {
         self.obey(hosts, qp);
     }
 
-    fn notified(&mut self, hosts: &mut Hosts, header: &Header, packet: Packet) {
+    fn notified(&mut self, hosts: &mut Hosts, header: &Header, mut packet: Packet) {
         if let Some(qp) = hosts.find(header.qp)
-            && let Opcode::Notification(news) = packet.opcode
-            && let Notification::Notice { flows, port_rate } = *news
+            && let Some(&mut Notification::Notice { flows, port_rate }) = packet.notification()
         {
             let context = self.context(hosts, qp);
             self.flows[qp]

@@ -1,6 +1,6 @@
 //! The hosts' NICs on their fabric: everything below congestion control.
 
-use super::packet::{Opcode, Packet};
+use super::packet::{Extras, Opcode, Packet};
 use super::transport::{Receiver, Rules, Sender};
 use super::{Alarm, Happening};
 use rocecc::fabric::{Fabric, Header, Kind, Telemetry, Tuple};
@@ -41,6 +41,8 @@ pub struct Hosts {
     free: VecDeque<QpId>,
     pub(super) happenings: VecDeque<Happening>,
     retransmits_of_closed: u64,
+    #[expect(clippy::vec_box, reason = "it is the boxes that are kept for reuse")]
+    spare_extras: Vec<Box<Extras>>,
 }
 
 impl Hosts {
@@ -52,6 +54,7 @@ impl Hosts {
             free: VecDeque::new(),
             happenings: VecDeque::new(),
             retransmits_of_closed: 0,
+            spare_extras: Vec::new(),
         }
     }
 
@@ -125,9 +128,12 @@ impl Hosts {
         if qp.offered {
             return None;
         }
-        let (packet, len) = qp.sender.next_packet(&self.rules)?;
+        let mut packet = qp.sender.next_packet(&self.rules)?;
+        if qp.header.telemetry == Telemetry::Int {
+            packet.extras = self.spare_extras.pop();
+        }
         let header = Header {
-            size: qp.header.size + len,
+            size: qp.header.size + packet.len,
             ..qp.header
         };
         qp.offered = true;
@@ -153,9 +159,10 @@ impl Hosts {
 
     /// Answers a data packet, and reports the messages that it completes.
     #[inline]
-    pub(super) fn receive(&mut self, id: QpId, mut packet: Packet, len: u32, wants_ack: bool) {
+    pub(super) fn receive(&mut self, id: QpId, mut packet: Packet) {
         let qp = &mut self.qps[id];
-        let Some(answer) = qp.receiver.receive(packet.sequence, len, wants_ack) else {
+        let wants_ack = packet.opcode == Opcode::DataWantingAck;
+        let Some(answer) = qp.receiver.receive(packet.sequence, packet.len, wants_ack) else {
             return;
         };
         let expected = qp.receiver.expected;
@@ -201,6 +208,15 @@ impl Hosts {
             self.happenings.push_back(Happening::Acknowledged(token));
         }
         completions
+    }
+
+    /// Keeps a spent acknowledgement's room for telemetry, to save the next packet an allocation.
+    #[inline]
+    pub(super) fn recycle(&mut self, ack: Packet) {
+        if let Some(mut extras) = ack.extras {
+            extras.hops.clear();
+            self.spare_extras.push(extras);
+        }
     }
 
     /// The retransmission timer fired. Returns whether the sender went back.

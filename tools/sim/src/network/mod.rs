@@ -7,7 +7,8 @@ mod packet;
 mod transport;
 
 pub use hosts::{Hosts, QpId};
-pub use packet::{Opcode, Packet};
+use packet::Opcode;
+pub use packet::Packet;
 pub use transport::Rules;
 
 use crate::endpoint::{Endpoint, Notification};
@@ -199,18 +200,18 @@ impl<'a, E: Endpoint> Network<'a, E> {
 
     #[inline]
     fn deliver(&mut self, header: &Header, mut packet: Packet) {
-        if let Opcode::Notification(_) = packet.opcode {
+        if packet.opcode == Opcode::Notification {
             return self.endpoint.notified(&mut self.hosts, header, packet);
         }
         let Some(qp) = self.hosts.find(header.qp) else {
             return;
         };
-        if let Opcode::Data { len, wants_ack } = packet.opcode {
+        if header.kind == Kind::Data {
             if packet.marked {
                 self.endpoint
-                    .marked(&mut self.hosts, qp, Bytes::new(len.into()));
+                    .marked(&mut self.hosts, qp, Bytes::new(packet.len.into()));
             }
-            return self.hosts.receive(qp, packet, len, wants_ack);
+            return self.hosts.receive(qp, packet);
         }
         let before = self.hosts.qps[qp].sender.acked();
         let completions = self.hosts.acknowledge(qp, &packet);
@@ -223,6 +224,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
             .acknowledge(now, qp, newly, now - packet.sent_at, || {
                 self.endpoint.limits(qp)
             });
+        self.hosts.recycle(packet);
     }
 
     #[inline]

@@ -4,17 +4,16 @@ use crate::endpoint::Notification;
 use rocecc::cc::Hop;
 use rocecc::units::Time;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Opcode {
-    Data {
-        len: u32,
-        wants_ack: bool,
-    },
+    Data,
+    /// Data that asks for an acknowledgement.
+    DataWantingAck,
     Ack,
     /// Acknowledges like an ACK, and asks for everything after that again.
     Nak,
     /// Between congestion controllers, outside the connection.
-    Notification(Box<Notification>),
+    Notification,
 }
 
 /// An acknowledgement keeps the time, mark and telemetry of the packet that it answers.
@@ -23,27 +22,54 @@ pub struct Packet {
     pub opcode: Opcode,
     /// In bytes: where data begins, or how far an acknowledgement reaches.
     pub sequence: u64,
+    pub len: u32,
     pub sent_at: Time,
     pub marked: bool,
     pub digest: u16,
+    pub extras: Option<Box<Extras>>,
+}
+
+/// What few packets have, kept apart so that the others stay small.
+#[derive(Debug, Clone, Default)]
+pub struct Extras {
     pub hops: Vec<Hop>,
+    pub notification: Option<Notification>,
 }
 
 impl Packet {
     #[inline]
-    pub fn new(opcode: Opcode, sequence: u64) -> Self {
+    pub fn new(opcode: Opcode, sequence: u64, len: u32) -> Self {
         Self {
             opcode,
             sequence,
+            len,
             sent_at: Time::NEVER,
             marked: false,
             digest: 0,
-            hops: Vec::new(),
+            extras: None,
         }
     }
 
     pub fn carrying(notification: Notification) -> Self {
-        Self::new(Opcode::Notification(Box::new(notification)), 0)
+        let extras = Extras {
+            hops: Vec::new(),
+            notification: Some(notification),
+        };
+        Self {
+            extras: Some(Box::new(extras)),
+            ..Self::new(Opcode::Notification, 0, 0)
+        }
+    }
+
+    pub fn notification(&mut self) -> Option<&mut Notification> {
+        self.extras.as_mut()?.notification.as_mut()
+    }
+
+    #[inline]
+    pub fn hops(&mut self) -> &mut [Hop] {
+        self.extras
+            .as_mut()
+            .map_or(&mut [], |extras| &mut extras.hops)
     }
 }
 
@@ -55,7 +81,7 @@ impl rocecc::fabric::Packet for Packet {
 
     #[inline]
     fn stamp(&mut self, hop: Hop) {
-        self.hops.push(hop);
+        self.extras.get_or_insert_default().hops.push(hop);
     }
 
     #[inline]

@@ -89,9 +89,9 @@ impl Sender {
         self.acked < self.highest
     }
 
-    /// The next packet and its payload, unless none waits or the transport's window is shut.
+    /// The next packet, unless none waits or the transport's window is shut.
     #[inline]
-    pub fn next_packet(&mut self, rules: &Rules) -> Option<(Packet, u32)> {
+    pub fn next_packet(&mut self, rules: &Rules) -> Option<Packet> {
         let post = self
             .posts
             .get(self.cursor)
@@ -108,7 +108,12 @@ impl Sender {
         if wants_ack {
             self.since_ack_request = 0;
         }
-        Some((Packet::new(Opcode::Data { len, wants_ack }, sequence), len))
+        let opcode = if wants_ack {
+            Opcode::DataWantingAck
+        } else {
+            Opcode::Data
+        };
+        Some(Packet::new(opcode, sequence, len))
     }
 
     /// Takes an acknowledgement, and returns how many signalled posts it completes.
@@ -159,17 +164,8 @@ mod tests {
 
     /// The sequence numbers of all that may go now, and whether each asks for an ACK.
     fn burst(sender: &mut Sender, rules: &Rules) -> Vec<(u64, bool)> {
-        let asks = |opcode| {
-            matches!(
-                opcode,
-                Opcode::Data {
-                    wants_ack: true,
-                    ..
-                }
-            )
-        };
         std::iter::from_fn(|| sender.next_packet(rules))
-            .map(|(packet, _)| (packet.sequence, asks(packet.opcode)))
+            .map(|packet| (packet.sequence, packet.opcode == Opcode::DataWantingAck))
             .collect()
     }
 

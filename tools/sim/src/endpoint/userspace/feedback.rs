@@ -2,11 +2,11 @@
 
 use super::{Effect, Userspace};
 use crate::endpoint::Notification;
-use crate::network::{Alarm, CONTROL_PRIORITY, Hosts, Opcode, Packet, QpId};
+use crate::network::{Alarm, CONTROL_PRIORITY, Hosts, Packet, QpId};
 use rocecc::cc::{Feedback, Signal};
 use rocecc::control::{self, Probe, Reply};
 use rocecc::fabric::{Header, NodeId, PINT_BASE, Telemetry, Tuple, pint_load};
-use rocecc::units::{Bytes, Span};
+use rocecc::units::{Bytes, Time};
 use rocecc::wire::CONTROL_PORT;
 use std::rc::Rc;
 
@@ -92,13 +92,13 @@ impl Userspace {
     }
 
     pub(super) fn receive(&mut self, hosts: &mut Hosts, header: &Header, mut packet: Packet) {
-        let Opcode::Notification(news) = &mut packet.opcode else {
+        let Some(news) = packet.notification() else {
             return;
         };
         let host = header.tuple.dst as usize;
         let now = self.daemons[host].clock.read(hosts.now());
         let controller = &mut self.daemons[host].controller;
-        if let Notification::Announcement(bytes) = &**news {
+        if let Notification::Announcement(bytes) = &*news {
             controller.on_announcement(bytes, now);
             return self.obey(hosts, host);
         }
@@ -107,18 +107,14 @@ impl Userspace {
         };
         let flow = &mut self.flows[qp];
         let Some(id) = flow.id else { return };
-        match **news {
+        match *news {
             Notification::Probe(probe) => {
                 flow.receiver.subscribe(probe);
-                **news = Notification::Reply(probe);
+                *news = Notification::Reply(probe);
                 return self.delay(hosts, Effect::Send(homeward(header, header.size), packet));
             }
             Notification::Reply(probe) => {
-                controller.on_reply(
-                    id,
-                    &reply(probe, &packet, hosts.now() - packet.sent_at),
-                    now,
-                );
+                controller.on_reply(id, &reply(probe, &mut packet, hosts.now()), now);
             }
             Notification::Cnp => controller.on_feedback(id, Feedback::Cnp, now),
             Notification::Echo(marked) => {
@@ -135,9 +131,10 @@ impl Userspace {
 }
 
 /// Simulated switches and receivers serve every signal that is asked of them.
-fn reply(probe: Probe, packet: &Packet, round_trip: Span) -> Reply<'_> {
+fn reply(probe: Probe, packet: &mut Packet, now: Time) -> Reply<'_> {
+    let (round_trip, marked) = (now - packet.sent_at, packet.marked);
     let feedback = match probe.wants {
-        Signal::Int => Some(Feedback::Telemetry(&packet.hops)),
+        Signal::Int => Some(Feedback::Telemetry(packet.hops())),
         Signal::Pint => Some(Feedback::Utilisation(pint_load(packet.digest, PINT_BASE))),
         _ => None,
     };
@@ -145,7 +142,7 @@ fn reply(probe: Probe, packet: &Packet, round_trip: Span) -> Reply<'_> {
         baseline: false,
         round_trip,
         served: Some(probe.wants),
-        marked: packet.marked,
+        marked,
         feedback,
     }
 }
