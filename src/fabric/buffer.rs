@@ -19,6 +19,11 @@ pub(super) struct Account {
 }
 
 impl Account {
+    /// Takes a packet for which there was no room.
+    pub fn overdraw(&mut self, size: u32) {
+        self.headroom += size;
+    }
+
     #[inline]
     fn shared(&self) -> u64 {
         u64::from(self.held).saturating_sub(RESERVE)

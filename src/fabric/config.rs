@@ -12,6 +12,8 @@ pub struct Pfc {
     /// Headroom is what can still arrive once a pause is decided, so that nothing is ever dropped,
     /// and at least this many times the link's rate times its delay.
     pub min_headroom_factor: f64,
+    /// False lets a paused host go on sending ACKs, for which switches always find room.
+    pub pauses_acks: bool,
 }
 
 impl Default for Pfc {
@@ -20,6 +22,7 @@ impl Default for Pfc {
         Self {
             lossless: 0b0011_1111,
             min_headroom_factor: 0.0,
+            pauses_acks: true,
         }
     }
 }

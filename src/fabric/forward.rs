@@ -42,6 +42,13 @@ impl<P: Packet> Fabric<P> {
         match admission {
             Admission::Accept => {}
             Admission::AcceptAndPause => self.send_pause(ingress, class, true),
+            Admission::Drop
+                if header.kind == Kind::Ack
+                    && self.spares_acks
+                    && self.lossless >> class & 1 != 0 =>
+            {
+                self.ports[ingress as usize].accounts[class].overdraw(size);
+            }
             Admission::Drop => {
                 self.ports[egress as usize].stats.drops += 1;
                 return self.discard(id);

@@ -23,6 +23,8 @@ pub(super) struct Port {
     /// One bit for each queue that holds a packet, and for each that is paused.
     waiting: u16,
     paused: u16,
+    /// The queues that a pause of priority 0 holds.
+    pausable: u16,
     /// Whether the agenda will come back to this port.
     pub armed: bool,
     pub to_switch: bool,
@@ -54,6 +56,7 @@ impl Port {
             delay: cable.delay,
             waiting: 0,
             paused: 0,
+            pausable: 1 | u16::from(config.pfc.is_some_and(|pfc| pfc.pauses_acks)) << PRIORITIES,
             armed: false,
             to_switch: !config.topology.is_host(peer),
             allowance: Allowance {
@@ -90,12 +93,12 @@ impl Port {
     }
 
     #[inline]
-    pub fn is_paused(&self, class: usize) -> bool {
-        self.paused >> class & 1 != 0
+    pub fn is_paused(&self, queue: usize) -> bool {
+        self.paused >> queue & 1 != 0
     }
 
     pub fn set_paused(&mut self, now: Time, class: usize, paused: bool) {
-        let queues = (1 | 1 << PRIORITIES) << class;
+        let queues = self.pausable << class;
         self.paused = if paused {
             self.paused | queues
         } else {

@@ -205,8 +205,9 @@ impl Endpoint for Nic {
             limits: Limits::paced(path.link_rate),
             last: (Time::ZERO, Bytes::ZERO),
             ready_at: Time::ZERO,
-            retimes: self.model.hpcc_simulator.is_none() || matches!(name.signal(), Some(Signal::Int | Signal::Pint)),
-next_cnp: Time::ZERO,
+            retimes: self.model.hpcc_simulator.is_none()
+                || matches!(name.signal(), Some(Signal::Int | Signal::Pint)),
+            next_cnp: Time::ZERO,
             pacing: Wakeup::UNSET,
             control: Wakeup::UNSET,
         };

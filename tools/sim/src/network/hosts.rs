@@ -178,7 +178,7 @@ impl Hosts {
         let echo = qp.header.size - self.rules.overhead;
         let header = Header {
             tuple: qp.header.tuple.reversed(),
-            size: self.rules.ack_size + echo,
+            size: (self.rules.ack_size + echo).max(self.rules.padded_ack_size),
             kind: Kind::Ack,
             ecn_capable: false,
             telemetry: Telemetry::None,

@@ -12,7 +12,9 @@ pub struct Rules {
     pub mtu: u32,
     /// What headers add to a packet's payload.
     pub overhead: u32,
+    /// An ACK without the telemetry that it echoes, and the least that it is padded to.
     pub ack_size: u32,
+    pub padded_ack_size: u32,
     /// An ACK is asked for at the end of each post, and after this many packets without one.
     pub ack_every: u32,
     /// The most bytes that may be unacknowledged.
@@ -32,6 +34,7 @@ impl Rules {
             mtu,
             overhead: PACKET_OVERHEAD.get() as u32,
             ack_size: ACK_SIZE.get() as u32,
+            padded_ack_size: 0,
             ack_every,
             window,
             // Verbs' timeout code 14.

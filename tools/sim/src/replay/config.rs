@@ -35,6 +35,7 @@ pub struct Config {
     /// The keys that have no effect here.
     pub ignored: Vec<String>,
     marks: bool,
+    ack_priority: Option<bool>,
     has_window: Option<bool>,
     variable_window: bool,
     kmin: ByRate,
@@ -57,6 +58,7 @@ impl Config {
             error_rate: 0.0,
             ignored: Vec::new(),
             marks: true,
+            ack_priority: None,
             has_window: None,
             variable_window: true,
             kmin: ByRate::new(),
@@ -87,6 +89,12 @@ impl Config {
                 (true, false) => Window::Fixed,
                 (true, true) => Window::Variable,
             })
+    }
+
+    /// Whether a paused host still sends ACKs, which is all that `ACK_HIGH_PRIO` does.
+    pub fn prioritises_acks(&self, name: cc::Name) -> bool {
+        self.ack_priority
+            .unwrap_or(matches!(name, cc::Name::Dcqcn | cc::Name::Timely))
     }
 
     /// The marking on ports of `rate`.
@@ -122,6 +130,7 @@ impl Config {
             "PMAX_MAP" => self.pmax = by_rate(key, row, 1.0)?,
             "INT_MULTI" => self.int_multiple = row.field(key, 1..=1024)?,
             "PINT_LOG_BASE" => self.pint_base = row.field(key, 1.001..=2.0)?,
+            "ACK_HIGH_PRIO" => self.ack_priority = Some(flag(key, row)?),
             "GLOBAL_T" => self.global_rtt = flag(key, row)?,
             "HAS_WIN" => self.has_window = Some(flag(key, row)?),
             "VAR_WIN" => self.variable_window = flag(key, row)?,

@@ -20,7 +20,8 @@ use std::io;
 
 /// The HPCC simulator's packets have no preamble, gap or checksum.
 const HEADER: u64 = 48;
-const ACK: u32 = 60;
+const ACK: u32 = 46;
+const SHORTEST_FRAME: u32 = 60;
 const FIRST_PORT: u16 = 10_000;
 const MAX_FILE_BYTES: u64 = 1 << 26;
 /// The tokens of the driver's timers.
@@ -117,6 +118,7 @@ impl Replay {
         let rules = Rules {
             overhead: HEADER as u32,
             ack_size: ACK,
+            padded_ack_size: SHORTEST_FRAME,
             ack_every: 1,
             ..Rules::roce(Transport::Hardware, config.mtu)
         };
@@ -158,6 +160,7 @@ impl Replay {
             pfc: Some(Pfc {
                 lossless: u8::MAX,
                 min_headroom_factor: 3.0,
+                pauses_acks: !self.config.prioritises_acks(name),
             }),
             base_rtt: self.longest_rtt,
             pint_base: (name.signal() == Some(Signal::Pint)).then_some(self.config.pint_base),
