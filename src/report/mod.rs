@@ -1,8 +1,14 @@
 //! What a run measured, as JSON, as a table and as a page. `docs/results.md` defines each figure.
 
+#[cfg(feature = "plots")]
+mod chart;
 mod flows;
 mod job;
+#[cfg(feature = "plots")]
+mod page;
 mod table;
+#[cfg(test)]
+mod tests;
 mod traces;
 
 use serde::{Deserialize, Serialize};
