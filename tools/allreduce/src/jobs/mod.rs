@@ -1,0 +1,284 @@
+//! `--scenario`: a scenario's jobs on real verbs, with rank N as host N and a thread for each job.
+
+mod mailbox;
+mod member;
+mod relay;
+mod slots;
+mod start;
+mod vectors;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rocecc::cc;
+use rocecc::clock::DILATION_VARIABLE;
+use rocecc::communicator::{Error, Group, Options};
+use rocecc::report::{Engine, Report, Run};
+use rocecc::scenario::{Invalid, Override, Scenario};
+use rocecc::units::{Bytes, Time};
+use rocecc::verbs::{Device, Mtu};
+use rocecc::workload::{RankRecord, Workload};
+use serde::{Deserialize, Serialize};
+
+use member::Member;
+use relay::Relays;
+
+/// What a member may hold so that its data is checked after the run rather than during it.
+const CHECK_LATER: Bytes = Bytes::mib(256);
+/// A rank that waits for other jobs to end cannot know how long they take. A rank that dies, or a
+/// link that stalls, ends the wait at once.
+const UNTIL_JOBS_END: Duration = Duration::from_secs(30 * 86_400);
+
+#[derive(Clone, Debug, clap::Args)]
+#[group(id = "scenario-flags")]
+#[command(next_help_heading = "Scenarios")]
+pub struct Args {
+    /// Runs this scenario's jobs in place of the benchmark, with rank N as host N
+    #[arg(long, value_name = "FILE")]
+    pub scenario: Option<PathBuf>,
+    /// Algorithms to compare, one run each [default: the daemons' own]
+    #[arg(
+        long,
+        value_name = "NAME,...",
+        value_delimiter = ',',
+        requires = "scenario"
+    )]
+    pub cc: Vec<cc::Name>,
+    /// Overrides a key of the scenario, such as job.train.size=8MiB
+    #[arg(long, value_name = "KEY=VALUE", requires = "scenario")]
+    pub set: Vec<Override>,
+    /// Writes the results as a web page
+    #[arg(long, value_name = "FILE", requires = "scenario")]
+    pub html: Option<PathBuf>,
+}
+
+impl Args {
+    /// The scenario, if one is named, checked against the number of ranks that will run it.
+    pub fn load(&self, ranks: usize) -> Result<Option<Scenario>, Error> {
+        let load = |path: &Path| {
+            let scenario = Scenario::load(path, &self.set)?;
+            scenario.require_jobs()?;
+            let needed = scenario
+                .jobs
+                .iter()
+                .flat_map(|job| &job.hosts)
+                .max()
+                .map_or(0, |last| last + 1);
+            if ranks < needed {
+                let message = format!(
+                    "the jobs use hosts 0 to {}, so start {needed} ranks, not {ranks}",
+                    needed - 1
+                );
+                return Err(scenario.explain(Invalid::new("fabric.hosts", message)));
+            }
+            Ok(scenario)
+        };
+        self.scenario
+            .as_deref()
+            .map(load)
+            .transpose()
+            .map_err(|error| Error::Usage(error.to_string()))
+    }
+}
+
+/// One rank's part in all the runs. Rank 0 prints the table and writes the files.
+pub fn run(
+    args: &Args,
+    scenario: &Scenario,
+    mut world: Group,
+    device: &Device,
+    options: Options,
+    json: Option<&Path>,
+) -> Result<(), Error> {
+    let outputs = [json, args.html.as_deref()].map(|path| path.filter(|_| world.rank() == 0));
+    let writable = outputs
+        .iter()
+        .flatten()
+        .try_for_each(|path| check_output(path, scenario));
+    writable.map_err(|error| world.abort(&error))?;
+    check_agreement(&mut world, &(&scenario.jobs, &args.cc, options.seed))?;
+    let options = Options {
+        chunk: scenario.control.chunk.or(options.chunk),
+        mtu: options.mtu.or(Mtu::try_from(scenario.fabric.mtu).ok()),
+        // The lab's paths are sound, and its switch would count the checks as the jobs' traffic.
+        checks_paths: options.checks_paths && std::env::var_os(DILATION_VARIABLE).is_none(),
+        ..options
+    };
+    let workloads = Workload::all(scenario, options.seed);
+    let mut host = Host {
+        scenario,
+        workloads,
+        world,
+        device,
+    };
+    let algorithms: Vec<_> = if args.cc.is_empty() {
+        vec![None]
+    } else {
+        args.cc.iter().copied().map(Some).collect()
+    };
+    let mut runs = Vec::new();
+    for (number, &cc) in algorithms.iter().enumerate() {
+        if let (0, Some(cc)) = (host.world.rank(), cc) {
+            eprintln!("run {} of {}: {cc}", number + 1, algorithms.len());
+        }
+        runs.push(host.run(
+            number,
+            &Options {
+                cc,
+                ..options.clone()
+            },
+        )?);
+    }
+    let report = Report::new(Engine::Verbs, scenario.document().name(), runs);
+    if host.world.rank() == 0 {
+        publish(&report, outputs).map_err(|error| host.world.abort(&error))?;
+    }
+    host.world.barrier()
+}
+
+/// Fails now rather than after the runs, and leaves an earlier result in place until then.
+fn check_output(path: &Path, scenario: &Scenario) -> Result<(), Error> {
+    let refuse = |cause: &dyn std::fmt::Display| {
+        Error::Usage(format!("cannot write {}: {cause}", path.display()))
+    };
+    let input = Path::new(scenario.document().name()).canonicalize().ok();
+    if path.canonicalize().is_ok_and(|path| Some(path) == input) {
+        return Err(refuse(&"it is the scenario"));
+    }
+    std::fs::File::options()
+        .append(true)
+        .create(true)
+        .open(path)
+        .map(drop)
+        .map_err(|error| refuse(&error))
+}
+
+/// Each rank reads its own copy of the scenario. Ranks that differ would wait for each other for ever.
+fn check_agreement(world: &mut Group, plan: &impl std::fmt::Debug) -> Result<(), Error> {
+    let own = crc32fast::hash(format!("{plan:?}").as_bytes());
+    if world.broadcast(&own)? != own {
+        return Err(world.abort(&Error::Usage(
+            "its scenario, --cc or --seed differs from rank 0's".into(),
+        )));
+    }
+    Ok(())
+}
+
+fn publish(report: &Report, [json, html]: [Option<&Path>; 2]) -> Result<(), Error> {
+    let write = |path: &Path, text| {
+        std::fs::write(path, text)
+            .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
+    };
+    json.map_or(Ok(()), |path| write(path, report.to_json()))?;
+    html.map_or(Ok(()), |path| write(path, report.html()))?;
+    print!("{}", report.table());
+    match report.wrong() {
+        0 => Ok(()),
+        wrong => Err(Error::Failed(format!(
+            "{wrong} elements or bytes arrived wrong"
+        ))),
+    }
+}
+
+/// What one member sends to rank 0 when a run is over.
+#[derive(Serialize, Deserialize)]
+struct Outcome {
+    job: usize,
+    rank: usize,
+    record: RankRecord,
+    /// The algorithm that paced it, unless the job chose its own.
+    cc: Option<cc::Name>,
+    warnings: Vec<String>,
+}
+
+struct Host<'a> {
+    scenario: &'a Scenario,
+    workloads: Vec<Workload>,
+    world: Group,
+    device: &'a Device,
+}
+
+impl Host<'_> {
+    /// The run is complete only on rank 0.
+    fn run(&mut self, number: usize, options: &Options) -> Result<Run, Error> {
+        let began = Instant::now();
+        let clock = options
+            .clock
+            .map_or_else(rocecc::clock::Clock::from_env, Ok);
+        let clock = clock.map_err(|error| Error::Usage(error.to_string()))?;
+        let everyone: Vec<_> = (0..self.world.ranks()).collect();
+        let mut group = self
+            .world
+            .subgroup(&format!("run {number}"), &everyone)
+            .expect("this rank is in the world");
+        // Every host connects its jobs in the same order, so none waits for one that waits for it.
+        let mut members = Vec::new();
+        for (job, workload) in self.workloads.iter().enumerate() {
+            if let Some(ranks) = group.subgroup(&format!("job {job}"), workload.hosts()) {
+                let member = Member::connect(job, workload, ranks, self.device, options);
+                members.push(member.map_err(|error| group.abort(&error))?);
+            }
+        }
+        group.set_timeout(UNTIL_JOBS_END);
+        let relays = Relays::new(&self.scenario.jobs, &group);
+        let origin = start::agree(&mut group, clock, &self.scenario.fabric)?;
+        work(&mut members, relays, origin)?;
+        // Checking takes a core from jobs that are still being timed.
+        group.barrier()?;
+        let outcomes: Vec<_> = members.into_iter().map(Member::finish).collect();
+        let outcomes = group.gather(&outcomes)?.into_iter().flatten().collect();
+        group.barrier()?;
+        Ok(Run {
+            dilation: clock.dilation(),
+            wall_s: began.elapsed().as_secs_f64(),
+            origin_ticks: Some(origin.ticks()),
+            ..self.summarise(outcomes, options)
+        })
+    }
+
+    fn summarise(&self, mut outcomes: Vec<Outcome>, options: &Options) -> Run {
+        outcomes.sort_by_key(|outcome| (outcome.job, outcome.rank));
+        let mut algorithms: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.cc).collect();
+        algorithms.dedup();
+        let mut run = Run::new(
+            options
+                .cc
+                .or(algorithms.first().copied())
+                .unwrap_or(cc::Name::None),
+            options.seed,
+        );
+        if algorithms.len() > 1 {
+            run.warnings
+                .push("the hosts' daemons run different algorithms; choose one with --cc".into());
+        }
+        let mut records = vec![Vec::new(); self.workloads.len()];
+        for outcome in outcomes {
+            records[outcome.job].push(outcome.record);
+            run.warnings.extend(outcome.warnings);
+        }
+        run.warnings.sort();
+        run.warnings.dedup();
+        run.with_jobs(&self.workloads, &records)
+    }
+}
+
+/// Runs this host's members, and the relays between them, until all are done.
+fn work(members: &mut [Member], mut relays: Relays, origin: Time) -> Result<(), Error> {
+    std::thread::scope(|scope| {
+        let mut threads = Vec::new();
+        for member in members {
+            let links = relays.links_of(member.job);
+            threads.push(scope.spawn(move || member.run(origin, &links)));
+        }
+        threads.extend(
+            relays
+                .into_tasks()
+                .map(|task| scope.spawn(move || task.run())),
+        );
+        let results: Vec<_> = threads
+            .into_iter()
+            .map(|thread| thread.join().expect("no thread panics"))
+            .collect();
+        results.into_iter().collect()
+    })
+}
