@@ -6,6 +6,8 @@ pub mod harness;
 mod allreduce;
 mod daemon;
 mod fabric;
+mod interleaving;
+mod interleaving_claims;
 mod jobs;
 mod scenarios;
 mod shim;

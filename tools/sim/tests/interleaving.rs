@@ -1,0 +1,63 @@
+//! Jobs take turns on a trunk. Every simulated host's clock is offset and drifts.
+
+#[path = "../../../tests/lab/interleaving_claims.rs"]
+mod claims;
+
+use claims::{TWO_JOBS, remedies_speed_up_two_jobs, times_against_off};
+use rocecc::report::Report;
+use std::process::Command;
+
+const REMEDIES: [&str; 3] = ["unfair", "priority", "schedule"];
+
+fn simulate(arguments: &str) -> Report {
+    let json = tempfile::NamedTempFile::new().unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_rocecc-sim"))
+        .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../.."))
+        .arg("run")
+        .args(arguments.split_whitespace())
+        .arg("--json")
+        .arg(json.path())
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Report::from_json(&std::fs::read_to_string(json.path()).unwrap()).unwrap()
+}
+
+#[track_caller]
+fn assert_times_at_most(limit: f64, arguments: &str, remedies: &[&str]) {
+    for remedy in remedies {
+        let times = times_against_off(&simulate, &format!("{arguments} --seed 1-4"), remedy);
+        assert!(
+            times.iter().all(|time| *time <= limit),
+            "{arguments} {remedy}: {times:?}"
+        );
+    }
+}
+
+#[test]
+fn every_remedy_speeds_up_two_jobs() {
+    remedies_speed_up_two_jobs(&simulate, "swift", &REMEDIES);
+    remedies_speed_up_two_jobs(&simulate, "dcqcn", &["priority", "schedule"]);
+}
+
+#[test]
+fn three_jobs_and_unequal_periods_gain() {
+    assert_times_at_most(0.8, "scenarios/three-jobs.toml --cc swift", &REMEDIES);
+    assert_times_at_most(0.95, "scenarios/unequal-jobs.toml --cc dcqcn", &REMEDIES);
+}
+
+#[test]
+fn jobs_that_cannot_gain_lose_at_most_three_percent() {
+    let incompatible = "--set job.a.compute=60us --set job.b.compute=60us";
+    let no_period = "--set job.a.jitter=400us --set job.b.jitter=400us";
+    let no_shared_link = "--set fabric.topology=star";
+    for cc in ["swift", "dcqcn"] {
+        for case in [incompatible, no_period, no_shared_link] {
+            assert_times_at_most(1.03, &format!("{TWO_JOBS} --cc {cc} {case}"), &REMEDIES);
+        }
+    }
+}
