@@ -221,7 +221,7 @@ impl Flow {
 
     #[inline]
     pub fn inform(&mut self, feedback: Feedback<'_>, now: Time) {
-        if let Some(feedback) = self.boost.soften(feedback, &self.path) {
+        if let Some(feedback) = self.boost.distort(feedback, &self.path) {
             self.algorithm.on_feedback(&self.context(now), feedback);
         }
     }

@@ -154,14 +154,13 @@ impl Controller {
         }
         let traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
         self.port_loop.count(traffic.acked);
-        let boost = self.jobs.on_traffic(
+        flow.boost.phase_progress = self.jobs.on_traffic(
             flow.spec.job,
             &traffic,
             &self.settings,
             now,
             &mut self.outputs,
         );
-        flow.boost.set(boost);
         if !traffic.acked.is_zero() {
             flow.acknowledge(progress.sample.map(|sample| sample.rtt), now);
         }

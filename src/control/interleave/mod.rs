@@ -161,7 +161,8 @@ impl Interleaver {
         self.regated.pop()
     }
 
-    /// Learns from a flow's report, and returns how hard that flow should push.
+    /// Learns from a flow's report, and returns the phase's progress if that should set how hard
+    /// the flow pushes.
     #[inline]
     pub fn on_traffic(
         &mut self,
@@ -170,13 +171,11 @@ impl Interleaver {
         settings: &Settings,
         now: Time,
         outputs: &mut Outputs,
-    ) -> f64 {
-        let Some(Some(job)) = self.jobs.get_mut(id) else {
-            return 1.0;
-        };
+    ) -> Option<f64> {
+        let job = self.jobs.get_mut(id)?.as_mut()?;
         let began = job.learner.on_traffic(traffic, job.planner.gate(), now);
         match settings.interleave {
-            Interleave::Unfair => return boost::factor(job.learner.phase_progress()),
+            Interleave::Unfair => return job.learner.phase_progress(),
             Interleave::Schedule => {
                 self.timers.set(id, job.learner.phase_ends_at());
                 if began {
@@ -186,7 +185,7 @@ impl Interleaver {
             }
             Interleave::Off | Interleave::Priority => {}
         }
-        1.0
+        None
     }
 
     pub fn deadline(&mut self) -> Time {
