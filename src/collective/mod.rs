@@ -5,6 +5,7 @@
 //! one rank's progress through a plan; the communicator and the simulator both carry out its
 //! [`Action`]s, and both choose among a peer's connections with [`Paths`].
 
+pub mod conditional;
 mod element;
 mod kernel;
 mod paths;

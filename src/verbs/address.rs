@@ -1,6 +1,7 @@
 //! The values that say where packets go and how they travel.
 
 use crate::units::Bytes;
+use crate::wire::TrafficClass;
 use serde::{Deserialize, Serialize};
 use std::{fmt, net::IpAddr, net::Ipv6Addr, str::FromStr};
 
@@ -99,46 +100,6 @@ impl FromStr for Mtu {
 impl fmt::Display for Mtu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-/// The whole TOS byte: six bits of DSCP, then two of ECN.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct TrafficClass(pub u8);
-
-impl TrafficClass {
-    /// DSCP 26 with ECT(0), the usual lossless class.
-    pub const DATA: Self = Self(106);
-
-    pub fn dscp(self) -> u8 {
-        self.0 >> 2
-    }
-
-    /// The switch priority under the usual mapping.
-    pub fn priority(self) -> u8 {
-        self.dscp() / 8
-    }
-
-    pub fn is_ecn_capable(self) -> bool {
-        self.0 & 3 != 0
-    }
-
-    /// A switch marked the packet as having met congestion.
-    pub fn is_marked(self) -> bool {
-        self.0 & 3 == 3
-    }
-}
-
-impl fmt::Display for TrafficClass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ecn = ["not ECN-capable", "ECT(1)", "ECT(0)", "CE"][usize::from(self.0 & 3)];
-        write!(
-            f,
-            "{} (DSCP {}, priority {}, {ecn})",
-            self.0,
-            self.dscp(),
-            self.priority()
-        )
     }
 }
 

@@ -17,7 +17,8 @@ mod sysfs;
 mod tests;
 mod timestamp;
 
-pub use address::{Gid, Mtu, Route, TrafficClass};
+pub use crate::wire::TrafficClass;
+pub use address::{Gid, Mtu, Route};
 pub use choice::{AddressRange, DeviceFilter, GidPreference};
 pub use completion::{Completion, CompletionQueue, Status};
 pub use datagram::{Datagram, Datagrams};

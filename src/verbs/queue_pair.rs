@@ -5,7 +5,7 @@ use super::completion::SharedQueue;
 use super::device::{Handle, checked};
 use super::{CompletionQueue, Device, Error, Memory, Mtu, Remote, Route};
 use ibverbs_sys::{self as ffi, ibv_qp_attr_mask as Mask, ibv_qp_state, ibv_send_flags};
-use std::{io, ops::Range, ptr, sync::Arc};
+use std::{io, ops::Range, ptr, sync::Arc, time::Duration};
 
 /// Payloads up to this size travel inside the work request, where the device allows it.
 const INLINE: u32 = 128;
@@ -116,6 +116,11 @@ pub struct Retry {
 }
 
 impl Retry {
+    /// How long a lost packet at the end of a message goes unnoticed.
+    pub fn wait(self) -> Duration {
+        Duration::from_nanos(4096 << self.timeout.min(31))
+    }
+
     /// The same waits in fabric time, on a fabric that runs `dilation` times slower.
     pub fn dilated(self, dilation: f64) -> Self {
         let doublings = dilation.log2().ceil() as u8;
