@@ -7,8 +7,9 @@
 use crate::cc::{Feedback, Path};
 use crate::units::Bytes;
 
-/// The factor at the start of a phase. It rises by 1, so it averages that of other traffic.
-const FIRST_FACTOR: f64 = 0.5;
+/// The factor at the start of a phase. It rises by 1. A lower one separates jobs sooner, but
+/// leaves the link idle at times when they cannot be separated.
+const FIRST_FACTOR: f64 = 0.8;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Boost {

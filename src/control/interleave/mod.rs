@@ -175,7 +175,10 @@ impl Interleaver {
         let job = self.jobs.get_mut(id)?.as_mut()?;
         let began = job.learner.on_traffic(traffic, job.planner.gate(), now);
         match settings.interleave {
-            Interleave::Unfair => return job.learner.phase_progress(),
+            Interleave::Unfair => {
+                let leaves_room = job.learner.leaves_room(settings.link_rate);
+                return job.learner.phase_progress().filter(|_| leaves_room);
+            }
             Interleave::Schedule => {
                 self.timers.set(id, job.learner.phase_ends_at());
                 if began {

@@ -1,7 +1,7 @@
 //! Learns a job's period and communication phase from its traffic alone.
 
 use super::Traffic;
-use crate::units::{Bytes, Span, Time};
+use crate::units::{Bytes, Rate, Span, Time};
 use std::collections::VecDeque;
 
 /// A periodic job, as one device sees it.
@@ -44,6 +44,7 @@ const UNSIGNALLED_TAIL: Bytes = Bytes::kib(4);
 /// Phases are alike when their bytes, and the pauses before them, differ by less than this.
 const BYTES_TOLERANCE: f64 = 1.1;
 const PAUSE_TOLERANCE: f64 = 2.0;
+const ROOM_TOLERANCE: f64 = 1.25;
 /// An RTT this many times the base shows a queue.
 const QUEUED: f64 = 1.4;
 
@@ -148,6 +149,13 @@ impl Learner {
 
     pub fn base_rtt(&self) -> Span {
         self.base_rtt
+    }
+
+    /// Whether a phase like the job's own would about fit into its pause.
+    #[inline]
+    pub fn leaves_room(&self, link_rate: Rate) -> bool {
+        self.last_phase()
+            .is_some_and(|phase| phase.bytes / link_rate < phase.pause.scale(ROOM_TOLERANCE))
     }
 
     /// How far the phase under way has come, from 0 to 1. None once it outgrows the pattern.
