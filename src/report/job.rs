@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{mean, percentile, sorted};
-use crate::scenario::Kind;
+
 use crate::units::Span;
 use crate::workload::{RankRecord, Workload};
 
@@ -48,10 +48,12 @@ impl JobResult {
             let sum = counters.entry(name.clone()).or_default();
             *sum = sum.saturating_add(count);
         }
+        // Members that stop at different iterations took different decisions.
+        let disagreement = |rank: &RankRecord| (rank.iterations.len() - iterations.len()) as u64;
         let members = job.hosts.len() as f64;
         let bus_bits = 8.0 * job.size.as_f64() * 2.0 * (members - 1.0) / members;
         let communicating_us = mean_us - job.compute.as_micros_f64();
-        let has_bandwidth = matches!(job.kind, Kind::Allreduce(_)) && communicating_us > 0.0;
+        let has_bandwidth = workload.schedule().is_some() && communicating_us > 0.0;
         Self {
             name: job.name.clone(),
             mean_us,
@@ -62,7 +64,10 @@ impl JobResult {
                     .iter()
                     .filter_map(|rank| Some(1.0 / rank.sending?.as_micros_f64())),
             ),
-            wrong: ranks.iter().map(|rank| rank.wrong).sum(),
+            wrong: ranks
+                .iter()
+                .map(|rank| rank.wrong + disagreement(rank))
+                .sum(),
             busbw_gbps: has_bandwidth.then(|| bus_bits / communicating_us / 1e3),
             counters,
             iterations_us,

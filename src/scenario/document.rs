@@ -153,7 +153,7 @@ impl Document {
         let root = self.tree()?;
         T::deserialize(toml::de::ValueDeserializer::from(root.clone())).map_err(|error| {
             let span = error.span().filter(|span| *span != root.span());
-            let message = error.message().replace("field `", "key `");
+            let message = in_plain_words(error.message());
             match span.as_ref().and_then(|span| key_at(&root, span)) {
                 Some(key) => self.error(span, format_args!("{key}: {message}")),
                 None => self.error(span, message),
@@ -228,6 +228,22 @@ impl Document {
             None => Error::at_line(&self.name, self.line_of(span.start), message),
         }
     }
+}
+
+/// Serde speaks of Rust's types.
+fn in_plain_words(message: &str) -> String {
+    const WORDS: [(&str, &str); 7] = [
+        ("field `", "key `"),
+        ("expected usize", "expected a whole number, 0 or more"),
+        ("expected f64", "expected a number"),
+        ("expected a boolean", "expected true or false"),
+        ("expected struct Keys", "expected a table"),
+        ("expected a sequence", "expected a list"),
+        ("invalid type: map", "invalid type: table"),
+    ];
+    WORDS.iter().fold(message.into(), |text, (rust, plain)| {
+        text.replace(rust, plain)
+    })
 }
 
 fn relocated<'a>(value: DeValue<'a>, span: &Range<usize>) -> Node<'a> {

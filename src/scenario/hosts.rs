@@ -15,6 +15,15 @@ impl HostList {
         Self(vec![0..=hosts - 1])
     }
 
+    pub fn joined(lists: &[Self]) -> Self {
+        Self(
+            lists
+                .iter()
+                .flat_map(|list| list.0.iter().cloned())
+                .collect(),
+        )
+    }
+
     /// The hosts in the order written: at least one, each in the fabric, none twice.
     pub fn resolve(&self, key: &str, hosts: usize) -> Result<Vec<usize>, Invalid> {
         let mut seen = vec![false; hosts];

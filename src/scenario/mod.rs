@@ -10,6 +10,8 @@ mod hosts;
 mod job;
 mod keyword;
 mod options;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
@@ -18,7 +20,7 @@ use serde::Deserialize;
 pub use control::{Control, Endpoint, Interleave, Signals, Transport};
 pub use document::{Document, Error, Invalid, Override};
 pub use fabric::{Ecn, Fabric, Topology};
-pub use job::{Allreduce, Arrivals, Job, Kind};
+pub use job::{Allreduce, Arrivals, Job, Kind, ParameterServer, Partition, Solver, SpeedChange};
 pub use options::{Options, Sweep, Variant};
 
 pub const MAX_HOSTS: usize = 16_384;

@@ -68,6 +68,10 @@ impl Receiver {
 impl Pattern for Receiver {
     fn begin(&mut self, _io: &mut Io<'_>) {}
 
+    fn computes(&self) -> bool {
+        false
+    }
+
     fn ended(&mut self, io: &mut Io<'_>) -> bool {
         let next = io.iteration + 1;
         let ended = self.received == next * self.senders;

@@ -7,9 +7,14 @@
 mod allreduce;
 mod alltoall;
 mod chain;
+mod channel;
 mod flows;
 mod incast;
+mod parameter_server;
 mod rank;
+mod solver;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -17,11 +22,12 @@ use rand::SeedableRng;
 use rand_pcg::Pcg64;
 
 pub use chain::Chain;
+pub use channel::{Channel, Load};
 pub use rank::{FlowRecord, Rank, RankRecord};
 
 use crate::collective::Schedule;
 use crate::scenario::{Job, Kind, Scenario};
-use crate::units::{Bytes, Time};
+use crate::units::{Bytes, Rate, Time};
 use rank::Pattern;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -81,6 +87,7 @@ pub struct Workload {
     flows: Vec<Arc<[flows::Planned]>>,
     /// For a flows job, how many flows each rank receives.
     inbound: Vec<usize>,
+    link_rate: Rate,
 }
 
 impl Workload {
@@ -108,6 +115,7 @@ impl Workload {
             seed,
             flows,
             inbound,
+            link_rate: scenario.fabric.link_rate,
         }
     }
 
@@ -141,6 +149,10 @@ impl Workload {
             Kind::Allreduce(_) => Box::new(allreduce::Bulk::default()),
             Kind::Incast if rank + 1 == job.hosts.len() => Box::new(incast::Receiver::new(job)),
             Kind::Incast => Box::new(incast::Sender::new(job)),
+            Kind::Solver(keys) => Box::new(solver::Member::new(job, keys, rank)),
+            Kind::ParameterServer(keys) => {
+                parameter_server::member(job, keys, rank, self.link_rate, self.seed)
+            }
             Kind::Alltoall => Box::new(alltoall::Member::new(job, rank)),
             Kind::Flows(_) => Box::new(flows::Host::new(
                 self.flows[rank].clone(),
@@ -161,6 +173,8 @@ impl Workload {
             Kind::Allreduce(_) => job.size * (2 * (ranks - 1)),
             Kind::Incast => job.size * (ranks - 1),
             Kind::Alltoall => job.size * ranks,
+            Kind::Solver(_) => solver::NOTE * (2 * ranks),
+            Kind::ParameterServer(keys) => job.size * (2 * keys.workers as u64),
             Kind::Flows(_) => self
                 .flows
                 .iter()

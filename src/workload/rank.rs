@@ -26,6 +26,12 @@ pub struct RankRecord {
     pub counters: BTreeMap<String, u64>,
 }
 
+impl RankRecord {
+    pub(super) fn count(&mut self, name: &str, amount: u64) {
+        *self.counters.entry(name.into()).or_default() += amount;
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FlowRecord {
     pub size: Bytes,
@@ -48,6 +54,11 @@ pub(super) trait Pattern: Send {
     fn on_reduced(&mut self) {}
     fn on_timer(&mut self, _io: &mut Io<'_>) {}
 
+    /// False for a member that only serves the others, and so skips the job's `compute`.
+    fn computes(&self) -> bool {
+        true
+    }
+
     /// True ends the job before its last iteration. All members must agree.
     fn converged(&self) -> bool {
         false
@@ -57,6 +68,9 @@ pub(super) trait Pattern: Send {
     fn drained(&mut self, _io: &mut Io<'_>) -> bool {
         true
     }
+
+    /// Checks the values that the job computed. This comes after the timed part.
+    fn audit(&self, _record: &mut RankRecord) {}
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,6 +107,11 @@ impl Io<'_> {
             },
             false,
         );
+    }
+
+    pub fn send_data(&mut self, to: usize, tag: u64, data: Vec<u8>) {
+        let size = Bytes::new(data.len() as u64);
+        self.post(to, Message { tag, size, data }, false);
     }
 
     pub fn post(&mut self, to: usize, message: Message, own_connection: bool) {
@@ -207,8 +226,8 @@ impl Rank {
         match self.phase {
             Phase::Waiting if self.iteration < self.released => {
                 self.began = now.max(Time::ZERO + self.job.start);
-                let computed =
-                    self.began + self.job.compute + self.job.jitter.scale(self.random.random());
+                let compute = self.job.compute + self.job.jitter.scale(self.random.random());
+                let computed = self.began + compute * u64::from(self.pattern.computes());
                 if computed > now {
                     io.sleep(computed, Sleeper::Loop);
                     return Some(Phase::Computing);
@@ -251,7 +270,9 @@ impl Rank {
         self.iteration
     }
 
-    pub fn into_record(self) -> RankRecord {
+    /// Checks the rank's results, which may take as long as computing them did.
+    pub fn into_record(mut self) -> RankRecord {
+        self.pattern.audit(&mut self.record);
         self.record
     }
 }

@@ -9,8 +9,15 @@
 //! A leader that cannot decide sends its own partial to the others and subscribes to theirs, those
 //! of later rounds too: that is the prefetch. Notes may overtake each other.
 
-use std::collections::{BTreeMap, VecDeque};
+mod note;
+mod remote;
+#[cfg(test)]
+mod tests;
+
 use std::ops::RangeInclusive;
+
+pub use note::Note;
+use remote::Remote;
 
 /// How many rounds a leader may run ahead of the last that another has reported.
 pub const MAX_LEAD: u64 = 4096;
@@ -55,52 +62,6 @@ pub enum ConditionError {
     Value(f64),
 }
 
-/// What ranks tell each other.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Note {
-    /// To the leader.
-    Value(f64),
-    /// From the leader.
-    Decision(bool),
-    /// This and the rest pass between leaders.
-    Partial { round: u64, value: f64 },
-    /// The sender has decided every round before `round`.
-    Progress { round: u64, subscribed: bool },
-    /// The sender needs nothing more.
-    Finished,
-    /// The sender's last note, after `notes` others.
-    Closed { notes: u64 },
-}
-
-impl Note {
-    pub const BYTES: usize = 24;
-
-    pub fn to_bytes(self) -> [u8; Self::BYTES] {
-        let words: [u64; 3] = match self {
-            Self::Value(value) => [0, 0, value.to_bits()],
-            Self::Decision(above) => [1, 0, above.into()],
-            Self::Partial { round, value } => [2, round, value.to_bits()],
-            Self::Progress { round, subscribed } => [3, round, subscribed.into()],
-            Self::Finished => [4, 0, 0],
-            Self::Closed { notes } => [5, notes, 0],
-        };
-        zerocopy::transmute!(words.map(u64::to_le_bytes))
-    }
-
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let words: [[u8; 8]; 3] = bytes.as_chunks().0.try_into().ok()?;
-        Some(match words.map(u64::from_le_bytes) {
-            [0, _, bits] => Self::Value(f64::from_bits(bits)),
-            [1, _, flag] => Self::Decision(flag != 0),
-            [2, round, bits] => Self::Partial { round, value: f64::from_bits(bits) },
-            [3, round, flag] => Self::Progress { round, subscribed: flag != 0 },
-            [4, ..] => Self::Finished,
-            [5, notes, _] => Self::Closed { notes },
-            _ => return None,
-        })
-    }
-}
-
 /// How a leader came by its decisions. Other ranks count nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tally {
@@ -112,23 +73,6 @@ pub struct Tally {
     pub waited: u64,
     /// Notes sent to other clusters.
     pub distant_notes: u64,
-}
-
-/// What a leader knows of another.
-#[derive(Default)]
-struct Remote {
-    leader: usize,
-    /// Its partials of this round and later ones.
-    partials: BTreeMap<u64, f64>,
-    /// Our partials that it may still ask for.
-    withheld: VecDeque<(u64, f64)>,
-    /// Its latest `Note::Progress`.
-    progress: (u64, bool),
-    finished: bool,
-    sent: u64,
-    received: u64,
-    closed: bool,
-    closes_after: Option<u64>,
 }
 
 /// One rank's side of a series of rounds. After each call, send [`Self::take_notes`].
@@ -155,22 +99,47 @@ pub struct Conditional {
 }
 
 impl Conditional {
-    pub fn new(clusters: &[Vec<usize>], rank: usize, condition: Condition) -> Result<Self, ConditionError> {
+    pub fn new(
+        clusters: &[Vec<usize>],
+        rank: usize,
+        condition: Condition,
+    ) -> Result<Self, ConditionError> {
         super::Schedule::hierarchical(clusters.to_vec()).ok_or(ConditionError::Clusters)?;
         if condition.threshold.is_nan() {
             return Err(ConditionError::Threshold);
         }
-        let locate = |(cluster, ranks): (usize, &Vec<usize>)| Some((cluster, ranks.iter().position(|&r| r == rank)?));
-        let (cluster, place) = clusters.iter().enumerate().find_map(locate).ok_or(ConditionError::Clusters)?;
-        let others = clusters.iter().map(|ranks| ranks[0]).filter(|&leader| place == 0 && leader != rank);
+        let locate = |(cluster, ranks): (usize, &Vec<usize>)| {
+            Some((cluster, ranks.iter().position(|&r| r == rank)?))
+        };
+        let (cluster, place) = clusters
+            .iter()
+            .enumerate()
+            .find_map(locate)
+            .ok_or(ConditionError::Clusters)?;
+        let others = clusters
+            .iter()
+            .map(|ranks| ranks[0])
+            .filter(|&leader| place == 0 && leader != rank);
         Ok(Self {
             condition,
             members: clusters[cluster].clone(),
             place,
             cluster,
             cluster_sizes: clusters.iter().map(Vec::len).collect(),
-            remotes: others.map(|leader| Remote { leader, ..Remote::default() }).collect(),
-            values: vec![None; if place == 0 { clusters[cluster].len() } else { 0 }],
+            remotes: others
+                .map(|leader| Remote {
+                    leader,
+                    ..Remote::default()
+                })
+                .collect(),
+            values: vec![
+                None;
+                if place == 0 {
+                    clusters[cluster].len()
+                } else {
+                    0
+                }
+            ],
             waiting: None,
             round: 0,
             reported: 0,
@@ -185,14 +154,25 @@ impl Conditional {
     /// The ranks that this one exchanges notes with, each with how many notes it may send beyond
     /// one that is still unread.
     pub fn peers(&self) -> Vec<(usize, u64)> {
-        let near = if self.place == 0 { &self.members[1..] } else { &self.members[..1] };
-        let far = self.remotes.iter().map(|remote| (remote.leader, 4 * MAX_LEAD));
+        let near = if self.place == 0 {
+            &self.members[1..]
+        } else {
+            &self.members[..1]
+        };
+        let far = self
+            .remotes
+            .iter()
+            .map(|remote| (remote.leader, 4 * MAX_LEAD));
         near.iter().map(|&rank| (rank, 1)).chain(far).collect()
     }
 
     /// Begins this rank's next round, once it has taken the last one's decision.
     pub fn contribute(&mut self, value: f64) -> Result<(), ConditionError> {
-        let in_bounds = self.condition.bounds.as_ref().is_none_or(|bounds| bounds.contains(&value));
+        let in_bounds = self
+            .condition
+            .bounds
+            .as_ref()
+            .is_none_or(|bounds| bounds.contains(&value));
         if !(value.is_finite() && in_bounds) {
             return Err(ConditionError::Value(value));
         }
@@ -210,7 +190,11 @@ impl Conditional {
         } else if let Note::Decision(above) = note {
             self.decision = Some(above);
         } else if let Note::Value(value) = note
-            && let Some(slot) = self.members.iter().position(|&rank| rank == from).and_then(|at| self.values.get_mut(at))
+            && let Some(slot) = self
+                .members
+                .iter()
+                .position(|&rank| rank == from)
+                .and_then(|at| self.values.get_mut(at))
         {
             *slot = Some(value);
         }
@@ -238,17 +222,29 @@ impl Conditional {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.finished && self.remotes.iter().all(|remote| remote.closed && remote.closes_after == Some(remote.received))
+        self.finished
+            && self
+                .remotes
+                .iter()
+                .all(|remote| remote.closed && remote.closes_after == Some(remote.received))
     }
 
     pub fn tally(&self) -> Tally {
-        Tally { distant_notes: self.remotes.iter().map(|remote| remote.sent).sum(), ..self.tally }
+        Tally {
+            distant_notes: self.remotes.iter().map(|remote| remote.sent).sum(),
+            ..self.tally
+        }
     }
 
     fn lead(&mut self) {
-        let within_lead = |remote: &Remote| remote.finished || self.round < remote.progress.0.saturating_add(MAX_LEAD);
+        let within_lead = |remote: &Remote| {
+            remote.finished || self.round < remote.progress.0.saturating_add(MAX_LEAD)
+        };
         if self.values.iter().all(Option::is_some) && self.remotes.iter().all(within_lead) {
-            let partial = self.condition.fold.over(self.values.iter_mut().filter_map(Option::take));
+            let partial = self
+                .condition
+                .fold
+                .over(self.values.iter_mut().filter_map(Option::take));
             self.open_round(partial);
         }
         if let Some(above) = self.waiting.and_then(|partial| self.decide(partial, true)) {
@@ -262,7 +258,9 @@ impl Conditional {
         self.waiting = Some(partial);
         if self.decide(partial, false).is_some() {
             self.tally.local += 1;
-            self.remotes.iter_mut().for_each(|remote| remote.withheld.push_back((round, partial)));
+            self.remotes
+                .iter_mut()
+                .for_each(|remote| remote.withheld.push_back((round, partial)));
             return;
         }
         match self.decide(partial, true) {
@@ -270,18 +268,30 @@ impl Conditional {
             None => self.tally.waited += 1,
         }
         // The others are likely to be undecided too, and would otherwise pay a round trip to ask.
-        self.tell_all(Note::Partial { round, value: partial });
+        self.tell_all(Note::Partial {
+            round,
+            value: partial,
+        });
         if self.last_needed.replace(round).is_none() {
             self.report();
         }
     }
 
     fn close_round(&mut self, above: bool) {
-        self.notes.extend(self.members[1..].iter().map(|&rank| (rank, Note::Decision(above))));
-        self.remotes.iter_mut().for_each(|remote| drop(remote.partials.remove(&self.round)));
+        self.notes.extend(
+            self.members[1..]
+                .iter()
+                .map(|&rank| (rank, Note::Decision(above))),
+        );
+        for remote in &mut self.remotes {
+            remote.partials.remove(&self.round);
+        }
         (self.waiting, self.decision) = (None, Some(above));
         self.round += 1;
-        let lost_patience = self.last_needed.take_if(|needed| self.round > *needed + PATIENCE).is_some();
+        let lost_patience = self
+            .last_needed
+            .take_if(|needed| self.round > *needed + PATIENCE)
+            .is_some();
         if lost_patience || self.round >= self.reported + MAX_LEAD / 4 {
             self.report();
         }
@@ -289,16 +299,27 @@ impl Conditional {
 
     /// The answer, if this cluster's `partial` settles it, alone or with the remote ones at hand.
     fn decide(&self, partial: f64, use_remote: bool) -> Option<bool> {
-        let Condition { fold, threshold, bounds } = &self.condition;
+        let Condition {
+            fold,
+            threshold,
+            bounds,
+        } = &self.condition;
         let known = |cluster: usize| match cluster.cmp(&self.cluster) {
             std::cmp::Ordering::Equal => Some(partial),
             _ if !use_remote => None,
-            order => self.remotes[cluster - usize::from(order.is_gt())].partials.get(&self.round).copied(),
+            order => self.remotes[cluster - usize::from(order.is_gt())]
+                .partials
+                .get(&self.round)
+                .copied(),
         };
         let total = |missing: Option<f64>| {
-            let partials = self.cluster_sizes.iter().enumerate().map(|(cluster, &size)| {
-                known(cluster).or_else(|| Some(fold.over(std::iter::repeat_n(missing?, size))))
-            });
+            let partials = self
+                .cluster_sizes
+                .iter()
+                .enumerate()
+                .map(|(cluster, &size)| {
+                    known(cluster).or_else(|| Some(fold.over(std::iter::repeat_n(missing?, size))))
+                });
             Some(fold.over(partials.collect::<Option<Vec<_>>>()?))
         };
         if let Some(exact) = total(None) {
@@ -313,46 +334,21 @@ impl Conditional {
 
     fn report(&mut self) {
         self.reported = self.round;
-        self.tell_all(Note::Progress { round: self.round, subscribed: self.last_needed.is_some() });
+        self.tell_all(Note::Progress {
+            round: self.round,
+            subscribed: self.last_needed.is_some(),
+        });
     }
 
     fn tell_all(&mut self, note: Note) {
-        self.remotes.iter_mut().for_each(|remote| remote.tell(note, &mut self.notes));
+        self.remotes
+            .iter_mut()
+            .for_each(|remote| remote.tell(note, &mut self.notes));
     }
 
     fn serve(&mut self) {
-        self.remotes.iter_mut().for_each(|remote| remote.serve(self.finished, &mut self.notes));
-    }
-}
-
-impl Remote {
-    fn receive(&mut self, note: Note, our_round: u64) {
-        match note {
-            Note::Closed { notes } => return self.closes_after = Some(notes),
-            Note::Partial { round, value } if round >= our_round => drop(self.partials.insert(round, value)),
-            // Within a round a subscription comes last, so the greatest is the latest.
-            Note::Progress { round, subscribed } => self.progress = self.progress.max((round, subscribed)),
-            Note::Finished => self.finished = true,
-            _ => {}
-        }
-        self.received += 1;
-    }
-
-    fn tell(&mut self, note: Note, notes: &mut Vec<(usize, Note)>) {
-        self.sent += 1;
-        notes.push((self.leader, note));
-    }
-
-    fn serve(&mut self, we_finished: bool, notes: &mut Vec<(usize, Note)>) {
-        let (from, subscribed) = if self.finished { (u64::MAX, false) } else { self.progress };
-        while let Some(&(round, value)) = self.withheld.front().filter(|(round, _)| subscribed || *round < from) {
-            self.withheld.pop_front();
-            if round >= from {
-                self.tell(Note::Partial { round, value }, notes);
-            }
-        }
-        if we_finished && self.finished && !std::mem::replace(&mut self.closed, true) {
-            self.tell(Note::Closed { notes: self.sent }, notes);
-        }
+        self.remotes
+            .iter_mut()
+            .for_each(|remote| remote.serve(self.finished, &mut self.notes));
     }
 }

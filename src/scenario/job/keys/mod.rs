@@ -1,21 +1,22 @@
-//! The `[[job]]` tables.
+//! From the keys of one `[[job]]` table to a job.
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::distribution::Distribution;
-use super::document::within;
-use super::flows::{self, Flow, MAX_FLOWS, MAX_SIZE};
-use super::hosts::HostList;
-use super::{Fabric, Invalid, MAX_JOBS};
-use crate::collective::{Schedule, Spread};
+use super::{Arrivals, Job, Kind, Partition, SpeedChange};
+use crate::collective::Spread;
+use crate::scenario::distribution::Distribution;
+use crate::scenario::document::within;
+use crate::scenario::flows::{self, MAX_FLOWS, MAX_SIZE};
+use crate::scenario::hosts::HostList;
+use crate::scenario::{Fabric, Invalid};
 use crate::units::{Bytes, Span};
 use crate::{cc, keyword_enum};
 
-const MAX_NAME_CHARS: usize = 64;
+mod training;
+
 const MAX_QPS: usize = 64;
 const MAX_ITERATIONS: usize = 1_000_000;
 /// Each member records each of its iterations.
@@ -23,77 +24,29 @@ const MAX_MEMBER_ITERATIONS: usize = 50_000_000;
 const MAX_ALLTOALL_HOSTS: usize = 4_096;
 const MAX_SPAN: Span = Span::secs(3_600);
 
-#[derive(Clone, Debug)]
-pub struct Job {
-    pub name: String,
-    pub kind: Kind,
-    /// The members. A rank is a position in this list.
-    pub hosts: Vec<usize>,
-    pub start: Span,
-    pub size: Bytes,
-    pub iterations: usize,
-    pub compute: Span,
-    /// Each member computes up to this much longer, drawn anew for each iteration.
-    pub jitter: Span,
-    /// In place of the run's algorithm.
-    pub cc: Option<cc::Name>,
-    /// Queue pairs between two members.
-    pub qps: usize,
-    /// How an allreduce shares its pieces among those.
-    pub spread: Spread,
-    /// False for a job that bypasses rocecc.
-    pub paced: bool,
-    /// The position of the job that each iteration follows.
-    pub after: Option<usize>,
-}
-
-#[derive(Clone, Debug)]
-pub enum Kind {
-    Allreduce(Allreduce),
-    /// Every other member sends `size` to the last.
-    Incast,
-    /// Every member sends `size` in all, in equal parts to the others.
-    Alltoall,
-    Flows(Arrivals),
-}
-
-#[derive(Clone, Debug)]
-pub struct Allreduce {
-    pub schedule: Schedule,
-}
-
-#[derive(Clone, Debug)]
-pub enum Arrivals {
-    /// From a flow file, in order of their start.
-    Listed(Arc<[Flow]>),
-    /// Poisson arrivals between random members, which offer `load` of each member's link.
-    Random {
-        sizes: Distribution,
-        load: f64,
-        duration: Span,
-    },
-}
-
 keyword_enum! {
     enum KindName {
         Allreduce = "allreduce",
         Incast = "incast",
         Alltoall = "alltoall",
         Flows = "flows",
+        ParameterServer = "parameter-server",
     }
 }
 
 keyword_enum! {
     enum Algorithm {
         Ring = "ring",
+        Hierarchical = "hierarchical",
+        Conditional = "conditional",
     }
 }
 
 /// Each check takes the keys that it understands, so any that remain belong to another kind.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Keys {
-    name: String,
+pub(in crate::scenario) struct Keys {
+    pub(super) name: String,
     kind: KindName,
     start: Option<Span>,
     size: Option<Bytes>,
@@ -113,88 +66,30 @@ pub(super) struct Keys {
     distribution: Option<String>,
     load: Option<f64>,
     duration: Option<Span>,
-}
-
-pub(super) fn check_all(
-    tables: Vec<Keys>,
-    fabric: &Fabric,
-    folder: &Path,
-) -> Result<Vec<Job>, Invalid> {
-    if tables.len() > MAX_JOBS {
-        return Err(Invalid::new(
-            "job",
-            format!(
-                "{} jobs are too many; allowed: up to {MAX_JOBS}",
-                tables.len()
-            ),
-        ));
-    }
-    let mut positions = HashMap::new();
-    for (position, keys) in tables.iter().enumerate() {
-        let invalid = |message: String| Invalid::new(format_args!("job.{position}.name"), message);
-        let name = &keys.name;
-        if !(1..=MAX_NAME_CHARS).contains(&name.chars().count()) || name.contains(char::is_control)
-        {
-            return Err(invalid(format!(
-                "allowed: 1 to {MAX_NAME_CHARS} printable characters"
-            )));
-        }
-        if positions.insert(name.clone(), position).is_some() {
-            return Err(invalid(format!(
-                "an earlier job is also called `{name}`; names must differ"
-            )));
-        }
-    }
-    let check = |keys: Keys| {
-        let table = format!("job.{}", keys.name);
-        keys.check(fabric, folder, &positions)
-            .map_err(|invalid| invalid.under(&table))
-    };
-    let jobs = tables
-        .into_iter()
-        .map(check)
-        .collect::<Result<Vec<_>, _>>()?;
-    jobs.iter().try_for_each(|job| check_leader(job, &jobs))?;
-    Ok(jobs)
-}
-
-fn check_leader(job: &Job, jobs: &[Job]) -> Result<(), Invalid> {
-    let Some(leader) = job.after.map(|position| &jobs[position]) else {
-        return Ok(());
-    };
-    let problem = if leader.name == job.name {
-        "a job cannot follow itself".into()
-    } else if leader.iterations < job.iterations {
-        format!(
-            "`{}` has only {} of the {} iterations that this job would follow",
-            leader.name, leader.iterations, job.iterations
-        )
-    } else {
-        return Ok(());
-    };
-    Err(Invalid::new(
-        format_args!("job.{}.after", job.name),
-        problem,
-    ))
+    clusters: Option<Vec<HostList>>,
+    tolerance: Option<f64>,
+    bounded: Option<bool>,
+    workers: Option<HostList>,
+    servers: Option<HostList>,
+    partition: Option<Partition>,
+    blocks: Option<usize>,
+    zipf: Option<f64>,
+    update: Option<Span>,
+    exponent: Option<f64>,
+    speeds: Option<Vec<f64>>,
+    change: Option<Vec<SpeedChange>>,
 }
 
 impl Keys {
-    fn check(
+    pub(super) fn check(
         mut self,
         fabric: &Fabric,
         folder: &Path,
         positions: &HashMap<String, usize>,
     ) -> Result<Job, Invalid> {
         let (kind, hosts) = match self.kind {
-            KindName::Allreduce => {
-                self.algorithm.take();
-                (
-                    Kind::Allreduce(Allreduce {
-                        schedule: Schedule::Ring,
-                    }),
-                    self.members(fabric, usize::MAX)?,
-                )
-            }
+            KindName::Allreduce => self.allreduce(fabric)?,
+            KindName::ParameterServer => self.parameter_server(fabric)?,
             KindName::Incast => (Kind::Incast, self.incast(fabric)?),
             KindName::Alltoall => (Kind::Alltoall, self.members(fabric, MAX_ALLTOALL_HOSTS)?),
             KindName::Flows => self.flows(fabric, folder)?,
@@ -206,7 +101,7 @@ impl Keys {
             _ => within(
                 "size",
                 needed("size", self.size.take(), self.kind)?,
-                Bytes::new(1)..=MAX_SIZE,
+                training::sizes(&kind, hosts.len()).unwrap_or(Bytes::new(1)..=MAX_SIZE),
             )?,
         };
         let most_iterations = match kind {
@@ -312,6 +207,7 @@ impl Keys {
 
     fn refuse_the_rest(&self) -> Result<(), Invalid> {
         const RANDOM_FLOWS: &str = "flows without a `file`";
+        const SERVER: &str = "parameter-server";
         let unused = [
             ("size", self.size.is_some(), "every kind but flows"),
             (
@@ -326,6 +222,22 @@ impl Keys {
             ("distribution", self.distribution.is_some(), RANDOM_FLOWS),
             ("load", self.load.is_some(), RANDOM_FLOWS),
             ("duration", self.duration.is_some(), RANDOM_FLOWS),
+            ("clusters", self.clusters.is_some(), "allreduce"),
+            ("tolerance", self.tolerance.is_some(), "allreduce"),
+            (
+                "bounded",
+                self.bounded.is_some(),
+                "allreduce with a `tolerance`",
+            ),
+            ("workers", self.workers.is_some(), SERVER),
+            ("servers", self.servers.is_some(), SERVER),
+            ("partition", self.partition.is_some(), SERVER),
+            ("blocks", self.blocks.is_some(), SERVER),
+            ("zipf", self.zipf.is_some(), SERVER),
+            ("update", self.update.is_some(), SERVER),
+            ("exponent", self.exponent.is_some(), SERVER),
+            ("speeds", self.speeds.is_some(), SERVER),
+            ("change", self.change.is_some(), SERVER),
         ];
         match unused.iter().find(|(_, present, _)| *present) {
             Some((key, _, owners)) => Err(Invalid::new(
