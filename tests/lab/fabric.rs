@@ -1,6 +1,7 @@
 //! The lab's own network, seen through programs that know nothing of rocecc.
 
-use crate::harness::Lab;
+use crate::harness::{Lab, eventually};
+use std::time::Duration;
 
 /// Until something listens on `ibv_rc_pingpong`'s port, 18515.
 const AWAIT_SERVER: &str = "until grep -q ':4853 0*:0000 0A' /proc/net/tcp*; do sleep 0.1; done";
@@ -124,4 +125,18 @@ fn down_leaves_nothing_behind_and_attach_works_on_any_interface() {
     assert!(lab.ok("ibv_devinfo -v -d rxe_near").contains("10.78.0.1"));
     lab.ok("rocecc-lab detach near && ip link del near");
     assert_eq!(lab.ok(STATE), before);
+}
+
+#[test]
+fn a_job_in_its_own_namespaces_reaches_the_hosts_daemon() {
+    let lab = Lab::up("--set fabric.hosts=2");
+    let mut job = lab.spawn(
+        "unshare --mount --pid --ipc --fork --mount-proc sh -ec '
+            mount -t tmpfs private /dev/shm; mount --bind -o ro /run/rocecc /run/rocecc
+            ROCECC_JOB=contained rocecc-allreduce -b 256K -e 256K -n 10 --devices rxe0,rxe1'",
+    );
+    eventually("the job registers", Duration::from_secs(60), || {
+        lab.ok("rocecc status").contains("contained")
+    });
+    job.wait().ok();
 }

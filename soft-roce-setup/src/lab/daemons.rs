@@ -17,7 +17,6 @@ use std::time::{Duration, Instant};
 
 /// Where programs look for daemons by default.
 const RUN_FOLDER: &str = "/run/rocecc";
-const METRICS_PORT: u16 = 14791;
 
 /// Below the switch, above the programs that they pace.
 const PRIORITY: i32 = 40;
@@ -113,10 +112,7 @@ impl Daemons {
             .arg("--config")
             .arg(state_file("roceccd.toml"))
             .args(["--device", &network::device(host)]);
-        command.args([
-            "--metrics",
-            &format!("{}:{METRICS_PORT}", network::address(host)),
-        ]);
+        command.args(["--metrics", &network::metrics_address(host).to_string()]);
         command
             .env_remove("ROCECC_RUN_DIR")
             .stdin(Stdio::null())

@@ -8,7 +8,7 @@ use crate::process::{output, tool};
 use crate::switch::Tap;
 use anyhow::{Context, Result};
 use std::fs;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 pub const MAX_HOSTS: usize = 16;
@@ -23,6 +23,10 @@ const RP_FILTER: &str = "/proc/sys/net/ipv4/conf/all/rp_filter";
 
 pub fn address(host: usize) -> Ipv4Addr {
     Ipv4Addr::new(10, 77, 0, host as u8 + 1)
+}
+
+pub fn metrics_address(host: usize) -> SocketAddr {
+    (address(host), 14791).into()
 }
 
 pub fn mac(host: usize) -> [u8; 6] {

@@ -12,6 +12,8 @@ use rocecc::clock::DILATION_VARIABLE;
 use rocecc::report::{Line, Report, Run, Traces};
 use rocecc::units::{Span, Time};
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -126,6 +128,14 @@ fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
     let origin = Time::from_ticks(run.origin_ticks.take().unwrap_or(0));
     let from_origin = |lines: Vec<Line>| lines.iter().map(|line| shift(line, origin)).collect();
     run.warnings.extend(counters.warnings);
+    let fallbacks: u64 = (0..counters.hosts.len())
+        .map(fallbacks)
+        .sum::<Result<_>>()?;
+    if fallbacks > 0 {
+        run.warnings.push(format!(
+            "a flow lost its signal, and fell back to swift, {fallbacks} times"
+        ));
+    }
     run.extra.insert("marks".into(), counters.marks.into());
     run.extra.insert("cnps".into(), counters.cnps.into());
     run.extra.insert("notices".into(), counters.notices.into());
@@ -148,6 +158,18 @@ fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
         },
         ..run
     })
+}
+
+fn fallbacks(host: usize) -> Result<u64> {
+    let mut stream = TcpStream::connect(network::metrics_address(host))?;
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    let page = std::io::read_to_string(stream)?;
+    let series = page
+        .lines()
+        .filter(|line| line.starts_with("rocecc_fallbacks_total"));
+    Ok(series
+        .filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok())
+        .sum())
 }
 
 fn shift(line: &Line, origin: Time) -> Line {
