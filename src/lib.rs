@@ -12,6 +12,7 @@ pub mod collective;
 pub mod control;
 pub mod fabric;
 pub mod pacer;
+pub mod plan;
 pub mod report;
 pub mod scenario;
 pub mod units;

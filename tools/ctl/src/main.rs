@@ -2,6 +2,7 @@
 
 mod check_config;
 mod daemons;
+mod plan;
 mod set;
 mod status;
 
@@ -20,6 +21,8 @@ enum Command {
     Set(set::Args),
     /// Checks the daemon's config file without applying it
     CheckConfig(check_config::Args),
+    /// Tells which of a scenario's jobs can take turns on their links, and what they gain
+    Plan(plan::Args),
 }
 
 /// An error that the user's input caused. The command then exits with 2, not 1.
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
         Command::Status(args) => status::run(&args),
         Command::Set(args) => set::run(&args),
         Command::CheckConfig(args) => check_config::run(&args),
+        Command::Plan(args) => plan::run(&args),
     };
     outcome.unwrap_or_else(|error| report(&error))
 }
