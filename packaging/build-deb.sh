@@ -33,6 +33,9 @@ add_file() { install -D --mode 644 "$1" "$root/$2"; }
 
 for program in rocecc rocecc-allreduce rocecc-lab rocecc-sim; do add_program "$program" usr/bin; done
 add_program roceccd usr/sbin
+mkdir "$root/usr/share/man/man8"
+sed 's/^\.TH roceccd 1/.TH roceccd 8/' "$root/usr/share/man/man1/roceccd.1" >"$root/usr/share/man/man8/roceccd.8"
+rm "$root/usr/share/man/man1/roceccd.1"
 add_compiled 644 librocecc_verbs.so usr/lib/rocecc
 add_file daemon/roceccd.service usr/lib/systemd/system/roceccd.service
 add_file daemon/roceccd.toml etc/rocecc/roceccd.toml
@@ -44,7 +47,7 @@ cp -r --no-preserve=mode scenarios daemon/monitoring "$root/usr/share/rocecc"
 cp -r --no-preserve=mode README.md docs "$docs"
 printf 'rocecc (%s) unstable; urgency=medium\n\n  * Built from the source tree.\n\n -- %s  %s\n' \
     "$version" "$maintainer" "$(date --rfc-email --date "@$SOURCE_DATE_EPOCH")" >"$docs/changelog.Debian"
-gzip -9n "$docs/changelog.Debian" "$root"/usr/share/man/man1/*
+gzip -9n "$docs/changelog.Debian" "$root"/usr/share/man/man?/*
 
 install -D --mode 755 --target-directory "$root/DEBIAN" packaging/debian/{postinst,prerm,postrm}
 (cd "$root" && find etc -type f -printf '/%p\n' | sort) >"$root/DEBIAN/conffiles"

@@ -84,10 +84,15 @@ fn the_package_is_complete_and_its_demo_runs() {
             .arg(root.path()),
     );
     for (_, program) in PROGRAMS {
-        let page = root
-            .path()
-            .join(format!("usr/share/man/man1/{program}.1.gz"));
-        assert!(output(Command::new("man").arg("--local-file").arg(page)).contains("SYNOPSIS"));
+        let mut man = Command::new("man");
+        assert!(
+            output(
+                man.arg("--manpath")
+                    .arg(root.path().join("usr/share/man"))
+                    .arg(program)
+            )
+            .contains("SYNOPSIS")
+        );
         let completion = root
             .path()
             .join("usr/share/bash-completion/completions")

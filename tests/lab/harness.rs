@@ -186,7 +186,7 @@ impl Background {
 
     #[track_caller]
     pub fn wait_for(&mut self, timeout: Duration) -> Output {
-        let ended = holds_within(timeout, || !self.is_running());
+        let ended = holds_within(timeout, |_| POLL, || !self.is_running());
         assert!(
             ended,
             "`{}` still runs after {timeout:?}:\n{}{}",
@@ -245,19 +245,24 @@ impl Output {
 /// Waits for `condition`, and fails the test if it does not come.
 #[track_caller]
 pub fn eventually(what: &str, timeout: Duration, condition: impl FnMut() -> bool) {
+    // A condition may start programs, which is dear in the guest, so ask ever more rarely.
     assert!(
-        holds_within(timeout, condition),
+        holds_within(timeout, |waited| POLL.max(waited / 5), condition),
         "not within {timeout:?}: {what}"
     );
 }
 
-fn holds_within(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
+fn holds_within(
+    timeout: Duration,
+    pause: fn(Duration) -> Duration,
+    mut condition: impl FnMut() -> bool,
+) -> bool {
     let start = Instant::now();
     while !condition() {
         if start.elapsed() > timeout {
             return false;
         }
-        std::thread::sleep(POLL);
+        std::thread::sleep(pause(start.elapsed()));
     }
     true
 }

@@ -99,11 +99,13 @@ fn run_jobs(setup: &Setup, on_event: &mut dyn FnMut(Event)) -> Result<Run> {
     let text = fs::read_to_string(&result)
         .ok()
         .filter(|text| !text.is_empty());
+    let status = jobs.0.wait()?;
     let text = text.with_context(|| {
-        fs::read_to_string(&messages)
-            .unwrap_or_default()
-            .trim_end()
-            .to_owned()
+        let said = fs::read_to_string(&messages).unwrap_or_default();
+        format!(
+            "rocecc-allreduce left no result ({status})\n{}",
+            said.trim_end()
+        )
     })?;
     Report::from_json(&text)?
         .runs

@@ -174,7 +174,7 @@ fn report(plans: &[Plan], runs: Vec<Run>, options: &RunOptions) -> Result<u64> {
     options
         .html
         .as_deref()
-        .map(|path| write(path, report.table()))
+        .map(|path| write(path, report.html()))
         .transpose()?;
     Ok(report.wrong())
 }
