@@ -11,7 +11,8 @@ mod rhythm;
 mod slots;
 
 pub(super) use boost::Boost;
-pub use rhythm::Rhythm;
+pub use rhythm::{Rhythm, SILENT_RTTS};
+pub use slots::{PATIENCE, SLOWED};
 
 use super::{FlowId, Output, Settings};
 use crate::pacer::Timers;

@@ -38,7 +38,7 @@ impl Phase {
 const HISTORY: usize = 8;
 /// A silence ends a phase if it lasts this many base RTTs, and a quarter of the recent pauses.
 /// Shorter ones are a collective's waits for its neighbours.
-const SILENT_RTTS: u64 = 6;
+pub const SILENT_RTTS: u64 = 6;
 /// What may stay unacknowledged in a silence: the tail of a burst need not be signalled.
 const UNSIGNALLED_TAIL: Bytes = Bytes::kib(4);
 /// Phases are alike when their bytes, and the pauses before them, differ by less than this.
