@@ -54,6 +54,9 @@ const TIE: u64 = 4;
 const SLACK: u64 = 16;
 /// A job waits only while that costs it at most this many times what sharing would.
 pub const PATIENCE: f64 = 1.3;
+/// A job that waits for over a third of its slot so many times in a row, and is not waited for,
+/// has been locked to a slower job's period. It does better to share.
+const LOCKED_PHASES: u32 = 3;
 const LENGTHS: usize = 8;
 
 /// The latest two slots of each job that has announced any.
@@ -107,6 +110,11 @@ pub struct Planner {
     /// The jobs that have slowed this one, with the phases left until that is forgotten. Daemons do
     /// not know the topology, so only this shows that two jobs share a link.
     yields_to: BTreeMap<JobKey, u32>,
+    /// The coming phase waits long for jobs that do not wait themselves.
+    held_by_slower: bool,
+    held_phases: u32,
+    /// Phases left in which it waits for nobody.
+    resting: u32,
 }
 
 impl Planner {
@@ -115,9 +123,16 @@ impl Planner {
         self.gate
     }
 
+    /// A low estimate: slots that overlap a little cost less than gaps between them.
+    fn length(&self) -> Option<Span> {
+        let mut lengths: Vec<Span> = self.lengths.iter().copied().collect();
+        lengths.sort_unstable();
+        lengths.get(lengths.len() / 4).copied()
+    }
+
     /// The job has work. Returns its slot as it now stands.
     pub fn begin(&mut self, learner: &Learner, now: Time) -> Option<Slot> {
-        let length = self.lengths.iter().min().copied()?;
+        let length = self.length()?;
         let start = learner.current_phase()?.start;
         self.slot = Some(Slot {
             ready: now,
@@ -137,6 +152,16 @@ impl Planner {
         link_rate: Rate,
     ) -> Option<Slot> {
         (self.slot, self.gate) = (None, Time::ZERO);
+        self.held_phases = if std::mem::take(&mut self.held_by_slower) {
+            self.held_phases + 1
+        } else {
+            0
+        };
+        self.resting = if self.held_phases >= LOCKED_PHASES {
+            RIVALRY
+        } else {
+            self.resting.saturating_sub(1)
+        };
         let phase = learner.last_phase()?;
         let needed = phase.bytes / link_rate;
         self.yields_to.retain(|_, phases| {
@@ -148,17 +173,14 @@ impl Planner {
         if phase.queued && length > needed.scale(SLOWED) {
             for (job, overlap) in rivals.met(own, phase) {
                 self.yields_to.insert(job, RIVALRY);
-                length -= overlap;
+                length -= overlap / 2;
             }
         }
         if self.lengths.len() == LENGTHS {
             self.lengths.pop_front();
         }
         self.lengths.push_back(length.max(needed));
-        let (ready, length) = (
-            phase.end + learner.pause(),
-            self.lengths.iter().min().copied()?,
-        );
+        let (ready, length) = (phase.end + learner.pause(), self.length()?);
         self.place(
             own,
             Slot {
@@ -198,13 +220,17 @@ impl Planner {
         taken.sort_by_key(|slot| slot.start);
         // Sharing the link with a job would cost as much as the shorter of the two phases.
         let (mut start, mut cost_of_sharing) = (wish.ready, Span::ZERO);
+        let mut others_wait = false;
         for slot in taken {
             if !slot.overlap(start, start + wish.length).is_zero() {
                 start = slot.end();
+                others_wait |= slot.start - slot.ready > slot.length / SLACK;
                 cost_of_sharing += slot.length.min(wish.length);
             }
         }
-        let waits = start > wish.ready && start - wish.ready <= cost_of_sharing.scale(PATIENCE);
+        let wait = start - wish.ready;
+        let waits = self.resting == 0 && !wait.is_zero() && wait <= cost_of_sharing.scale(PATIENCE);
+        self.held_by_slower = waits && !others_wait && wait * 3 > wish.length;
         self.gate = if waits { start } else { Time::ZERO };
         self.slot = Some(Slot {
             start: self.gate.max(wish.ready),
