@@ -1,5 +1,6 @@
 //! `--scenario`: a scenario's jobs on real verbs, with rank N as host N and a thread for each job.
 
+pub mod convergence;
 mod mailbox;
 mod member;
 mod relay;
@@ -20,6 +21,7 @@ use rocecc::verbs::{Device, Mtu};
 use rocecc::workload::{RankRecord, Workload};
 use serde::{Deserialize, Serialize};
 
+use crate::host::Host;
 use member::Member;
 use relay::Relays;
 
@@ -36,14 +38,6 @@ pub struct Args {
     /// Runs this scenario's jobs in place of the benchmark, with rank N as host N
     #[arg(long, value_name = "FILE")]
     pub scenario: Option<PathBuf>,
-    /// Algorithms to compare, one run each [default: the daemons' own]
-    #[arg(
-        long,
-        value_name = "NAME,...",
-        value_delimiter = ',',
-        requires = "scenario"
-    )]
-    pub cc: Vec<cc::Name>,
     /// Overrides a key of the scenario, such as job.train.size=8MiB
     #[arg(long, value_name = "KEY=VALUE", requires = "scenario")]
     pub set: Vec<Override>,
@@ -81,22 +75,19 @@ impl Args {
     }
 }
 
+/// What all ranks must agree on. Each reads its own copy of the scenario, and ranks that differed
+/// would wait for each other for ever.
+pub fn settings(args: &crate::Args, scenario: &Scenario) -> [(&'static str, String); 3] {
+    let digest = crc32fast::hash(format!("{:?}", scenario.jobs).as_bytes());
+    [("--scenario", format!("jobs with checksum {digest:08x}")), ("--cc", format!("{:?}", args.cc)), ("--seed", args.seed.to_string())]
+}
+
 /// One rank's part in all the runs. Rank 0 prints the table and writes the files.
-pub fn run(
-    args: &Args,
-    scenario: &Scenario,
-    mut world: Group,
-    device: &Device,
-    options: Options,
-    json: Option<&Path>,
-) -> Result<(), Error> {
-    let outputs = [json, args.html.as_deref()].map(|path| path.filter(|_| world.rank() == 0));
-    let writable = outputs
-        .iter()
-        .flatten()
-        .try_for_each(|path| check_output(path, scenario));
+pub fn run(args: &crate::Args, scenario: &Scenario, host: Host) -> Result<(), Error> {
+    let Host { group: world, ref device, options, .. } = host;
+    let outputs = [&args.json, &args.jobs.html].map(|path| path.as_deref().filter(|_| world.rank() == 0));
+    let writable = outputs.iter().flatten().try_for_each(|path| check_output(path, args.jobs.scenario.as_deref()));
     writable.map_err(|error| world.abort(&error))?;
-    check_agreement(&mut world, &(&scenario.jobs, &args.cc, options.seed))?;
     let options = Options {
         chunk: scenario.control.chunk.or(options.chunk),
         mtu: options.mtu.or(Mtu::try_from(scenario.fabric.mtu).ok()),
@@ -105,7 +96,7 @@ pub fn run(
         ..options
     };
     let workloads = Workload::all(scenario, options.seed);
-    let mut host = Host {
+    let mut runner = Runner {
         scenario,
         workloads,
         world,
@@ -118,10 +109,10 @@ pub fn run(
     };
     let mut runs = Vec::new();
     for (number, &cc) in algorithms.iter().enumerate() {
-        if let (0, Some(cc)) = (host.world.rank(), cc) {
+        if let (0, Some(cc)) = (runner.world.rank(), cc) {
             eprintln!("run {} of {}: {cc}", number + 1, algorithms.len());
         }
-        runs.push(host.run(
+        runs.push(runner.run(
             number,
             &Options {
                 cc,
@@ -130,18 +121,18 @@ pub fn run(
         )?);
     }
     let report = Report::new(Engine::Verbs, scenario.document().name(), runs);
-    if host.world.rank() == 0 {
-        publish(&report, outputs).map_err(|error| host.world.abort(&error))?;
+    if runner.world.rank() == 0 {
+        publish(&report, outputs).map_err(|error| runner.world.abort(&error))?;
     }
-    host.world.barrier()
+    runner.world.barrier()
 }
 
 /// Fails now rather than after the runs, and leaves an earlier result in place until then.
-fn check_output(path: &Path, scenario: &Scenario) -> Result<(), Error> {
+fn check_output(path: &Path, scenario: Option<&Path>) -> Result<(), Error> {
     let refuse = |cause: &dyn std::fmt::Display| {
         Error::Usage(format!("cannot write {}: {cause}", path.display()))
     };
-    let input = Path::new(scenario.document().name()).canonicalize().ok();
+    let input = scenario.and_then(|path| path.canonicalize().ok());
     if path.canonicalize().is_ok_and(|path| Some(path) == input) {
         return Err(refuse(&"it is the scenario"));
     }
@@ -153,24 +144,13 @@ fn check_output(path: &Path, scenario: &Scenario) -> Result<(), Error> {
         .map_err(|error| refuse(&error))
 }
 
-/// Each rank reads its own copy of the scenario. Ranks that differ would wait for each other for ever.
-fn check_agreement(world: &mut Group, plan: &impl std::fmt::Debug) -> Result<(), Error> {
-    let own = crc32fast::hash(format!("{plan:?}").as_bytes());
-    if world.broadcast(&own)? != own {
-        return Err(world.abort(&Error::Usage(
-            "its scenario, --cc or --seed differs from rank 0's".into(),
-        )));
-    }
-    Ok(())
+fn write_output(path: &Path, text: &str) -> Result<(), Error> {
+    std::fs::write(path, text).map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
 }
 
 fn publish(report: &Report, [json, html]: [Option<&Path>; 2]) -> Result<(), Error> {
-    let write = |path: &Path, text| {
-        std::fs::write(path, text)
-            .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
-    };
-    json.map_or(Ok(()), |path| write(path, report.to_json()))?;
-    html.map_or(Ok(()), |path| write(path, report.html()))?;
+    json.map_or(Ok(()), |path| write_output(path, &report.to_json()))?;
+    html.map_or(Ok(()), |path| write_output(path, &report.html()))?;
     print!("{}", report.table());
     match report.wrong() {
         0 => Ok(()),
@@ -191,14 +171,14 @@ struct Outcome {
     warnings: Vec<String>,
 }
 
-struct Host<'a> {
+struct Runner<'a> {
     scenario: &'a Scenario,
     workloads: Vec<Workload>,
     world: Group,
     device: &'a Device,
 }
 
-impl Host<'_> {
+impl Runner<'_> {
     /// The run is complete only on rank 0.
     fn run(&mut self, number: usize, options: &Options) -> Result<Run, Error> {
         let began = Instant::now();
