@@ -52,27 +52,77 @@ struct Benchmark<'a> {
 }
 
 pub fn run(args: &crate::Args, host: Host) -> Result<(), Error> {
-    let Host { group, device, options, .. } = host;
+    let Host {
+        group,
+        device,
+        options,
+        ..
+    } = host;
     let (rank, ranks) = (group.rank(), group.ranks());
     let json = args.json.as_deref().filter(|_| rank == 0);
-    json.map_or(Ok(()), |path| check_output(path, None)).map_err(|error| group.abort(&error))?;
+    json.map_or(Ok(()), |path| check_output(path, None))
+        .map_err(|error| group.abort(&error))?;
     let cluster_size = args.cluster_size.map_or(ranks, usize::from);
-    let clusters: Vec<_> = Vec::from_iter(0..ranks).chunks(cluster_size).map(Vec::from).collect();
+    let clusters: Vec<_> = Vec::from_iter(0..ranks)
+        .chunks(cluster_size)
+        .map(Vec::from)
+        .collect();
     let peers = ConditionalAllreduce::peers(&clusters, rank, &condition(true))?;
-    let mut communicator = Communicator::connect(group, &device, Options { schedules: Vec::new(), peers, ..options })?;
-    let benchmark = Benchmark { args: &args.convergence, clusters, ranks, rounds: args.iters, seed: args.seed };
-    let Args { compute, jitter, decisive } = args.convergence;
+    let mut communicator = Communicator::connect(
+        group,
+        &device,
+        Options {
+            schedules: Vec::new(),
+            peers,
+            ..options
+        },
+    )?;
+    let benchmark = Benchmark {
+        args: &args.convergence,
+        clusters,
+        ranks,
+        rounds: args.iters,
+        seed: args.seed,
+    };
+    let Args {
+        compute,
+        jitter,
+        decisive,
+    } = args.convergence;
     if rank == 0 {
-        println!("# {ranks} ranks in clusters of {cluster_size}, {}", communicator.pacing());
-        println!("# {} rounds, compute {compute}, jitter {jitter}, {decisive}% decisive", args.iters);
-        println!("# {:<12} {:>12} {:>8} {:>8} {:>8} {:>8} {:>7}", "mode", "round (us)", "local", "hidden", "waited", "distant", "#wrong");
+        println!(
+            "# {ranks} ranks in clusters of {cluster_size}, {}",
+            communicator.pacing()
+        );
+        println!(
+            "# {} rounds, compute {compute}, jitter {jitter}, {decisive}% decisive",
+            args.iters
+        );
+        println!(
+            "# {:<12} {:>12} {:>8} {:>8} {:>8} {:>8} {:>7}",
+            "mode", "round (us)", "local", "hidden", "waited", "distant", "#wrong"
+        );
     }
     let mut rows = Vec::new();
-    for (mode, is_conditional, jitter) in [("hierarchical", false, Span::ZERO), ("noisy", false, jitter), ("conditional", true, Span::ZERO)] {
+    for (mode, is_conditional, jitter) in [
+        ("hierarchical", false, Span::ZERO),
+        ("noisy", false, jitter),
+        ("conditional", true, Span::ZERO),
+    ] {
         let row = benchmark.measure(&mut communicator, mode, &condition(is_conditional), jitter)?;
-        let Row { round_us, local, hidden, waited, distant_messages, wrong, .. } = row;
+        let Row {
+            round_us,
+            local,
+            hidden,
+            waited,
+            distant_messages,
+            wrong,
+            ..
+        } = row;
         if rank == 0 {
-            println!("  {mode:<12} {round_us:>12.2} {local:>8} {hidden:>8} {waited:>8} {distant_messages:>8} {wrong:>7}");
+            println!(
+                "  {mode:<12} {round_us:>12.2} {local:>8} {hidden:>8} {waited:>8} {distant_messages:>8} {wrong:>7}"
+            );
         }
         rows.push(row);
     }
@@ -90,41 +140,80 @@ fn conclude(rows: &[Row], json: Option<&Path>) -> Result<(), Error> {
 }
 
 fn condition(is_conditional: bool) -> Condition {
-    Condition { fold: Fold::Sum, threshold: THRESHOLD, bounds: is_conditional.then_some(0.0..=f64::INFINITY) }
+    Condition {
+        fold: Fold::Sum,
+        threshold: THRESHOLD,
+        bounds: is_conditional.then_some(0.0..=f64::INFINITY),
+    }
 }
 
 impl Benchmark<'_> {
     /// The row is complete only on rank 0.
-    fn measure(&self, communicator: &mut Communicator, mode: &'static str, condition: &Condition, jitter: Span) -> Result<Row, Error> {
+    fn measure(
+        &self,
+        communicator: &mut Communicator,
+        mode: &'static str,
+        condition: &Condition,
+        jitter: Span,
+    ) -> Result<Row, Error> {
         let (rank, clock) = (communicator.rank(), communicator.clock());
         let mut test = ConditionalAllreduce::new(communicator, &self.clusters, condition.clone())?;
         communicator.group().barrier()?;
         let began = clock.now();
         let mut decisions = Vec::new();
         for round in 0..self.rounds {
-            std::thread::sleep(clock.to_wall(self.args.compute + jitter.scale(self.draw("jitter", round, rank))));
+            std::thread::sleep(
+                clock.to_wall(self.args.compute + jitter.scale(self.draw("jitter", round, rank))),
+            );
             decisions.push(test.exceeds(communicator, self.value(round, rank))?);
         }
         let tally = test.finish(communicator)?;
         let round_us = (clock.now() - began).as_micros_f64() / f64::from(self.rounds);
-        let wrong = (0..).zip(decisions).filter(|&(round, decision)| decision != self.expected(round)).count();
-        let counts = [tally.local, tally.hidden, tally.waited, tally.distant_notes, wrong as u64];
+        let wrong = (0..)
+            .zip(decisions)
+            .filter(|&(round, decision)| decision != self.expected(round))
+            .count();
+        let counts = [
+            tally.local,
+            tally.hidden,
+            tally.waited,
+            tally.distant_notes,
+            wrong as u64,
+        ];
         let all = communicator.group().gather(&(round_us, counts))?;
-        let [local, hidden, waited, distant_messages, wrong] = std::array::from_fn(|at| all.iter().map(|rank| rank.1[at]).sum());
+        let [local, hidden, waited, distant_messages, wrong] =
+            std::array::from_fn(|at| all.iter().map(|rank| rank.1[at]).sum());
         let round_us = all.iter().map(|rank| rank.0).fold(0.0, f64::max);
-        Ok(Row { mode, round_us, local, hidden, waited, distant_messages, wrong })
+        Ok(Row {
+            mode,
+            round_us,
+            local,
+            hidden,
+            waited,
+            distant_messages,
+            wrong,
+        })
     }
 
     /// After the decisive rounds no cluster's sum passes the threshold alone, and that of all falls on
     /// either side of it.
     fn value(&self, round: u32, rank: usize) -> f64 {
-        let is_decisive = u64::from(round) * 100 < u64::from(self.rounds) * u64::from(self.args.decisive);
+        let is_decisive =
+            u64::from(round) * 100 < u64::from(self.rounds) * u64::from(self.args.decisive);
         let spread = 0.5 + self.draw("value", round, rank);
-        THRESHOLD * spread * if is_decisive { 4.0 } else { 1.0 / self.ranks as f64 }
+        THRESHOLD
+            * spread
+            * if is_decisive {
+                4.0
+            } else {
+                1.0 / self.ranks as f64
+            }
     }
 
     fn expected(&self, round: u32) -> bool {
-        let partial = |cluster: &Vec<usize>| Fold::Sum.over(cluster.iter().map(|&rank| self.value(round, rank)));
+        let partial = |cluster: &Vec<usize>| {
+            Fold::Sum.over(cluster.iter().map(|&rank| self.value(round, rank)))
+        };
         Fold::Sum.over(self.clusters.iter().map(partial)) > THRESHOLD
     }
 

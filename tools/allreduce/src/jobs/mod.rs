@@ -79,14 +79,27 @@ impl Args {
 /// would wait for each other for ever.
 pub fn settings(args: &crate::Args, scenario: &Scenario) -> [(&'static str, String); 3] {
     let digest = crc32fast::hash(format!("{:?}", scenario.jobs).as_bytes());
-    [("--scenario", format!("jobs with checksum {digest:08x}")), ("--cc", format!("{:?}", args.cc)), ("--seed", args.seed.to_string())]
+    [
+        ("--scenario", format!("jobs with checksum {digest:08x}")),
+        ("--cc", format!("{:?}", args.cc)),
+        ("--seed", args.seed.to_string()),
+    ]
 }
 
 /// One rank's part in all the runs. Rank 0 prints the table and writes the files.
 pub fn run(args: &crate::Args, scenario: &Scenario, host: Host) -> Result<(), Error> {
-    let Host { group: world, ref device, options, .. } = host;
-    let outputs = [&args.json, &args.jobs.html].map(|path| path.as_deref().filter(|_| world.rank() == 0));
-    let writable = outputs.iter().flatten().try_for_each(|path| check_output(path, args.jobs.scenario.as_deref()));
+    let Host {
+        group: world,
+        ref device,
+        options,
+        ..
+    } = host;
+    let outputs =
+        [&args.json, &args.jobs.html].map(|path| path.as_deref().filter(|_| world.rank() == 0));
+    let writable = outputs
+        .iter()
+        .flatten()
+        .try_for_each(|path| check_output(path, args.jobs.scenario.as_deref()));
     writable.map_err(|error| world.abort(&error))?;
     let options = Options {
         chunk: scenario.control.chunk.or(options.chunk),
@@ -145,7 +158,8 @@ fn check_output(path: &Path, scenario: Option<&Path>) -> Result<(), Error> {
 }
 
 fn write_output(path: &Path, text: &str) -> Result<(), Error> {
-    std::fs::write(path, text).map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
+    std::fs::write(path, text)
+        .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
 }
 
 fn publish(report: &Report, [json, html]: [Option<&Path>; 2]) -> Result<(), Error> {
