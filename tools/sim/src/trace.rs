@@ -2,7 +2,7 @@
 
 use crate::network::{Connection, QpId};
 use rocecc::cc::Limits;
-use rocecc::fabric::{NodeId, PortStats};
+use rocecc::fabric::{NodeId, Notice, PortStats};
 use rocecc::units::{Bytes, Rate, Span, Time};
 
 /// Progress is reported in steps of this much payload.
@@ -45,6 +45,9 @@ pub trait Observer {
     }
 
     fn flow(&mut self, _sample: &Sample) {}
+
+    /// A switch tells a sender that its flow congests a port.
+    fn notice(&mut self, _notice: &Notice) {}
 
     /// Every switch port, after the run.
     fn port(&mut self, _port: &PortStats) {}
@@ -149,6 +152,10 @@ impl<'a> Recorder<'a> {
             self.observer.flow(sample);
             sample.bytes = Bytes::ZERO;
         }
+    }
+
+    pub fn notice(&mut self, notice: &Notice) {
+        self.observer.notice(notice);
     }
 
     pub fn finish(self, ports: &mut dyn Iterator<Item = &PortStats>) {

@@ -246,6 +246,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
     }
 
     fn send_notice(&mut self, notice: &Notice) {
+        self.recorder.notice(notice);
         let tuple = Tuple {
             src: notice.switch,
             ..notice.about.tuple.reversed()

@@ -1,0 +1,110 @@
+//! The simulator's speed on one core: beside ns-3, on a large fabric, and as the flows multiply.
+
+use anyhow::Context;
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::time::{ClockId, clock_gettime};
+use rocecc::bench::Row;
+use rocecc::cc::Name;
+use rocecc::scenario::Scenario;
+use rocecc_sim::{Replay, simulate};
+use std::path::Path;
+use std::time::Duration;
+
+const REPEATS: usize = 3;
+
+/// The CPU seconds of each of several runs, as ns-3's time was taken.
+fn cpu_seconds<T>(repeats: usize, run: impl Fn() -> anyhow::Result<T>) -> anyhow::Result<Vec<f64>> {
+    let now = || clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map(Duration::from);
+    let once = |_| {
+        let before = now()?;
+        run()?;
+        Ok((now()? - before).as_secs_f64())
+    };
+    (0..repeats).map(once).collect()
+}
+
+fn beside_ns3(package: &Path) -> anyhow::Result<()> {
+    let case = package.join("reference/websearch32");
+    let expected: serde_json::Value =
+        std::fs::read_to_string(case.join("expected.json"))?.parse()?;
+    for cc in [
+        Name::Dcqcn,
+        Name::Dctcp,
+        Name::Timely,
+        Name::Hpcc,
+        Name::HpccPint,
+    ] {
+        let ours = cpu_seconds(REPEATS, || {
+            Replay::load(&case.join("topology.txt"), &case.join("flow.txt"), None)?.run(
+                cc,
+                1,
+                &mut (),
+            )
+        })?;
+        let theirs = expected[cc.as_str()]["wall_s"]
+            .as_f64()
+            .context("ns-3's time is missing")?;
+        let name =
+            format!("simulator on websearch32 under {cc}, beside ns-3's recorded time (native)");
+        let row = Row::from_samples(
+            name,
+            "s",
+            (&ours, &[theirs]),
+            "25 times as fast",
+            |ours, peer| ours * 25.0 <= peer,
+        );
+        println!("{}", row.line());
+    }
+    Ok(())
+}
+
+fn large_ring(package: &Path) -> anyhow::Result<()> {
+    let scenario = Scenario::load(&package.join("scenarios/clos1024.toml"), &[])?;
+    let seconds = cpu_seconds(1, || simulate(&scenario, Name::default(), 1, &mut ()))?;
+    let mebibytes = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 / 1024.0;
+    for (what, unit, ours, limit) in [
+        ("time", "s", seconds[0], 30.0),
+        ("memory", "MiB", mebibytes, 1024.0),
+    ] {
+        let name =
+            format!("simulator's {what} for a 16 MiB ring on 1,024 hosts at 400 Gb/s (native)");
+        let target = format!("under {limit} {unit}");
+        println!(
+            "{}",
+            Row::from_samples(name, unit, (&[ours], &[]), &target, |ours, _| ours < limit).line()
+        );
+    }
+    Ok(())
+}
+
+fn ten_times_the_flows() -> anyhow::Result<()> {
+    let seconds = |duration: &str| {
+        let text = format!(
+            "fabric = {{ topology = 'clos', hosts = 32, tors = 4, spines = 8, link_rate = '100G' }}\n\
+             job = [{{ name = 'f', kind = 'flows', distribution = 'FbHdp', load = 0.3, duration = '{duration}' }}]"
+        );
+        let scenario = Scenario::from_text("flows", &text, &[])?;
+        cpu_seconds(REPEATS, || simulate(&scenario, Name::default(), 1, &mut ()))
+    };
+    let (few, many) = (seconds("5ms")?, seconds("50ms")?);
+    let name = "simulator on 50,000 flows, beside 5,000 (native)";
+    println!(
+        "{}",
+        Row::from_samples(
+            name,
+            "s",
+            (&many, &few),
+            "at most 12 times as long",
+            |many, few| many <= few * 12.0
+        )
+        .line()
+    );
+    Ok(())
+}
+
+fn main() -> anyhow::Result<()> {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    beside_ns3(package)?;
+    large_ring(package)?;
+    ten_times_the_flows()
+}
