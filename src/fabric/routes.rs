@@ -33,6 +33,16 @@ pub fn hpcc_address(node: NodeId) -> u32 {
 }
 
 impl Tuple {
+    /// The `nth` connection that job number `job` of a scenario opens from `src` to `dst`.
+    pub fn of_connection(job: usize, src: NodeId, dst: NodeId, nth: usize) -> Self {
+        Self {
+            src,
+            dst,
+            src_port: 0xc000 | (job * 64 + nth) as u16,
+            dst_port: 4791,
+        }
+    }
+
     /// The same, from the other end.
     #[inline]
     pub fn reversed(&self) -> Self {

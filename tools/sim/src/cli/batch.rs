@@ -7,15 +7,16 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 use rocecc::cc;
 use rocecc::report::{Engine, Report, Run};
-use rocecc::scenario::Error;
+use rocecc::scenario::{Error, Scenario};
 use rocecc::units::Bytes;
+use rocecc::workload::Workload;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 const MAX_RUNS: usize = 100_000;
 
-/// The flags that `run` and `replay` share.
+/// The flags that the commands share.
 #[derive(clap::Args)]
 pub struct Batch {
     /// One run for each seed: 7, 1,2,5 or 1-10
@@ -25,7 +26,7 @@ pub struct Batch {
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Writes one self-contained page with plots
-    #[arg(skip)]
+    #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     /// Writes each run's flows and queues over time into this folder, as CSV
     #[arg(long, value_name = "DIR")]
@@ -37,7 +38,7 @@ pub struct Batch {
 
 /// One run to do.
 pub struct Case {
-    /// Which point of the sweep.
+    /// Which point of a sweep, or scenario of a study.
     pub variant: usize,
     pub cc: cc::Name,
     pub seed: u64,
@@ -49,7 +50,7 @@ impl Case {
     pub fn name(&self, cases: &[Self]) -> String {
         let mut name = self.cc.to_string();
         if cases.iter().any(|other| other.variant != self.variant) {
-            name += &format!("_sweep{}", self.variant + 1);
+            name += &format!("_case{}", self.variant + 1);
         }
         if cases.iter().any(|other| other.seed != self.seed) {
             name += &format!("_seed{}", self.seed);
@@ -58,7 +59,28 @@ impl Case {
     }
 }
 
+pub struct Results {
+    pub report: Report,
+    failures: Vec<String>,
+}
+
 impl Batch {
+    /// Checks a scenario, and adds its cases.
+    pub fn add_scenario(
+        &self,
+        cases: &mut Vec<Case>,
+        variant: usize,
+        algorithms: &[cc::Name],
+        scenario: &Scenario,
+    ) -> Result<(), Error> {
+        rocecc_sim::check(scenario)?;
+        let bytes = Workload::all(scenario, 1)
+            .iter()
+            .map(Workload::total_bytes)
+            .sum();
+        self.add_cases(cases, variant, algorithms, bytes)
+    }
+
     /// Adds a case for each algorithm and seed. Each moves about `bytes`.
     pub fn add_cases(
         &self,
@@ -90,7 +112,7 @@ impl Batch {
         input: &Path,
         cases: &[Case],
         simulate: impl Fn(&Case, &mut Watch<'_>) -> anyhow::Result<Run> + Sync,
-    ) -> anyhow::Result<()> {
+    ) -> anyhow::Result<Results> {
         self.prepare_outputs(input)?;
         let progress = progress_bar(cases.iter().map(|case| case.bytes).sum());
         let run_one = |case: &Case| {
@@ -124,6 +146,11 @@ impl Batch {
             }
         }
         let report = Report::new(Engine::Sim, &input.display().to_string(), runs);
+        Ok(Results { report, failures })
+    }
+
+    /// Writes what there is, and then fails if any run did.
+    pub fn conclude(&self, Results { report, failures }: Results) -> anyhow::Result<()> {
         if !report.runs.is_empty() {
             self.publish(&report)?;
         }
@@ -147,6 +174,9 @@ impl Batch {
         };
         if let Some(path) = &self.json {
             write(path, report.to_json())?;
+        }
+        if let Some(path) = &self.html {
+            write(path, report.html())?;
         }
         Ok(std::io::stdout().write_all(report.table().as_bytes())?)
     }

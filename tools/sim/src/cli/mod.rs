@@ -2,6 +2,7 @@
 
 mod batch;
 mod seeds;
+mod study;
 mod watch;
 
 use anyhow::Context;
@@ -9,7 +10,6 @@ use batch::{Batch, Case};
 use clap::{Args, Parser, Subcommand};
 use rocecc::cc;
 use rocecc::scenario::{Options, Sweep};
-use rocecc::workload::Workload;
 use rocecc_sim::Replay;
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -29,6 +29,8 @@ enum Command {
     Run(RunScenario),
     /// Runs the topology and flow files of the HPCC ns-3 simulator
     Replay(ReplayFiles),
+    /// Runs a folder of scenarios under every algorithm, and makes one report of them
+    Study(study::Study),
 }
 
 #[derive(Args)]
@@ -67,6 +69,7 @@ impl Arguments {
         match self.command {
             Command::Run(command) => command.execute(),
             Command::Replay(command) => command.execute(),
+            Command::Study(command) => command.execute(),
         }
     }
 }
@@ -76,16 +79,12 @@ impl RunScenario {
         let variants = self.options.sweep(&self.sweep)?;
         let mut cases = Vec::new();
         for (index, variant) in variants.iter().enumerate() {
-            rocecc_sim::check(&variant.scenario)?;
-            let bytes = Workload::all(&variant.scenario, 1)
-                .iter()
-                .map(Workload::total_bytes)
-                .sum();
             let algorithms = self.options.algorithms(&variant.scenario);
             self.batch
-                .add_cases(&mut cases, index, &algorithms, bytes)?;
+                .add_scenario(&mut cases, index, &algorithms, &variant.scenario)?;
         }
-        self.batch
+        let results = self
+            .batch
             .run(&self.options.scenario, &cases, |case, watch| {
                 let variant = &variants[case.variant];
                 watch.name_jobs(
@@ -98,7 +97,8 @@ impl RunScenario {
                 );
                 let run = rocecc_sim::simulate(&variant.scenario, case.cc, case.seed, watch)?;
                 Ok(run.with_settings(&variant.settings))
-            })
+            })?;
+        self.batch.conclude(results)
     }
 }
 
@@ -118,7 +118,7 @@ impl ReplayFiles {
         self.batch
             .add_cases(&mut cases, 0, &self.cc, replay.total_bytes())?;
         batch::check_output("--fct", self.fct.as_deref(), &[&self.topology, &self.flows])?;
-        self.batch.run(&self.flows, &cases, |case, watch| {
+        let results = self.batch.run(&self.flows, &cases, |case, watch| {
             let outcome = replay.run(case.cc, case.seed, watch)?;
             if let Some(path) = &self.fct {
                 let path = if cases.len() > 1 {
@@ -134,7 +134,8 @@ impl ReplayFiles {
                 write().with_context(|| format!("cannot write {}", path.display()))?;
             }
             Ok(outcome.run)
-        })
+        })?;
+        self.batch.conclude(results)
     }
 }
 

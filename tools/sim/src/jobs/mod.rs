@@ -16,12 +16,10 @@ use slab::Slab;
 use std::collections::{HashMap, VecDeque};
 
 const DATA_PRIORITY: u8 = 3;
-const ROCE_PORT: u16 = 4791;
 /// Allreduces are of 32-bit floats.
 const ELEMENT: usize = 4;
-/// A message is spread over several connections in pieces of this size, or in so many larger ones.
-const MESSAGE_PIECE: Bytes = Bytes::kib(64);
-const MAX_PIECES: u64 = 1 << 14;
+/// RoCE has so many source ports.
+const PORTS: usize = 1 << 14;
 
 /// A rank of a job, counted over all jobs.
 type MemberId = usize;
@@ -33,12 +31,10 @@ struct Member {
     allreduce: Option<Allreduce>,
 }
 
-/// Something on its way between two members, as one or more pieces.
+/// Something on its way between two members.
 struct Transfer {
     from: MemberId,
     to: MemberId,
-    unarrived: u64,
-    unacknowledged: u64,
     cargo: Cargo,
 }
 
@@ -68,7 +64,6 @@ pub struct Jobs<'a, 'n, E> {
     channels: Vec<Channel>,
     channel_between: HashMap<(MemberId, MemberId), usize>,
     channel_of: HashMap<QpId, usize>,
-    opened: u32,
 }
 
 impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
@@ -107,7 +102,6 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             channels: Vec::new(),
             channel_between: HashMap::new(),
             channel_of: HashMap::new(),
-            opened: 0,
         }
     }
 
@@ -187,34 +181,18 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
 
     fn send_message(&mut self, from: MemberId, to: MemberId, id: u64, message: Message, own: bool) {
         let size = message.size;
-        let own_connection = own.then(|| self.open(from, to));
-        let is_spread = !own && self.workloads[self.members[from].job].job().qps > 1;
-        let piece = if is_spread {
-            MESSAGE_PIECE.max(size / MAX_PIECES)
-        } else {
-            Bytes::MAX
-        };
-        let pieces = size.get().div_ceil(piece.get()).max(1);
+        let own_connection = own.then(|| self.open(from, to, id as usize % PORTS));
         let cargo = Cargo::Message {
             id,
             message,
             own_connection,
         };
-        let transfer = Transfer {
-            from,
-            to,
-            unarrived: pieces,
-            unacknowledged: pieces,
-            cargo,
-        };
-        let token = self.transfers.insert(transfer) as u64;
+        let token = self.transfers.insert(Transfer { from, to, cargo }) as u64;
         if let Some(qp) = own_connection {
             return self.network.send(qp, size, token);
         }
         let channel = self.channel(from, to);
-        for index in 0..pieces {
-            self.channels[channel].send(self.network, piece.min(size - piece * index), token);
-        }
+        self.channels[channel].send(self.network, size, token);
     }
 
     /// Tells a member's allreduce some news, and sends what follows from it.
@@ -234,13 +212,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                     allreduce,
                 },
             );
-            let transfer = Transfer {
-                from,
-                to,
-                unarrived: 1,
-                unacknowledged: 1,
-                cargo,
-            };
+            let transfer = Transfer { from, to, cargo };
             let token = self.transfers.insert(transfer) as u64;
             let channel = self.channel(from, to);
             self.channels[channel].send(self.network, Bytes::new(piece.bytes.len() as u64), token);
@@ -249,10 +221,8 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
 
     fn arrived(&mut self, token: usize) {
         let transfer = &mut self.transfers[token];
-        transfer.unarrived -= 1;
         let to = transfer.to;
         match transfer.cargo {
-            _ if transfer.unarrived > 0 => {}
             Cargo::Piece { label, allreduce } => {
                 self.step_allreduce(to, |state| state.arrived(label, allreduce));
             }
@@ -267,10 +237,6 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     }
 
     fn acknowledged(&mut self, token: usize) {
-        self.transfers[token].unacknowledged -= 1;
-        if self.transfers[token].unacknowledged > 0 {
-            return;
-        }
         let Transfer { from, cargo, .. } = self.transfers.remove(token);
         match cargo {
             Cargo::Piece { .. } => self.step_allreduce(from, Allreduce::acknowledged),
@@ -294,7 +260,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             self.workloads[self.members[from].job].job(),
             self.channels.len(),
         );
-        let qps: Vec<QpId> = (0..spec.qps).map(|_| self.open(from, to)).collect();
+        let qps: Vec<QpId> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
         if spec.qps > 1 {
             self.channel_of.extend(qps.iter().map(|&qp| (qp, channel)));
         }
@@ -304,20 +270,14 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         channel
     }
 
-    fn open(&mut self, from: MemberId, to: MemberId) -> QpId {
+    fn open(&mut self, from: MemberId, to: MemberId, nth: usize) -> QpId {
         let job = self.members[from].job;
         let workload = &self.workloads[job];
         let [src, dst] =
             [from, to].map(|member| workload.hosts()[self.members[member].rank] as NodeId);
-        self.opened += 1;
-        let src_port = 0xc000 | self.opened as u16;
         self.network.open(Connection {
-            tuple: Tuple {
-                src,
-                dst,
-                src_port,
-                dst_port: ROCE_PORT,
-            },
+            tuple: Tuple::of_connection(job, src, dst, nth),
+            paths: workload.job().qps,
             priority: DATA_PRIORITY,
             cc: workload.job().cc.unwrap_or(self.cc),
             job,

@@ -53,6 +53,8 @@ pub struct Connection {
     pub cc: cc::Name,
     /// The job that it belongs to.
     pub job: usize,
+    /// How many connections the job has to the same peer.
+    pub paths: usize,
     /// False if it bypasses congestion control.
     pub paced: bool,
 }

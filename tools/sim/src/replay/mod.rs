@@ -199,6 +199,7 @@ impl Replay {
                             priority,
                             cc,
                             job: 0,
+                            paths: 1,
                             paced: true,
                         });
                         network.send(qp, planned.flow.size, qps.len() as u64);

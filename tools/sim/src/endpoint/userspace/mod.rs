@@ -25,7 +25,11 @@ use std::net::Ipv4Addr;
 const LOOP_DELAY: Span = Span::micros(1);
 /// In the lab, time dilation shrinks that delay with everything else.
 const LAB_LOOP_DELAY: Span = Span::nanos(200);
-const SEND_QUEUE_SLOTS: u32 = 256;
+
+/// As the communicator sizes a send queue, given the number of connections to a peer.
+fn send_queue_slots(paths: usize) -> u32 {
+    (512 / paths as u32).max(64)
+}
 
 /// One connection's pacer and receiver.
 struct Flow {
@@ -266,7 +270,7 @@ impl Endpoint for Userspace {
         let flow = Flow {
             pacer: Pacer::new(pacer::Config {
                 mtu,
-                slots: SEND_QUEUE_SLOTS,
+                slots: send_queue_slots(connection.paths),
                 wake_slack: Span::ZERO,
             }),
             id: None,
@@ -302,10 +306,10 @@ impl Endpoint for Userspace {
                 signalled: true,
             },
         );
-        self.pace(hosts, qp);
         if was_idle {
             self.report(hosts, qp);
         }
+        self.pace(hosts, qp);
     }
 
     fn has_room(&mut self, hosts: &mut Hosts, qp: QpId) -> bool {

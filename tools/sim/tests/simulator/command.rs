@@ -73,6 +73,21 @@ fn a_seed_gives_the_same_results_on_any_number_of_cores() {
 }
 
 #[test]
+fn a_study_has_one_run_per_algorithm_with_the_jobs_of_every_scenario() {
+    let folder = Folder::with(&[("t.toml", &SCENARIO.replace("1MiB", "8MiB"))]);
+    let runs = folder.results("study . --html study.html");
+    assert_eq!(runs.len(), 8);
+    let alone = &folder.results("run t.toml --cc none")[0];
+    let job = &runs[0]["jobs"][1];
+    assert_eq!(
+        (&job["name"], &job["total_us"]),
+        (&"t".into(), &alone["jobs"][0]["total_us"])
+    );
+    assert_eq!(job["counters"]["pfc_pauses"], alone["pfc_pauses"]);
+    assert!(folder.read("study.html").contains("switch 5 to node 0"));
+}
+
+#[test]
 fn traces_account_for_the_run() {
     let folder = Folder::with(&[]);
     folder.run("run s.toml --trace traces", 0);
@@ -172,9 +187,9 @@ fn bad_input_exits_2_and_names_its_cause() {
         (
             "topology.txt",
             "4 1 1\n3\n0 4 100G 1us 0\n",
-            "topology.txt:3",
+            "topology.txt, line 3",
         ),
-        ("config.txt", "\nCC_MODE 2\n", "config.txt:2"),
+        ("config.txt", "\nCC_MODE 2\n", "config.txt, line 2"),
     ];
     for (name, text, cause) in cases {
         let errors = Folder::with(&[("config.txt", ""), (name, text)])

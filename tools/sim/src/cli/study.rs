@@ -1,0 +1,134 @@
+//! `rocecc-sim study`: a folder of scenarios under every algorithm, in one report.
+
+use super::batch::Batch;
+use rocecc::cc;
+use rocecc::report::Run;
+use rocecc::scenario::{Error, Override, Scenario};
+use std::path::{Path, PathBuf};
+
+#[derive(clap::Args)]
+pub struct Study {
+    /// The folder whose .toml files are run, in order of their names
+    #[arg(default_value = "scenarios/study")]
+    folder: PathBuf,
+    /// Algorithms to compare [default: all]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    cc: Vec<cc::Name>,
+    /// Overrides a key of every scenario, such as control.endpoint=userspace
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<Override>,
+    #[command(flatten)]
+    batch: Batch,
+}
+
+impl Study {
+    pub fn execute(self) -> anyhow::Result<()> {
+        let algorithms = if self.cc.is_empty() {
+            cc::Name::ALL
+        } else {
+            &self.cc
+        };
+        let (mut scenarios, mut cases) = (Vec::new(), Vec::new());
+        for (index, path) in scenario_files(&self.folder)?.iter().enumerate() {
+            let scenario = Scenario::load(path, &self.set)?;
+            self.batch
+                .add_scenario(&mut cases, index, algorithms, &scenario)?;
+            scenarios.push((
+                path.file_stem().unwrap_or_default().display().to_string(),
+                scenario,
+            ));
+        }
+        let mut results = self.batch.run(&self.folder, &cases, |case, watch| {
+            let (name, scenario) = &scenarios[case.variant];
+            watch.name_jobs(
+                scenario
+                    .jobs
+                    .iter()
+                    .map(|job| format!("{name}: {}", job.name))
+                    .collect(),
+            );
+            Ok(as_part(
+                name,
+                rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?,
+            ))
+        })?;
+        results.report.runs = merged(results.report.runs);
+        self.batch.conclude(results)
+    }
+}
+
+fn scenario_files(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let list = || {
+        std::fs::read_dir(folder)?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<std::io::Result<Vec<_>>>()
+    };
+    let mut files = list().map_err(|error| Error::new(folder.display(), error))?;
+    files.retain(|path| {
+        path.extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+    });
+    files.sort();
+    if files.is_empty() {
+        return Err(Error::new(
+            folder.display(),
+            "the folder holds no .toml file",
+        ));
+    }
+    Ok(files)
+}
+
+/// Names a run's jobs after its scenario, and gives the first of them the fabric's figures.
+fn as_part(scenario: &str, mut run: Run) -> Run {
+    let several = run.jobs.len() > 1;
+    for job in &mut run.jobs {
+        job.name = if several {
+            format!("{scenario}: {}", job.name)
+        } else {
+            scenario.to_owned()
+        };
+    }
+    let figures = [
+        ("pfc_pauses", run.pfc_pauses),
+        ("queue_p99_bytes", run.queue_p99_bytes.take()),
+    ];
+    if let Some(first) = run.jobs.first_mut() {
+        first.counters.extend(
+            figures
+                .into_iter()
+                .filter_map(|(key, value)| Some((key.to_owned(), value?))),
+        );
+    }
+    run.warnings
+        .iter_mut()
+        .for_each(|warning| *warning = format!("{scenario}: {warning}"));
+    Run {
+        utilisation: None,
+        extra: Default::default(),
+        ..run
+    }
+}
+
+/// One run for each algorithm and seed, with the jobs of every scenario and the first one's traces.
+fn merged(parts: Vec<Run>) -> Vec<Run> {
+    let mut runs: Vec<Run> = Vec::new();
+    for part in parts {
+        let Some(run) = runs
+            .iter_mut()
+            .find(|run| (run.cc, run.seed) == (part.cc, part.seed))
+        else {
+            runs.push(part);
+            continue;
+        };
+        let add =
+            |sum: &mut Option<u64>, more: Option<u64>| *sum = sum.zip(more).map(|(a, b)| a + b);
+        add(&mut run.pfc_pauses, part.pfc_pauses);
+        add(&mut run.drops, part.drops);
+        add(&mut run.retransmits, part.retransmits);
+        run.wall_s += part.wall_s;
+        run.jobs.extend(part.jobs);
+        run.warnings.extend(part.warnings);
+        run.flows = run.flows.take().or(part.flows);
+    }
+    runs
+}

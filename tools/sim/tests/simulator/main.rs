@@ -1,0 +1,6 @@
+//! The simulator's tests, in one program so that it is linked once.
+
+mod command;
+mod properties;
+mod reference;
+mod scenarios;
