@@ -169,7 +169,8 @@ impl Hub {
             .and_then(|connection| connection.rank)
         {
             Some(rank) if !self.members[&rank].has_left => {
-                Err(Verdict::failed(format!("{} has died", self.name(rank))))
+                let died = || Verdict::failed(format!("{} has died", self.name(rank)));
+                Err(self.first_fault().unwrap_or_else(died))
             }
             _ => Ok(()),
         }
@@ -218,10 +219,23 @@ impl Hub {
         );
         if self.members.len() == self.own.ranks {
             (self.listener, self.deadline) = (None, None);
+            self.first_fault().map_or(Ok(()), Err)?;
             self.compare_settings()?;
             self.tell(0..self.own.ranks, &FromHub::Welcome);
         }
         Ok(())
+    }
+
+    fn first_fault(&self) -> Option<Verdict> {
+        let mut members = self.members.iter();
+        members.find_map(|(&rank, member)| Some(self.fault_of(rank, member.hello.fault.clone()?)))
+    }
+
+    fn fault_of(&self, rank: usize, fault: Verdict) -> Verdict {
+        Verdict {
+            reason: format!("{}: {}", self.name(rank), fault.reason),
+            ..fault
+        }
     }
 
     fn compare_settings(&self) -> Result<(), Verdict> {
@@ -256,10 +270,7 @@ impl Hub {
                     value,
                 },
             ),
-            ToHub::Abort(verdict) => {
-                let reason = format!("{}: {}", self.name(rank), verdict.reason);
-                return Err(Verdict { reason, ..verdict });
-            }
+            ToHub::Abort(fault) => return Err(self.fault_of(rank, fault)),
             ToHub::Suspect(reason) if self.suspicion.is_none() => {
                 self.suspicion = Some(format!("{}: {reason}", self.name(rank)));
                 self.deadline = Some(Instant::now() + ROLL_CALL);
@@ -271,6 +282,7 @@ impl Hub {
                     .and_modify(|it| it.is_waiting = Some(is_waiting));
             }
             ToHub::Goodbye => {
+                self.first_fault().map_or(Ok(()), Err)?;
                 self.members.entry(rank).and_modify(|it| it.has_left = true);
                 if rank == 0 {
                     self.deadline = self.deadline.or(Instant::now().checked_add(self.timeout));
@@ -298,7 +310,9 @@ impl Hub {
     /// What to say when the deadline has passed.
     fn blame(&self) -> Verdict {
         if self.listener.is_some() {
-            return Verdict::failed(self.list_missing());
+            return self
+                .first_fault()
+                .unwrap_or_else(|| Verdict::failed(self.list_missing()));
         }
         let Some(suspicion) = &self.suspicion else {
             return Verdict::failed(format!("{} has finished and gone", self.name(0)));

@@ -2,7 +2,7 @@
 
 use super::super::{Error, Launch, Variables};
 use super::hub::Hub;
-use super::protocol::{Hello, ROLL_CALL, ToHub};
+use super::protocol::{Hello, ROLL_CALL, ToHub, Verdict};
 use super::session::Session;
 use crate::client::job_name;
 use socket2::{Domain, Socket, Type};
@@ -71,7 +71,12 @@ impl Meeting {
         })
     }
 
-    pub(super) fn attend(mut self) -> Result<Session, Error> {
+    /// Comes only to tell the other ranks why this one cannot take part.
+    pub fn withdraw(self, fault: &Error) {
+        let _ = self.attend(Some(fault.into()));
+    }
+
+    pub(super) fn attend(mut self, fault: Option<Verdict>) -> Result<Session, Error> {
         let (rank, ranks) = (self.rank, self.ranks);
         if rank >= ranks || ranks > MAX_RANKS {
             return Err(Error::Usage(format!(
@@ -79,7 +84,10 @@ impl Meeting {
             )));
         }
         let session = if rank == 0 { self.host() } else { self.join() }?;
-        session.state.send(&ToHub::Hello(self.hello()));
+        session.state.send(&ToHub::Hello(Hello {
+            fault,
+            ..self.hello()
+        }));
         // The hub's wait began before ours, so it has the last word.
         let timeout = self.timeout.saturating_add(ROLL_CALL);
         match session
@@ -103,6 +111,7 @@ impl Meeting {
             ranks: self.ranks,
             place,
             settings,
+            fault: None,
         }
     }
 

@@ -14,7 +14,7 @@ mod tests;
 pub use meeting::{MAX_RANKS, Meeting};
 
 use super::Error;
-use protocol::{ToHub, Verdict};
+use protocol::ToHub;
 use serde::{Serialize, de::DeserializeOwned};
 use session::Session;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -37,7 +37,7 @@ impl Group {
     /// Waits for every rank of the job.
     pub fn meet(meeting: Meeting) -> Result<Self, Error> {
         let (rank, ranks, timeout) = (meeting.rank, meeting.ranks, meeting.timeout);
-        let session = Arc::new(meeting.attend()?);
+        let session = Arc::new(meeting.attend(None)?);
         Ok(Self {
             session,
             name: String::new(),
@@ -135,13 +135,9 @@ impl Group {
 
     /// Ends the job because of a fault at this rank. Every rank gets the error that this returns.
     pub fn abort(&self, error: &Error) -> Error {
-        let verdict = Verdict {
-            reason: error.to_string(),
-            is_bad_input: error.is_bad_input(),
-        };
         self.check()
             .err()
-            .unwrap_or_else(|| self.session.state.appeal(&ToHub::Abort(verdict)))
+            .unwrap_or_else(|| self.session.state.appeal(&ToHub::Abort(error.into())))
     }
 
     /// Ends the job because of a symptom that another rank may have caused.

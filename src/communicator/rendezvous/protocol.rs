@@ -18,6 +18,8 @@ pub struct Hello {
     pub ranks: usize,
     pub place: String,
     pub settings: BTreeMap<String, String>,
+    /// Why this rank cannot take part.
+    pub fault: Option<Verdict>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -57,6 +59,15 @@ pub enum FromHub {
 pub struct Verdict {
     pub reason: String,
     pub is_bad_input: bool,
+}
+
+impl From<&Error> for Verdict {
+    fn from(error: &Error) -> Self {
+        Self {
+            reason: error.to_string(),
+            is_bad_input: error.is_bad_input(),
+        }
+    }
 }
 
 impl Verdict {

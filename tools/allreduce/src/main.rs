@@ -1,3 +1,36 @@
-//! The allreduce benchmark, and the traffic of scenario jobs.
+//! `rocecc-allreduce`: the allreduce benchmark, and the traffic of scenario jobs.
 
-fn main() {}
+mod args;
+mod benchmark;
+mod check;
+mod host;
+mod local;
+mod output;
+mod site;
+
+use args::Args;
+use clap::Parser;
+use host::Host;
+use rocecc::communicator::{Error, Variables};
+use std::io::Write;
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    rocecc_manual::write_if_asked::<Args>();
+    run(&Args::parse()).unwrap_or_else(|error| {
+        // In one write, so that the messages of ranks that share a terminal do not mix.
+        let _ = std::io::stderr().write_all(format!("rocecc-allreduce: {error:#}\n").as_bytes());
+        let is_bad_input = error.downcast_ref().is_some_and(Error::is_bad_input);
+        ExitCode::from(if is_bad_input { 2 } else { 1 })
+    })
+}
+
+fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let variables = Variables::from_env();
+    let sweep = benchmark::Sweep::new(args, &variables)?;
+    let Some(launch) = args.launch(&variables)? else {
+        return local::start_ranks(args, &variables);
+    };
+    let host = Host::join(args, &launch, &variables, sweep.settings())?;
+    benchmark::run(&sweep, host)
+}
