@@ -3,6 +3,7 @@
 mod check_config;
 mod daemons;
 mod plan;
+mod run;
 mod set;
 mod status;
 
@@ -19,6 +20,8 @@ enum Command {
     Status(status::Args),
     /// Changes the algorithm, a rate cap or a weight under live traffic; the change survives restarts
     Set(set::Args),
+    /// Runs an unmodified verbs program with its RC traffic paced
+    Run(run::Args),
     /// Checks the daemon's config file without applying it
     CheckConfig(check_config::Args),
     /// Tells which of a scenario's jobs can take turns on their links, and what they gain
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Status(args) => status::run(&args),
         Command::Set(args) => set::run(&args),
+        Command::Run(args) => run::run(&args),
         Command::CheckConfig(args) => check_config::run(&args),
         Command::Plan(args) => plan::run(&args),
     };

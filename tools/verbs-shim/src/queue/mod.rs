@@ -1,0 +1,266 @@
+//! A QP's send queue as the program sees it, over the pacer. Nothing here does I/O.
+
+mod ledger;
+mod notifier;
+mod request;
+
+pub use ledger::tagged_handle;
+pub use notifier::{Arm, Notifier};
+pub use request::Batch;
+
+use crate::abi::{INLINE, Posted, SIGNALLED, Wc, opcode};
+use ledger::{Entry, Ledger, Retired};
+use nix::errno::Errno;
+use request::Request;
+use rocecc::pacer::{self, Cap, Demand, Grant, Pacer, Progress};
+use rocecc::units::{Bytes, Span, Time};
+
+/// The longest message of an RC QP. A longer one must fail, so it is not split.
+const MAX_MESSAGE: u64 = 1 << 31;
+
+/// What the program was promised when it created the QP.
+#[derive(Debug, Clone, Copy)]
+pub struct Promise {
+    pub depth: u32,
+    pub max_sges: u32,
+    pub max_inline: u32,
+    pub signal_all: bool,
+}
+
+#[derive(Debug)]
+pub struct SendQueue {
+    promise: Promise,
+    config: pacer::Config,
+    split_immediate: bool,
+    pacer: Pacer<Request>,
+    ledger: Ledger,
+    /// Requests accepted and not known to be complete.
+    outstanding: u32,
+    /// Requests since the last one that is sure to complete.
+    unsignalled: u32,
+    hidden: u32,
+    failed: bool,
+}
+
+impl SendQueue {
+    pub fn new(
+        handle: u32,
+        promise: Promise,
+        config: pacer::Config,
+        split_immediate: bool,
+    ) -> Self {
+        let mut ledger = Ledger::new(handle);
+        ledger.reserve(config.slots.min(promise.depth).min(16));
+        Self {
+            promise,
+            config,
+            split_immediate,
+            pacer: Pacer::new(config),
+            ledger,
+            outstanding: 0,
+            unsignalled: 0,
+            hidden: 0,
+            failed: false,
+        }
+    }
+
+    /// How many more requests the program may post.
+    #[inline]
+    pub fn room(&self) -> u32 {
+        self.promise.depth - self.outstanding
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.outstanding == 0
+    }
+
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        self.pacer.queued() > 0
+    }
+
+    /// Completions to come that the program did not ask for.
+    #[inline]
+    pub fn hidden(&self) -> u32 {
+        self.hidden
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    #[inline]
+    pub fn progress(&self) -> Progress {
+        self.pacer.progress()
+    }
+
+    /// When the flow's own limits let the next chunk go, whatever the device's cap says.
+    pub fn ready_at(&self) -> Time {
+        self.pacer.ready_at(&Cap::default())
+    }
+
+    #[inline]
+    pub fn set_grant(&mut self, grant: Grant) {
+        if !self.failed {
+            self.pacer.set_grant(grant);
+        }
+    }
+
+    /// The QP is in error. What is held goes to the provider unpaced, which flushes it in order.
+    pub fn fail(&mut self) {
+        self.failed = true;
+        self.pacer.set_grant(Grant::UNLIMITED);
+    }
+
+    #[inline]
+    fn demand(&self, posted: Posted) -> Demand {
+        let (wr, len) = (posted.wr(), posted.len());
+        let may_split = match wr.opcode {
+            opcode::IBV_WR_RDMA_WRITE | opcode::IBV_WR_RDMA_READ => true,
+            opcode::IBV_WR_RDMA_WRITE_WITH_IMM => self.split_immediate,
+            _ => false,
+        };
+        Demand {
+            size: Bytes::new(len),
+            splittable: may_split && wr.flags & INLINE == 0 && len <= MAX_MESSAGE,
+            // Only a completion shows that the queue has room again.
+            signalled: self.promise.wants(wr.flags) || self.unsignalled >= self.promise.depth / 2,
+        }
+    }
+
+    #[inline]
+    fn accept(&mut self, signalled: bool) {
+        self.outstanding += 1;
+        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+    }
+
+    /// The fast path: adds the request to `batch` if it may go now, whole.
+    #[inline]
+    pub fn admit(&mut self, posted: Posted, now: Time, cap: &mut Cap, batch: &mut Batch) -> bool {
+        if self.room() == 0 {
+            return false;
+        }
+        let Some(chunk) = self.pacer.admit(self.demand(posted), now, cap) else {
+            return false;
+        };
+        let wanted = self.promise.wants(posted.wr().flags);
+        let hidden = chunk.signalled && !wanted;
+        let tag = self.ledger.record(Entry {
+            id: posted.wr().id,
+            split_len: None,
+            last: true,
+            wanted,
+            hidden,
+            signals: chunk.signalled.into(),
+        });
+        self.hidden += u32::from(hidden);
+        self.accept(chunk.signalled);
+        batch.add_posted(posted, tag, chunk.signalled);
+        true
+    }
+
+    /// What providers check at the post. For a held request, their answer would come too late.
+    pub fn check(&self, posted: Posted) -> Result<(), Errno> {
+        let wr = posted.wr();
+        if wr.sge_count as u32 > self.promise.max_sges {
+            return Err(Errno::EINVAL);
+        }
+        let is_valid = match wr.opcode {
+            opcode::IBV_WR_ATOMIC_CMP_AND_SWP | opcode::IBV_WR_ATOMIC_FETCH_AND_ADD => {
+                posted.len() >= 8 && wr.remote_address.is_multiple_of(8)
+            }
+            opcode::IBV_WR_TSO => false,
+            _ => wr.flags & INLINE == 0 || posted.len() <= self.promise.max_inline.into(),
+        };
+        if is_valid { Ok(()) } else { Err(Errno::EINVAL) }
+    }
+
+    /// Copies the request, to be released later.
+    pub fn hold(&mut self, posted: Posted) -> Result<(), Errno> {
+        self.check(posted)?;
+        if self.room() == 0 {
+            return Err(Errno::ENOMEM);
+        }
+        let demand = self.demand(posted);
+        self.pacer.push(Request::copy(posted), demand);
+        self.accept(demand.signalled);
+        Ok(())
+    }
+
+    /// Adds to `batch` the chunks that may go now, and returns when to ask again.
+    pub fn release(&mut self, now: Time, cap: &mut Cap, batch: &mut Batch) -> Time {
+        let mut uncapped = Cap::default();
+        let cap = if self.failed { &mut uncapped } else { cap };
+        self.pacer.poll(now, cap, |request, chunk| {
+            let wanted = chunk.last && self.promise.wants(request.wr.flags);
+            let hidden = (chunk.signalled || self.promise.signal_all) && !wanted;
+            let end = (chunk.offset + chunk.len).get() as u32;
+            let tag = self.ledger.record(Entry {
+                id: request.wr.id,
+                split_len: (!chunk.offset.is_zero()).then_some(end),
+                last: chunk.last,
+                wanted,
+                hidden,
+                signals: chunk.signalled.into(),
+            });
+            self.hidden += u32::from(hidden);
+            batch.add_chunk(request, chunk, tag);
+        })
+    }
+
+    /// Takes a tagged completion. Returns whether the program is to see it, as it now stands, and
+    /// whether the daemon should hear of it.
+    #[inline]
+    pub fn complete(&mut self, wc: &mut Wc, now: Time, unwatched: Span) -> (bool, bool) {
+        let retired = self.ledger.retire(wc);
+        if wc.failed() {
+            self.fail();
+        }
+        self.settle(retired, now, unwatched);
+        (retired.visible, retired.signals > 0 && !self.failed)
+    }
+
+    #[inline]
+    fn settle(&mut self, retired: Retired, now: Time, unwatched: Span) {
+        self.outstanding -= retired.requests;
+        self.hidden -= retired.hidden;
+        for _ in 0..retired.signals {
+            self.pacer.complete(now, unwatched);
+        }
+    }
+
+    /// The provider refused the last `posts` of what was just admitted, and the program is told.
+    pub fn retract(&mut self, posts: usize, now: Time) {
+        let retired = self.ledger.retract(posts);
+        self.settle(retired, now, Span::MAX);
+        // A signal may have gone with them.
+        self.unsignalled = self.promise.depth;
+    }
+
+    /// The provider refused the last `posts` of what was released, too late to tell the program.
+    /// Returns a failed completion for every outstanding request.
+    pub fn abandon(&mut self, posts: usize) -> Vec<Wc> {
+        let held = self.pacer.drain().map(|(request, _)| request.wr.id);
+        let failures = self.ledger.abandon(posts, held);
+        self.pacer = Pacer::new(self.config);
+        (self.outstanding, self.hidden, self.failed) = (0, 0, true);
+        failures
+    }
+
+    /// Drops what is held, without completions.
+    pub fn discard_held(&mut self) {
+        self.outstanding -= self.pacer.drain().count() as u32;
+    }
+}
+
+impl Promise {
+    #[inline]
+    fn wants(&self, flags: u32) -> bool {
+        self.signal_all || flags & SIGNALLED != 0
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,170 @@
+//! Copies of the program's requests, and the lists that are built from them for the provider.
+
+use crate::abi::{FENCE, Posted, SIGNALLED, SOLICITED, Sge, Wr, opcode};
+use ibverbs_sys::{ibv_mr, ibv_mw};
+use rocecc::pacer::Chunk;
+use std::ptr;
+
+/// A request that outlives the call that posted it.
+#[derive(Debug)]
+pub struct Request {
+    pub wr: Wr,
+    sges: Sges,
+    attachment: Option<Box<Attachment>>,
+}
+
+/// Nearly every request has one entry, which then needs no allocation.
+#[derive(Debug)]
+enum Sges {
+    One([Sge; 1]),
+    Many(Vec<Sge>),
+}
+
+/// Memory that the provider reads during the post, boxed so that the request can point at it.
+#[derive(Debug)]
+enum Attachment {
+    Inline(Vec<u8>),
+    Bind(ibv_mw, Option<ibv_mr>),
+}
+
+impl Request {
+    pub fn copy(posted: Posted) -> Self {
+        let mut wr = *posted.wr();
+        let mut sges = match posted.sges() {
+            &[sge] => Sges::One([sge]),
+            many => Sges::Many(many.to_vec()),
+        };
+        let bind = || {
+            posted
+                .bound_objects()
+                .map(|(mw, mr)| Attachment::Bind(mw, mr))
+        };
+        let inline = posted.inline_data().map(Attachment::Inline);
+        let mut attachment = inline.or_else(bind).map(Box::new);
+        match attachment.as_deref_mut() {
+            Some(Attachment::Inline(data)) if !data.is_empty() => {
+                sges = Sges::One([Sge {
+                    addr: data.as_ptr().expose_provenance() as u64,
+                    length: data.len() as u32,
+                    lkey: 0,
+                }]);
+            }
+            Some(Attachment::Bind(window, region)) => {
+                wr.window = window;
+                wr.binding.mr = region.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
+            }
+            _ => {}
+        }
+        Self {
+            wr,
+            sges,
+            attachment,
+        }
+    }
+
+    fn sges(&self) -> &[Sge] {
+        match &self.sges {
+            Sges::One(one) => one,
+            Sges::Many(many) => many,
+        }
+    }
+}
+
+/// One list for the provider, so that it rings the NIC once. Its buffers are used again.
+#[derive(Debug, Default)]
+pub struct Batch {
+    wrs: Vec<Wr>,
+    /// The scatter lists of the chunks, one after another.
+    sges: Vec<Sge>,
+    #[expect(clippy::vec_box, reason = "requests point into the boxes")]
+    attachments: Vec<Box<Attachment>>,
+}
+
+impl Batch {
+    #[inline]
+    pub fn clear(&mut self) {
+        self.wrs.clear();
+        self.sges.clear();
+        self.attachments.clear();
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.wrs.len()
+    }
+
+    /// Adds a request of the call under way, which keeps its own scatter list.
+    #[inline]
+    pub fn add_posted(&mut self, posted: Posted, tag: u64, signalled: bool) {
+        self.wrs.push(*posted.wr());
+        if let Some(wr) = self.wrs.last_mut() {
+            wr.id = tag;
+            wr.flags |= if signalled { SIGNALLED } else { 0 };
+        }
+    }
+
+    pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64) {
+        let mut wr = Wr {
+            id: tag,
+            sges: ptr::null(),
+            ..request.wr
+        };
+        let (offset, start) = (chunk.offset.get(), self.sges.len());
+        if offset == 0 && chunk.last {
+            self.sges.extend(request.sges());
+            self.attachments.extend(request.attachment.take());
+        } else {
+            self.sges
+                .extend(slice(request.sges(), offset, chunk.len.get()));
+            wr.remote_address = wr.remote_address.wrapping_add(offset);
+        }
+        wr.sge_count = (self.sges.len() - start) as i32;
+        if offset > 0 {
+            wr.flags &= !FENCE;
+        }
+        if !chunk.last {
+            wr.flags &= !(SIGNALLED | SOLICITED);
+            if wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM {
+                wr.opcode = opcode::IBV_WR_RDMA_WRITE;
+            }
+        }
+        wr.flags |= if chunk.signalled { SIGNALLED } else { 0 };
+        self.wrs.push(wr);
+    }
+
+    /// Joins the requests, once their buffers have stopped moving.
+    #[inline]
+    pub fn link(&mut self) -> &[Wr] {
+        let (mut next, mut sges) = (ptr::null(), self.sges.as_ptr_range().end);
+        for wr in self.wrs.iter_mut().rev() {
+            if wr.sges.is_null() {
+                sges = sges.wrapping_sub(wr.sge_count as usize);
+                wr.sges = sges;
+            }
+            wr.next = next;
+            next = wr;
+        }
+        &self.wrs
+    }
+
+    #[cfg(test)]
+    pub fn lists(&self) -> impl Iterator<Item = (Wr, Vec<Sge>)> {
+        let mut sges = self.sges.iter().copied();
+        let own = |wr: &Wr| if wr.sges.is_null() { wr.sge_count } else { 0 };
+        (self.wrs.iter()).map(move |wr| (*wr, sges.by_ref().take(own(wr) as usize).collect()))
+    }
+}
+
+/// The entries that cover `len` bytes from `offset`.
+fn slice(sges: &[Sge], mut offset: u64, mut len: u64) -> impl Iterator<Item = Sge> {
+    sges.iter().filter_map(move |sge| {
+        let skipped = offset.min(sge.length.into());
+        let taken = len.min(u64::from(sge.length) - skipped);
+        (offset, len) = (offset - skipped, len - taken);
+        (taken > 0).then_some(Sge {
+            addr: sge.addr.wrapping_add(skipped),
+            length: taken as u32,
+            lkey: sge.lkey,
+        })
+    })
+}
