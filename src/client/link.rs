@@ -1,6 +1,6 @@
 //! One accepted connection's shared memory and doorbell.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -11,50 +11,56 @@ use crate::pacer::Progress;
 pub(super) struct Link {
     pub memory: ClientMemory,
     doorbell: OwnedFd,
-    /// The newest report of each flow that found the ring full. It covers the earlier ones.
-    overflow: HashMap<FlowId, Progress>,
+    /// By slot: the newest report that found the ring full. It covers the earlier ones.
+    held: Vec<Option<(FlowId, Progress)>>,
+    /// The slots that hold one, oldest first.
+    waiting: VecDeque<usize>,
 }
 
 impl Link {
     pub fn new(descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let [memory, doorbell] = descriptors.try_into().or(Err(io::ErrorKind::InvalidData))?;
+        let memory = ClientMemory::open(memory)?;
         Ok(Self {
-            memory: ClientMemory::open(memory)?,
+            memory,
             doorbell,
-            overflow: HashMap::new(),
+            held: Vec::new(),
+            waiting: VecDeque::new(),
         })
     }
 
     #[inline]
     pub fn report(&mut self, flow: FlowId, progress: &Progress) {
-        if self.overflow.is_empty() && self.memory.push(flow, progress) {
+        if self.waiting.is_empty() && self.memory.push(flow, progress) {
             self.wake_daemon();
         } else {
-            self.report_behind_overflow(flow, progress);
+            self.hold(flow, progress);
         }
     }
 
     #[cold]
-    fn report_behind_overflow(&mut self, flow: FlowId, progress: &Progress) {
-        self.overflow.insert(flow, *progress);
-        // Only this flow's turn, so that a stopped daemon costs each report the same.
-        if self.memory.push(flow, progress) {
-            self.overflow.remove(&flow);
-            self.flush();
+    fn hold(&mut self, flow: FlowId, progress: &Progress) {
+        let slot = flow.slot as usize;
+        self.held.resize(self.held.len().max(slot + 1), None);
+        if self.held[slot].replace((flow, *progress)).is_none() {
+            self.waiting.push_back(slot);
         }
+        self.flush();
     }
 
     /// Moves held reports into the ring, as far as they fit.
     pub fn flush(&mut self) {
-        if !self.overflow.is_empty() {
-            self.overflow
-                .retain(|&flow, progress| !self.memory.push(flow, progress));
+        let before = self.waiting.len();
+        while let Some(&slot) = self.waiting.front()
+            && self.held[slot]
+                .take_if(|(flow, progress)| self.memory.push(*flow, progress))
+                .is_some()
+        {
+            self.waiting.pop_front();
+        }
+        if self.waiting.len() < before {
             self.wake_daemon();
         }
-    }
-
-    pub fn forget(&mut self, flow: FlowId) {
-        self.overflow.remove(&flow);
     }
 
     #[inline]

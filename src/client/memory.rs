@@ -21,6 +21,9 @@ pub const MAX_FLOWS: u32 = 1 << 16;
 /// How many reports may wait for the daemon.
 pub const RING_LEN: u64 = 1024;
 
+/// The daemon gives entries back this many at a time.
+const RELEASE_BATCH: u64 = 64;
+
 // Lines go in pairs, because processors fetch them in pairs.
 const HEADER: usize = 0;
 const STARTING_GRANT: usize = 1;
@@ -168,7 +171,10 @@ impl DaemonMemory {
         let flow = self.waiting()?;
         let progress = words::to_progress(load(&self.layout.entry(self.consumed)[1..]));
         self.consumed = self.consumed.wrapping_add(1);
-        self.layout.word(CONSUMED).store(self.consumed, Release);
+        // A client that waits on a full ring reads this line, and would take it at every store.
+        if self.consumed.is_multiple_of(RELEASE_BATCH) {
+            self.layout.word(CONSUMED).store(self.consumed, Release);
+        }
         Some((flow, progress))
     }
 

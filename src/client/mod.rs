@@ -17,6 +17,8 @@ mod paced;
 pub mod protocol;
 pub mod settings;
 pub mod status;
+#[cfg(test)]
+mod tests;
 mod words;
 
 pub use job::{MAX_JOB_NAME, clean_job_name, job_name};

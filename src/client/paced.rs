@@ -161,9 +161,6 @@ impl Client {
         if self.flows.remove(flow) {
             self.update(flow, Update::Deregister(flow));
         }
-        if let Some(link) = &mut self.link {
-            link.forget(flow);
-        }
     }
 
     fn update(&mut self, flow: FlowId, update: Update) {

@@ -4,6 +4,7 @@
 
 mod bth;
 mod class;
+mod encoding;
 mod envelope;
 mod frame;
 mod icrc;
@@ -12,14 +13,15 @@ mod pfc;
 mod switch;
 mod telemetry;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 pub use bth::{Bth, Opcode, ROCE_PORT, flow_source_port};
 pub use class::TrafficClass;
 pub use envelope::{Datagram, Envelope, ethernet};
 pub use frame::{Frame, Ports};
 pub use message::{
-    CONTROL_PORT, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, Message, Notice, Probe, QKEY, VERSION,
+    CONTROL_PORT, Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, Message, Notice, Probe, QKEY,
+    VERSION,
 };
 pub use pfc::Pfc;
 pub use switch::notice_frame;

@@ -1,4 +1,8 @@
+use rand::{Rng, SeedableRng};
+
 use super::*;
+use crate::cc::{Hop, Signal};
+use crate::units::{Bytes, Rate, Span, Time};
 
 /// A CNP from a ConnectX-4 Lx, captured by the Scapy project.
 const CAPTURED_CNP: &str = "e41d2dab2bc2 7cfe90643b32 0800 \
@@ -82,4 +86,202 @@ fn a_pause_frame_has_the_standard_layout() {
     assert_eq!(frame[..expected.len()], expected);
     assert_eq!(Pfc::parse(&frame), Some(pause));
     assert_eq!(Pfc::parse(&from_hex(CAPTURED_CNP)), None);
+}
+
+fn probe(wants: Signal, room: usize) -> Probe {
+    Probe {
+        flow: FlowKey {
+            sender_qpn: 17,
+            receiver_qpn: 0xff_ffff,
+        },
+        wants,
+        gap: Span::micros(20),
+        sent_at: Time::from_ticks(u64::MAX - 1),
+        baseline: false,
+        marked: true,
+        telemetry: Telemetry::with_room(room),
+    }
+}
+
+fn hop(nanos: u64, sent: u64) -> Hop {
+    Hop {
+        rate: Rate::gbps(400.0),
+        at: Time::ZERO + Span::nanos(nanos),
+        sent: Bytes::new(sent),
+        queue: Bytes::kib(300),
+    }
+}
+
+fn messages() -> [Message<'static>; 8] {
+    let (flow, receiver) = (
+        FlowKey {
+            sender_qpn: 1,
+            receiver_qpn: 2,
+        },
+        [10, 77, 0, 1].into(),
+    );
+    let check = Check {
+        number: 7,
+        class: TrafficClass::DATA,
+        mtu: 4096,
+    };
+    [
+        Message::Hello(Hello {
+            qpn: 17,
+            wants_answer: true,
+        }),
+        Message::Probe(probe(Signal::Int, 3)),
+        Message::Reply(probe(Signal::Echo, 0)),
+        Message::Echo(Echo {
+            flow,
+            marked: Bytes::mib(5000),
+        }),
+        Message::Notice(Notice {
+            receiver,
+            receiver_qpn: 2,
+            flows: 4,
+            port_rate: Rate::gbps(25.0),
+        }),
+        Message::Announcement(b"news"),
+        Message::Check(check),
+        Message::Checked(check),
+    ]
+}
+
+#[test]
+fn every_message_reads_back_and_another_version_is_named() {
+    for message in messages() {
+        let mut bytes = message.to_bytes();
+        assert_eq!(Message::parse(&bytes), Ok(message));
+        bytes[2] += 1;
+        assert_eq!(Message::parse(&bytes), Err(Malformed::Version(VERSION + 1)));
+    }
+    let documented = from_hex("5243 01 04 00000001 00000002 0000000138800000");
+    assert_eq!(messages()[3].to_bytes(), documented);
+}
+
+#[test]
+fn switches_stamp_a_probe_as_far_as_it_has_room() {
+    let payload = Message::Probe(probe(Signal::Int, 2)).to_bytes();
+    let packet = envelope("10.77.0.1", "10.77.0.2", TrafficClass::DATA).ud_send(DATAGRAM, &payload);
+    let mut frame = Frame::from_ip(packet).unwrap();
+    for (nanos, code) in [(1, 9), (2, 140), (3, 30)] {
+        frame.stamp_hop(hop(nanos, 5000));
+        frame.stamp_pint(code);
+    }
+    frame.stamp_notifies();
+    let stamps = frame.probe().unwrap().telemetry;
+    let hops: Vec<Hop> = stamps
+        .records()
+        .iter()
+        .map(|record| record.after(Hop::default()))
+        .collect();
+    assert_eq!(hops, [hop(1, 5000), hop(2, 5000)]);
+    assert_eq!(
+        (stamps.hops, stamps.pint, stamps.notifies),
+        (3, Some(140), true)
+    );
+    assert!(frame.icrc_is_valid());
+}
+
+#[test]
+fn a_record_is_restored_across_the_wrap_of_its_fields() {
+    let (before, after) = (
+        hop((7 << 32) - 10, (3 << 32) - 100),
+        hop((7 << 32) + 10, (3 << 32) + 900),
+    );
+    assert_eq!(Record::new(after).after(before), after);
+}
+
+#[test]
+fn a_notice_goes_to_the_sender_and_names_its_flow() {
+    let packet = envelope("10.77.0.2", "10.77.0.1", TrafficClass::DATA).ud_send(DATAGRAM, &[]);
+    let data = Frame::from_ethernet(ethernet([2; 6], [4; 6], &packet)).unwrap();
+    let notice = notice_frame(
+        &data,
+        ([6; 6], [10, 77, 0, 254].into()),
+        4,
+        Rate::gbps(25.0),
+    )
+    .unwrap();
+    let frame = Frame::from_ethernet(&notice).unwrap();
+    assert_eq!(
+        (&notice[..6], frame.destination()),
+        (&[2; 6][..], data.source())
+    );
+    let Ok(Message::Notice(notice)) = Message::parse(frame.udp_payload().unwrap()) else {
+        panic!()
+    };
+    assert_eq!(
+        (notice.receiver, notice.receiver_qpn),
+        (data.destination(), DATAGRAM.destination_qpn)
+    );
+}
+
+/// `count` damaged copies of the samples: bytes changed, cut off or repeated. The same every run.
+pub(crate) fn damaged(samples: Vec<Vec<u8>>, count: usize) -> impl Iterator<Item = Vec<u8>> {
+    let mut random = rand_pcg::Pcg32::seed_from_u64(4791);
+    (0..count).map(move |index| {
+        let mut bytes = samples[index % samples.len()].clone();
+        for _ in 0..random.random_range(1..4) {
+            let [at, other] = [(); 2].map(|()| random.random_range(0..bytes.len()));
+            match random.random_range(0..8) {
+                0 => bytes.truncate(at + 1),
+                1 => bytes.extend_from_within(at..),
+                2 | 3 => bytes[at] = bytes[other],
+                4 | 5 => bytes[at] ^= 1 << random.random_range(0..8),
+                _ => bytes[at] = random.random(),
+            }
+        }
+        bytes
+    })
+}
+
+#[test]
+fn a_million_damaged_messages_are_refused_or_read_back() {
+    let mut accepted = 0;
+    for bytes in damaged(
+        messages().iter().map(Message::to_bytes).collect(),
+        1_000_000,
+    ) {
+        if let Ok(message) = Message::parse(&bytes) {
+            assert_eq!(Message::parse(&message.to_bytes()), Ok(message));
+            accepted += 1;
+        }
+    }
+    assert!((100_000..900_000).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn a_million_damaged_frames_survive_all_that_a_switch_does() {
+    let payload = Message::Probe(probe(Signal::Int, 2)).to_bytes();
+    let mut samples = vec![
+        from_hex(CAPTURED_CNP),
+        Pfc::for_priority(3, true).emit([2; 6]).into(),
+    ];
+    for (from, to) in [("10.77.0.1", "10.77.0.2"), ("fd00::1", "fd00::2")] {
+        let packet = envelope(from, to, TrafficClass::DATA).ud_send(DATAGRAM, &payload);
+        samples.push(ethernet([2; 6], [4; 6], &packet));
+    }
+    let mut probes = 0;
+    for bytes in damaged(samples, 1_000_000) {
+        let pause = Pfc::parse(&bytes);
+        let Ok(mut frame) = Frame::from_ethernet(bytes) else {
+            continue;
+        };
+        let (len, was_valid) = (frame.as_bytes().len(), frame.icrc_is_valid());
+        frame.mark_ce();
+        frame.stamp_hop(hop(1, 1));
+        notice_frame(
+            &frame,
+            ([6; 6], [10, 77, 0, 254].into()),
+            1,
+            Rate::gbps(1.0),
+        );
+        assert!(
+            pause.is_none() && frame.as_bytes().len() == len && frame.icrc_is_valid() >= was_valid
+        );
+        probes += usize::from(frame.probe().is_some());
+    }
+    assert!(probes > 100_000, "{probes}");
 }

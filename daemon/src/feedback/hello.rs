@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rocecc::clock::monotonic;
 use rocecc::control::{FlowId, Probe};
-use rocecc::wire::{Hello, Message};
+use rocecc::wire::{CONTROL_PORT, Hello, Message};
 
 use super::Sources;
 use crate::engine::stats::Kind;
@@ -22,6 +22,7 @@ const MAX_PEERS: usize = 32_768;
 
 #[derive(Debug, Default)]
 struct Peer {
+    has_spoken: bool,
     qpn: Option<u32>,
     next_hello: Duration,
     unanswered: u32,
@@ -41,7 +42,7 @@ impl Peers {
     }
 
     pub(super) fn is_known(&self, address: IpAddr) -> bool {
-        self.0.get(&address).is_some_and(|peer| peer.qpn.is_some())
+        self.0.get(&address).is_some_and(|peer| peer.has_spoken)
     }
 
     pub(super) fn answered(&mut self, address: IpAddr) {
@@ -69,26 +70,32 @@ impl Sources<'_> {
         let (peer, now) = (self.peers.entry(address), monotonic());
         if now >= peer.next_hello {
             peer.next_hello = now + HELLO_GAP;
-            self.send_hello(address, true);
+            self.send_hello(address, CONTROL_PORT, true);
         }
     }
 
-    fn send_hello(&mut self, to: IpAddr, wants_answer: bool) {
+    fn send_hello(&mut self, to: IpAddr, port: u16, wants_answer: bool) {
         let hello = Hello {
             qpn: self.endpoint.qpn(),
             wants_answer,
         };
-        let sent = self.endpoint.send_control(to, &Message::Hello(hello));
+        let sent = self.endpoint.send_to_port(to, port, &Message::Hello(hello));
         self.count_sent(Kind::Hello, sent);
     }
 
-    pub(super) fn on_hello(&mut self, from: IpAddr, hello: Hello) -> Kind {
+    pub(super) fn on_hello(&mut self, from: IpAddr, port: u16, hello: Hello) -> Kind {
+        if hello.wants_answer {
+            self.send_hello(from, port, false);
+        }
         let peer = self.peers.entry(from);
+        peer.has_spoken = true;
+        // A diagnostic tool may probe this daemon, but does not stand for its host's.
+        if port != CONTROL_PORT {
+            return Kind::Hello;
+        }
         (peer.qpn, peer.unanswered) = (Some(hello.qpn), 0);
         let waiting = std::mem::take(&mut peer.waiting);
-        if hello.wants_answer {
-            self.send_hello(from, false);
-        }
+
         let ends = (self.endpoint.address(), from);
         for (id, probe) in waiting {
             // The number may have passed to another flow meanwhile.

@@ -3,6 +3,7 @@
 //! Completions, the source that every NIC has, arrive through shared memory in the engine.
 
 mod announcements;
+mod check;
 mod cnp;
 mod echo;
 mod hello;
@@ -18,7 +19,7 @@ use rocecc::client::config::Config;
 use rocecc::clock::Clock;
 use rocecc::control::{Controller, FlowId};
 use rocecc::pacer::Timers;
-use rocecc::wire::{Frame, Message, Opcode, TrafficClass};
+use rocecc::wire::{CONTROL_PORT, Frame, Message, Opcode};
 
 use crate::engine::flows::Flows;
 use crate::engine::stats::{Dropped, Kind, Stats};
@@ -62,21 +63,33 @@ impl Sources<'_> {
         let parse = |bytes| Message::parse(bytes).or(Err(Dropped::Malformed));
         let kind = match *arrival {
             Arrival::Packet(ref bytes) => return self.on_packet(bytes),
-            Arrival::Control { from, ref bytes } => match parse(bytes)? {
-                Message::Hello(hello) => self.on_hello(from, hello),
+            Arrival::Control {
+                from,
+                port,
+                ref bytes,
+            } => match parse(bytes)? {
+                Message::Hello(hello) => self.on_hello(from, port, hello),
+                // Any user of the peer's host can send from another port.
+                _ if port != CONTROL_PORT => return Err(Dropped::Stranger),
                 Message::Echo(echo) => self.on_echo(from, echo)?,
                 Message::Notice(notice) => self.on_notice(from, notice)?,
                 Message::Announcement(news) => self.on_announcement(from, news)?,
-                Message::Probe(_) | Message::Reply(_) => return Err(Dropped::Malformed),
+                _ => return Err(Dropped::Malformed),
             },
+            // Making an address handle for a host that never spoke would block until ARP gives up.
+            Arrival::Datagram { from, .. } if !self.peers.is_known(from) => {
+                self.greet(from);
+                return Err(Dropped::Stranger);
+            }
             Arrival::Datagram {
                 from,
                 qpn,
-                marked,
+                class,
                 at,
                 ref bytes,
             } => match parse(bytes)? {
-                Message::Probe(probe) => self.on_probe(from, qpn, marked, probe)?,
+                Message::Probe(probe) => self.on_probe(from, qpn, class.is_marked(), probe),
+                Message::Check(check) => self.on_check(from, qpn, class, check),
                 Message::Reply(reply) => self.on_reply(from, reply, self.clock.at(at))?,
                 _ => return Err(Dropped::Malformed),
             },
@@ -92,7 +105,7 @@ impl Sources<'_> {
             // Another address of the interface, which has its own tap.
         } else if bth.opcode == Opcode::CNP {
             self.on_cnp(&frame, bth)?;
-        } else if bth.opcode.is_rc_data() && TrafficClass::is_marked(frame.traffic_class()) {
+        } else if bth.opcode.is_rc_data() && frame.traffic_class().is_marked() {
             self.on_mark(&frame, bth);
         }
         Ok(())

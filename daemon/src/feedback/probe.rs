@@ -7,7 +7,7 @@ use std::time::Duration;
 use rocecc::cc::Signal;
 use rocecc::control::{self, FlowId, Reply};
 use rocecc::units::{Span, Time};
-use rocecc::wire::{FlowKey, Message, Probe, TrafficClass};
+use rocecc::wire::{FlowKey, Message, Probe};
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};
@@ -63,18 +63,7 @@ impl Sources<'_> {
     }
 
     /// Sends a probe back, with its wish cleared if that was for marks that cannot be seen here.
-    pub(super) fn on_probe(
-        &mut self,
-        from: IpAddr,
-        qpn: u32,
-        marked: bool,
-        probe: Probe,
-    ) -> Result<Kind, Dropped> {
-        // Making an address handle for a host that never spoke would block until ARP gives up.
-        if !self.peers.is_known(from) {
-            self.greet(from);
-            return Err(Dropped::Stranger);
-        }
+    pub(super) fn on_probe(&mut self, from: IpAddr, qpn: u32, marked: bool, probe: Probe) -> Kind {
         let flow = self
             .flow_with(from, probe.flow.receiver_qpn)
             .ok()
@@ -97,19 +86,17 @@ impl Sources<'_> {
             None if matches!(wants, Signal::Cnp | Signal::Echo) => wants = Signal::Rtt,
             None => {}
         }
-        let path = Path {
-            peer: from,
-            class: TrafficClass::CONTROL,
-            source_port: Path::ANY_PORT,
-        };
+
         let reply = Message::Reply(Probe {
             wants,
             marked,
             ..probe
         });
-        let sent = self.endpoint.send_datagram(path, qpn, &reply, 0);
+        let sent = self
+            .endpoint
+            .send_datagram(Path::control(from), qpn, &reply, 0);
         self.count_sent(Kind::Reply, sent);
-        Ok(Kind::Probe)
+        Kind::Probe
     }
 
     pub(super) fn on_reply(

@@ -41,13 +41,14 @@ pub enum Source {
 pub enum Arrival {
     Control {
         from: IpAddr,
+        port: u16,
         bytes: Vec<u8>,
     },
     /// `at` is on the monotonic clock, by the NIC's timestamp where it gives one.
     Datagram {
         from: IpAddr,
         qpn: u32,
-        marked: bool,
+        class: TrafficClass,
         at: Duration,
         bytes: Vec<u8>,
     },
@@ -64,8 +65,14 @@ pub struct Path {
 }
 
 impl Path {
-    /// The source port of a packet whose way does not matter.
-    pub const ANY_PORT: u16 = 0xc000;
+    /// Any way to `peer`, in the control class.
+    pub fn control(peer: IpAddr) -> Self {
+        Self {
+            peer,
+            class: TrafficClass::CONTROL,
+            source_port: !PORT_ENTROPY,
+        }
+    }
 }
 
 /// Soft-RoCE's packets pass through the kernel, so the daemon can see them and make its own.
@@ -136,6 +143,10 @@ impl Endpoint {
         self.address
     }
 
+    pub fn mtu(&self) -> usize {
+        self.mtu
+    }
+
     pub fn qpn(&self) -> u32 {
         self.datagrams.number()
     }
@@ -160,7 +171,11 @@ impl Endpoint {
 
     /// Sends a message as plain UDP in the control class.
     pub fn send_control(&self, peer: IpAddr, message: &Message<'_>) -> io::Result<()> {
-        let to = scoped(peer, CONTROL_PORT, self.scope);
+        self.send_to_port(peer, CONTROL_PORT, message)
+    }
+
+    pub fn send_to_port(&self, peer: IpAddr, port: u16, message: &Message<'_>) -> io::Result<()> {
+        let to = scoped(peer, port, self.scope);
         self.control.send_to(&message.to_bytes(), to).map(drop)
     }
 
@@ -227,6 +242,7 @@ impl Endpoint {
                     let (len, from) = self.control.recv_from(&mut buffer).ok()?;
                     Some(Arrival::Control {
                         from: from.ip(),
+                        port: from.port(),
                         bytes: buffer[..len].to_vec(),
                     })
                 };
@@ -244,7 +260,7 @@ impl Endpoint {
                 into.push(Arrival::Datagram {
                     from: datagram.from.ip(),
                     qpn: datagram.from_qp,
-                    marked: datagram.class.is_marked(),
+                    class: TrafficClass(datagram.class.0),
                     at: monotonic().saturating_sub(datagram.age.unwrap_or_default()),
                     bytes: datagram.payload[..datagram.payload.len().min(UNPADDED_LEN)].to_vec(),
                 });

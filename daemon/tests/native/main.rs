@@ -1,0 +1,6 @@
+//! The daemon as a process, without RDMA. Real traffic is tested in the lab.
+
+mod clients;
+mod metrics;
+mod rig;
+mod service;

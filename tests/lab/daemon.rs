@@ -1,1 +1,0 @@
-//! `roceccd` and `rocecc`.

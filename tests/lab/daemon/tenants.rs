@@ -1,0 +1,142 @@
+//! What an ordinary user may do, and what only an operator may.
+
+use std::time::Duration;
+
+use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
+use rocecc::cc::Name;
+use rocecc::client::settings::Change;
+use rocecc::client::{Client, Options, Registration, State, admin, run_dir};
+use rocecc::pacer::Grant;
+use rocecc::units::Bytes;
+use rocecc::verbs::Gid as Address;
+
+use super::stream::Plan;
+use super::{clock, flow, lab, pass, status};
+use crate::harness::{Lab, eventually};
+
+const ALICE: u32 = 5001;
+const BOB: u32 = 5002;
+/// `adm`, which every Debian has.
+const OPERATORS: Gid = Gid::from_raw(4);
+
+/// The daemon knows a caller by its effective ids at the time of connecting.
+fn as_user<T>(uid: u32, groups: &[Gid], act: impl FnOnce() -> T) -> T {
+    setgroups(groups)
+        .and(setegid(uid.into()))
+        .and(seteuid(uid.into()))
+        .unwrap();
+    let outcome = act();
+    seteuid(Uid::from_raw(0))
+        .and(setegid(0.into()))
+        .and(setgroups(&[]))
+        .unwrap();
+    outcome
+}
+
+fn client_of(uid: u32, device: &str) -> Client {
+    as_user(uid, &[], || Client::connect(Options::new(device, clock())))
+}
+
+/// Restarts host 1's daemon with `edit`, a sed script, applied to its config.
+fn reconfigure(lab: &Lab, edit: &str) {
+    lab.ok(&format!(
+        "sed -i '{edit}' /run/rocecc-lab/roceccd.toml && rocecc-lab daemon 1 restart"
+    ));
+}
+
+fn from_host_1_to_0(qpn: u32, peer_qpn: u32) -> Registration {
+    let gid = |host| {
+        Address::from(std::net::IpAddr::from([10, 77, 0, host]))
+            .0
+            .octets()
+    };
+    let mtu = Bytes::kib(4);
+    Registration {
+        port: 1,
+        gid: gid(2),
+        peer_gid: gid(1),
+        qpn,
+        peer_qpn,
+        mtu,
+        traffic_class: 106,
+        flow_label: 0,
+    }
+}
+
+#[test]
+fn a_user_has_limits_sees_only_their_own_flows_and_changes_nothing() {
+    let lab = lab("--cc swift");
+    reconfigure(
+        &lab,
+        r#"1i admin_group = "adm"\nmax_flows_per_user = 2\nmax_connections_per_user = 2"#,
+    );
+    let (mut alice, mut bob) = (client_of(ALICE, "rxe1"), client_of(BOB, "rxe1"));
+    let flows = [1, 2, 3].map(|qpn| alice.register(from_host_1_to_0(qpn, qpn)));
+    bob.register(from_host_1_to_0(4, 4));
+    eventually("the third is let go", Duration::from_secs(1), || {
+        alice.grant(flows[2]) == Grant::UNLIMITED
+    });
+    assert_ne!(alice.grant(flows[1]), Grant::UNLIMITED);
+    pass(20);
+
+    let seen = as_user(BOB, &[], || admin::status(&run_dir(), "rxe1")).unwrap();
+    assert_eq!(
+        (seen.jobs.len(), seen.jobs[0].uid, seen.hidden_flows),
+        (1, BOB, 2)
+    );
+    assert_eq!((status(1).jobs.len(), status(1).hidden_flows), (2, 0));
+
+    let change = Change {
+        cc: Some(Name::None),
+        ..Change::default()
+    };
+    let set = |groups| as_user(BOB, groups, || admin::set(&run_dir(), "rxe1", &change));
+    assert!(
+        set(&[])
+            .unwrap_err()
+            .to_string()
+            .contains("only root and the group adm")
+    );
+    assert_eq!(status(1).settings.cc, Name::Swift);
+    assert_eq!(set(&[OPERATORS]).unwrap().settings.cc, Name::None);
+
+    let (_second, third) = (client_of(ALICE, "rxe1"), client_of(ALICE, "rxe1"));
+    assert!(matches!(third.state(), State::Unpaced(why) if why.contains("2 connections")));
+}
+
+#[test]
+fn a_user_who_names_anothers_qp_gets_none_of_its_feedback() {
+    let lab = lab("--cc dcqcn");
+    let _streams = [1, 2].map(|from| Plan::new(from, 0).start());
+    pass(100);
+    let owned = flow(1);
+    let options = Options {
+        cc: Some(Name::Dctcp),
+        ..Options::new("rxe1", clock())
+    };
+    let mut alice = as_user(ALICE, &[], || Client::connect(options));
+    alice.register(from_host_1_to_0(owned.qpn, owned.peer_qpn));
+    pass(400);
+    let claimed = status(1)
+        .jobs
+        .into_iter()
+        .find(|job| job.uid == ALICE)
+        .unwrap();
+    assert_eq!(claimed.flows[0].congestion_signals, 0);
+    assert!(flow(1).congestion_signals > owned.congestion_signals);
+    assert_eq!(lab.metric(0, "rocecc_messages_sent_total", &["echo"]), 0.0);
+}
+
+#[test]
+fn an_algorithm_without_its_signal_is_refused_by_name() {
+    let lab = lab("--cc swift");
+    reconfigure(&lab, "/^switches/d");
+    let refused = lab.sh("rocecc set --device rxe1 --cc hpcc");
+    assert_eq!(refused.status, 2);
+    assert!(
+        refused.stderr.contains("hpcc needs the signal `int`"),
+        "{}",
+        refused.stderr
+    );
+    assert!(!status(1).algorithms.contains(&Name::Hpcc) && status(1).settings.cc == Name::Swift);
+}
