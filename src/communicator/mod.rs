@@ -22,6 +22,7 @@
 //! ```
 
 mod allreduce;
+mod conditional;
 mod connect;
 mod error;
 mod launcher;
@@ -32,6 +33,7 @@ mod transport;
 mod waiting;
 
 pub use allreduce::{Reduction, Shared};
+pub use conditional::ConditionalAllreduce;
 pub use error::Error;
 pub use launcher::{Launch, Variables};
 pub use options::{MAX_QPS, Options};

@@ -1,6 +1,6 @@
 //! The command line. Short flags are those of nccl-tests; device flags are perftest's long ones.
 
-use crate::local;
+use crate::{jobs, local};
 use clap::builder::TypedValueParser;
 use clap::{Parser, ValueEnum, value_parser};
 use rocecc::cc;
@@ -159,14 +159,14 @@ pub struct Args {
         help_heading = "Tuning"
     )]
     pub algorithm: Algorithm,
-    /// For hierarchical: how many consecutive ranks form a cluster
+    /// For hierarchical and conditional: how many consecutive ranks form a cluster
     #[arg(long = "cluster-size", value_name = "N", help_heading = "Tuning")]
-    #[arg(required_if_eq("algorithm", "hierarchical"), value_parser = value_parser!(u16).range(1..))]
+    #[arg(required_if_eq_any([("algorithm", "hierarchical"), ("algorithm", "conditional")]), value_parser = value_parser!(u16).range(1..))]
     pub cluster_size: Option<u16>,
     /// How a peer's QPs share the data: adaptive (whichever has room) or even
     #[arg(long, default_value_t, help_heading = "Tuning")]
     pub spread: Spread,
-    /// The congestion control to ask the daemon for [default: the device's]
+    /// The congestion control to ask the daemon for; with --scenario, one run for each [default: the device's]
     #[arg(
         long,
         value_name = "NAME",
@@ -183,6 +183,11 @@ pub struct Args {
     /// Decides the flow labels, and so the ECMP paths
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Tuning")]
     pub seed: u64,
+
+    #[command(flatten)]
+    pub jobs: jobs::Args,
+    #[command(flatten)]
+    pub convergence: jobs::convergence::Args,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -194,6 +199,8 @@ pub enum Algorithm {
     Doubling,
     /// Within clusters, then between them
     Hierarchical,
+    /// Times -n tests for convergence, which cross between clusters only when they must
+    Conditional,
 }
 
 impl Args {

@@ -4,11 +4,12 @@ mod args;
 mod benchmark;
 mod check;
 mod host;
+mod jobs;
 mod local;
 mod output;
 mod site;
 
-use args::Args;
+use args::{Algorithm, Args};
 use clap::Parser;
 use host::Host;
 use rocecc::communicator::{Error, Variables};
@@ -28,9 +29,26 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let variables = Variables::from_env();
     let sweep = benchmark::Sweep::new(args, &variables)?;
-    let Some(launch) = args.launch(&variables)? else {
+    let launch = args.launch(&variables)?;
+    let scenario = args.jobs.load(
+        launch
+            .as_ref()
+            .map_or(args.devices.len(), |launch| launch.ranks),
+    )?;
+    let Some(launch) = launch else {
         return local::start_ranks(args, &variables);
     };
-    let host = Host::join(args, &launch, &variables, sweep.settings())?;
-    benchmark::run(&sweep, host)
+    let mut settings = sweep.settings();
+    settings.extend(
+        scenario
+            .iter()
+            .flat_map(|scenario| jobs::settings(args, scenario)),
+    );
+    let host = Host::join(args, &launch, &variables, settings)?;
+    match scenario {
+        Some(scenario) => jobs::run(args, &scenario, host)?,
+        None if args.algorithm == Algorithm::Conditional => jobs::convergence::run(args, host)?,
+        None => return benchmark::run(&sweep, host),
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -32,10 +32,15 @@ impl<'a> Sweep<'a> {
             format!("--maxbytes {last} is above the limit of {MAX_SIZE}")
         } else if first < last && args.stepfactor.unwrap_or(1) == 1 && args.stepbytes.is_zero() {
             "--stepbytes must be above 0, or --stepfactor above 1".into()
-        } else if args.cc.len() > 1 {
+        } else if args.cc.len() > 1 && args.jobs.scenario.is_none() {
             "--cc takes one name, except with --scenario".into()
-        } else if args.cluster_size.is_some() && args.algorithm != Algorithm::Hierarchical {
-            "--cluster-size needs --algorithm hierarchical".into()
+        } else if args.cluster_size.is_some()
+            && !matches!(
+                args.algorithm,
+                Algorithm::Hierarchical | Algorithm::Conditional
+            )
+        {
+            "--cluster-size needs --algorithm hierarchical or conditional".into()
         } else if let Ok(min_bandwidth) = min_bandwidth {
             return Ok(Self {
                 args,
@@ -79,7 +84,7 @@ impl<'a> Sweep<'a> {
             Algorithm::Auto => vec![Schedule::Ring, Schedule::Doubling],
             Algorithm::Ring => vec![Schedule::Ring],
             Algorithm::Doubling => vec![Schedule::Doubling],
-            Algorithm::Hierarchical => {
+            Algorithm::Hierarchical | Algorithm::Conditional => {
                 let ranks: Vec<usize> = (0..ranks).collect();
                 let clusters = ranks.chunks(self.args.cluster_size.map_or(1, usize::from));
                 Schedule::hierarchical(clusters.map(<[_]>::to_vec).collect())
