@@ -106,12 +106,18 @@ impl Controller {
         self.jobs.leave(job);
     }
 
+    /// Adds a flow on a host that has one tenant.
     pub fn add(&mut self, spec: FlowSpec, now: Time) -> FlowId {
+        self.add_for(0, spec, now)
+    }
+
+    /// Adds a flow of `tenant`. What one tenant's flows report does not affect another's.
+    pub fn add_for(&mut self, tenant: u32, spec: FlowSpec, now: Time) -> FlowId {
         let id = self.free.pop().unwrap_or_else(|| {
             self.flows.push(None);
             self.flows.len() - 1
         });
-        let peer = self.peers.attach(spec.peer, id, now);
+        let peer = self.peers.attach((spec.peer, tenant), id, now);
         self.jobs.attach(spec.job, id);
         self.flows[id] = Some(Flow::new(
             spec,

@@ -12,6 +12,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 
 pub(super) type PeerId = usize;
+/// A peer's address, and the tenant that talks to it. Samples come from clients, so one tenant's
+/// must not set another's base RTT.
+type Address = (IpAddr, u32);
 
 /// Probes in one measurement. Their gaps double, to outlast the rush at a job's start.
 const PROBES: u32 = 6;
@@ -26,7 +29,7 @@ const REMEMBERED: usize = 65_536;
 const SHORTEST_RTT: Span = Span::nanos(500);
 
 struct Peer {
-    address: IpAddr,
+    address: Address,
     flows: BTreeSet<FlowId>,
     least: Option<Span>,
     /// The least of small posts, which serves until there is a full packet's.
@@ -40,7 +43,7 @@ struct Peer {
 
 #[derive(Default)]
 pub(super) struct Peers {
-    by_address: HashMap<IpAddr, PeerId>,
+    by_address: HashMap<Address, PeerId>,
     peers: Vec<Peer>,
     unused: BTreeSet<PeerId>,
     probe_timers: Timers,
@@ -50,7 +53,7 @@ pub(super) struct Peers {
 }
 
 impl Peer {
-    fn new(address: IpAddr) -> Self {
+    fn new(address: Address) -> Self {
         Self {
             address,
             flows: BTreeSet::new(),
@@ -71,7 +74,7 @@ impl Peer {
 }
 
 impl Peers {
-    pub fn attach(&mut self, address: IpAddr, flow: FlowId, now: Time) -> PeerId {
+    pub fn attach(&mut self, address: Address, flow: FlowId, now: Time) -> PeerId {
         let id = self
             .by_address
             .get(&address)
@@ -86,7 +89,7 @@ impl Peers {
         id
     }
 
-    fn insert(&mut self, address: IpAddr) -> PeerId {
+    fn insert(&mut self, address: Address) -> PeerId {
         let reused = (self.peers.len() >= REMEMBERED)
             .then(|| self.unused.pop_first())
             .flatten();

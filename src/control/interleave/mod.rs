@@ -12,7 +12,7 @@ mod slots;
 
 pub(super) use boost::Boost;
 pub use rhythm::{Rhythm, SILENT_RTTS};
-pub use slots::{PATIENCE, SLOWED};
+pub use slots::{LOCKED_PHASES, PATIENCE, RIVALRY, SLACK, SLOWED};
 
 use super::{FlowId, Output, Settings};
 use crate::pacer::Timers;

@@ -45,18 +45,18 @@ impl Slot {
 /// Further jobs are not heard.
 const MAX_RIVALS: usize = 1024;
 /// For this many phases after a job slowed ours, ours yields to it.
-const RIVALRY: u32 = 32;
+pub const RIVALRY: u32 = 32;
 /// A phase was slowed if it took this many times what its bytes need, and met a queue.
 pub const SLOWED: f64 = 1.3;
 /// Two jobs that are ready within this share of the shorter slot are tied.
 const TIE: u64 = 4;
 /// Slots may overlap by this share of the shorter before one of them moves.
-const SLACK: u64 = 16;
+pub const SLACK: u64 = 16;
 /// A job waits only while that costs it at most this many times what sharing would.
 pub const PATIENCE: f64 = 1.3;
 /// A job that waits for over a third of its slot so many times in a row, and is not waited for,
 /// has been locked to a slower job's period. It does better to share.
-const LOCKED_PHASES: u32 = 3;
+pub const LOCKED_PHASES: u32 = 3;
 const LENGTHS: usize = 8;
 
 /// The latest two slots of each job that has announced any.
