@@ -204,9 +204,9 @@ impl<R> Pacer<R> {
     }
 }
 
-/// The largest chunk for a link unless one is configured: about 1.3 us of it, from 16 to 64 KiB.
+/// The largest chunk for a link unless one is configured: about 650 ns of it, from 16 to 64 KiB.
 pub fn default_chunk(link_rate: Rate) -> Bytes {
-    let chunk = (link_rate * Span::nanos(1300)).clamp(Bytes::kib(16), Bytes::kib(64));
+    let chunk = (link_rate * Span::nanos(650)).clamp(Bytes::kib(16), Bytes::kib(64));
     Bytes::new(chunk.get().next_power_of_two())
 }
 
