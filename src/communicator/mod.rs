@@ -29,6 +29,7 @@ mod launcher;
 mod link;
 mod options;
 mod rendezvous;
+mod sources;
 mod transport;
 mod waiting;
 
@@ -38,6 +39,7 @@ pub use error::Error;
 pub use launcher::{Launch, Variables};
 pub use options::{MAX_QPS, Options};
 pub use rendezvous::{Group, MAX_RANKS, Meeting};
+pub use sources::Sources;
 pub use transport::{Event, LinkReport};
 pub use waiting::{Wait, allowed_cpus};
 

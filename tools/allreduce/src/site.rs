@@ -1,10 +1,9 @@
-//! Device settings, from a flag, then `ROCECC_*`, then `NCCL_*`, then NCCL's files.
+//! The device's settings, and where each came from.
 
 use crate::args::Args;
-use rocecc::communicator::{Error, MAX_QPS, Options, Variables};
-use rocecc::verbs::{Device, DeviceFilter, GidPreference, Retry, Sysfs, TrafficClass};
+use rocecc::communicator::{Error, MAX_QPS, Options, Sources, Variables};
+use rocecc::verbs::{Device, DeviceFilter, GidPreference, Retry, Sysfs};
 use std::collections::BTreeMap;
-use std::{fmt::Display, ops::RangeInclusive, path::PathBuf};
 
 /// Variables that matter to NCCL, and that a user may expect to matter here.
 const UNUSED: [&str; 3] = [
@@ -35,20 +34,10 @@ impl Site {
                 from.used.insert("device".into(), flag.into());
                 exact_filter(flag, name)?
             }
-            None => from
-                .parsed("device", "IB_HCA", str::parse)?
-                .unwrap_or_default(),
+            None => from.filter()?,
         };
-        from.number("RoCE version", "IB_ROCE_VERSION_NUM", 2..=2, None)?;
-        let gid = GidPreference {
-            prefers_ipv6: from
-                .parsed("family", "IB_ADDR_FAMILY", is_ipv6)?
-                .unwrap_or(false),
-            range: from.parsed("range", "IB_ADDR_RANGE", str::parse)?,
-            index: from.number("--gid-index", "IB_GID_INDEX", 0..=255, args.gid_index)?,
-        };
+        let gid = from.gid(args.gid_index)?;
         let usual = Options::default();
-        let class = from.number("--tclass", "IB_TC", 0..=255, args.tclass)?;
         let qps = from.number("--qp", "IB_QPS_PER_CONNECTION", 1..=MAX_QPS as u8, args.qp)?;
         let timeout = from.number("--qp-timeout", "IB_TIMEOUT", 0..=31, args.qp_timeout)?;
         let retries = from.number("retries", "IB_RETRY_CNT", 0..=7, None)?;
@@ -57,7 +46,7 @@ impl Site {
             spread: args.spread,
             seed: args.seed,
             flow_label: args.flow_label,
-            traffic_class: class.map_or(usual.traffic_class, TrafficClass),
+            traffic_class: from.traffic_class(args.tclass)?,
             service_level: from.number("--sl", "IB_SL", 0..=15, args.sl)?.unwrap_or(0),
             mtu: args.mtu,
             retry: Retry {
@@ -106,109 +95,6 @@ fn exact_filter(flag: &str, name: &str) -> Result<DeviceFilter, Error> {
         name => format!("={name}").parse(),
     };
     filter.map_err(|problem| Error::Usage(format!("{flag}: {problem}")))
-}
-
-fn is_ipv6(family: &str) -> Result<bool, &'static str> {
-    match family.to_uppercase().as_str() {
-        "AF_INET" => Ok(false),
-        "AF_INET6" => Ok(true),
-        _ => Err("choose AF_INET or AF_INET6"),
-    }
-}
-
-struct Sources<'a> {
-    variables: &'a Variables,
-    /// The first to set a variable wins.
-    files: Vec<(PathBuf, String)>,
-    used: BTreeMap<String, String>,
-}
-
-impl<'a> Sources<'a> {
-    fn new(variables: &'a Variables) -> Self {
-        let home = variables
-            .get("HOME")
-            .map(|home| PathBuf::from(home).join(".nccl.conf"));
-        let own = variables.get("NCCL_CONF_FILE").map(PathBuf::from).or(home);
-        let read = |path: PathBuf| {
-            let text = String::from_utf8_lossy(&std::fs::read(&path).ok()?).into_owned();
-            Some((path, text))
-        };
-        let files = own
-            .into_iter()
-            .chain(["/etc/nccl.conf".into()])
-            .filter_map(read)
-            .collect();
-        Self {
-            variables,
-            files,
-            used: BTreeMap::new(),
-        }
-    }
-
-    /// A variable's value, and where it stands.
-    fn lookup(&self, name: &str) -> Option<(&str, String)> {
-        if let Some(value) = self.variables.get(name) {
-            return Some((value, name.to_owned()));
-        }
-        self.files.iter().find_map(|(path, text)| {
-            let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
-            lines.into_iter().find_map(|(line, number)| {
-                let (key, value) = line.split('#').next()?.split_once('=')?;
-                let value = value.trim().trim_matches(['"', '\'']);
-                (key.trim().eq_ignore_ascii_case(name) && !value.is_empty()).then(|| {
-                    (
-                        value,
-                        format!("{name} in {}, line {number}", path.display()),
-                    )
-                })
-            })
-        })
-    }
-
-    fn parsed<T, E: Display>(
-        &mut self,
-        setting: &str,
-        suffix: &str,
-        parse: impl Fn(&str) -> Result<T, E>,
-    ) -> Result<Option<T>, Error> {
-        let found = ["ROCECC", "NCCL"]
-            .iter()
-            .find_map(|it| self.lookup(&format!("{it}_{suffix}")));
-        // To NCCL, -1 means automatic.
-        let Some((text, source)) = found.filter(|(text, _)| *text != "-1") else {
-            return Ok(None);
-        };
-        let value =
-            parse(text).map_err(|why| Error::Usage(format!("{source} is {text:?}: {why}")))?;
-        self.used.insert(setting.to_owned(), source);
-        Ok(Some(value))
-    }
-
-    fn number(
-        &mut self,
-        setting: &str,
-        suffix: &str,
-        allowed: RangeInclusive<u8>,
-        flag: Option<u8>,
-    ) -> Result<Option<u8>, Error> {
-        if flag.is_some() {
-            self.used.insert(setting.to_owned(), setting.to_owned());
-            return Ok(flag);
-        }
-        self.parsed(setting, suffix, |text| {
-            let hex = text
-                .to_lowercase()
-                .strip_prefix("0x")
-                .map(|it| u8::from_str_radix(it, 16));
-            let number = hex.unwrap_or_else(|| text.parse()).ok();
-            number
-                .filter(|number| allowed.contains(number))
-                .ok_or_else(|| match (allowed.start(), allowed.end()) {
-                    (least, most) if least == most => format!("only {least} is supported"),
-                    (least, most) => format!("give a number from {least} to {most}"),
-                })
-        })
-    }
 }
 
 #[cfg(test)]

@@ -1,1 +1,0 @@
-//! `rocecc-allreduce` and the communicator.
