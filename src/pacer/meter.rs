@@ -177,6 +177,23 @@ impl Meter {
         self.sample = None;
     }
 
+    /// At most a chunk, and no more than the window and the send queue have room for.
+    #[inline]
+    pub fn credit(&self) -> (Bytes, u32) {
+        let room = self.grant.window - (self.latest.sent - self.last_completed.sent);
+        let in_flight = (self.latest.posts - self.last_completed.posts) as u32;
+        let slots = self.config.slots.saturating_sub(in_flight);
+        let bytes = room.min(self.chunk).min(MAX_UNSIGNALLED / 4);
+        (bytes, slots.min(self.config.slots / 4))
+    }
+
+    /// Counts the posts as made together with the latest, which is the earliest they can have been.
+    #[inline]
+    pub fn charge_credit(&mut self, size: Bytes, posts: u32, cap: &mut Cap) {
+        self.charge(size, self.latest_at, cap);
+        self.latest.posts += u64::from(posts.saturating_sub(1));
+    }
+
     /// Whether the post just charged needs a completion: to keep the window and the send queue
     /// moving, or because the next would have to wait.
     #[inline]

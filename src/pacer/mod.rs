@@ -109,6 +109,24 @@ impl<R> Pacer<R> {
         })
     }
 
+    /// After an [`admit`](Self::admit) at `now`: how many bytes, in how many posts, may follow
+    /// without asking. Reading a clock costs more than posting a small request.
+    #[inline]
+    pub fn credit(&self, now: Time, cap: &Cap) -> (Bytes, u32) {
+        if self.queue.is_empty() && self.meter.ready_at(cap) <= now {
+            self.meter.credit()
+        } else {
+            (Bytes::ZERO, 0)
+        }
+    }
+
+    /// Accounts for what was posted on credit, before any other request. The pacer awaits no
+    /// completion for it.
+    #[inline]
+    pub fn charge_credit(&mut self, size: Bytes, posts: u32, cap: &mut Cap) {
+        self.meter.charge_credit(size, posts, cap);
+    }
+
     /// Queues a request behind the others.
     pub fn push(&mut self, request: R, demand: Demand) {
         self.backlog += demand.size;
