@@ -99,6 +99,17 @@ impl Agenda {
         Some(event)
     }
 
+    /// The event that will probably be next, if it is less than a word of slots away.
+    #[inline(always)]
+    pub fn guess_next(&self) -> u32 {
+        let index = self.now as usize % SLOTS;
+        let ahead = (self.occupied[index / 64] >> (index % 64)).trailing_zeros();
+        let first = self.entries[(index + ahead as usize) % SLOTS].next;
+        self.entries
+            .get(first as usize)
+            .map_or(0, |entry| entry.value)
+    }
+
     /// Moves the clock forward, but never past an event.
     pub fn advance(&mut self, to: u64) {
         self.now = self

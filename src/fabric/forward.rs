@@ -22,7 +22,7 @@ pub(super) fn marking_chance(ecn: &Marking, queue: Bytes) -> f64 {
 
 impl<P: Packet> Fabric<P> {
     /// A packet's last bit reaches a switch.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reach_switch(&mut self, id: PacketId) {
         let Slot {
             header, ingress, ..
@@ -35,9 +35,9 @@ impl<P: Packet> Fabric<P> {
         let pool = &mut self.pools[switch as usize];
         let admission = if self.lossless >> class & 1 != 0 {
             let port = &mut self.ports[ingress as usize];
-            pool.admit(&mut port.accounts[class], port.allowance, size)
+            pool.admit(&mut port.lanes[class].account, port.allowance, size)
         } else {
-            pool.admit_lossy(self.ports[egress as usize].queued[class], size)
+            pool.admit_lossy(self.ports[egress as usize].lanes[class].queued, size)
         };
         match admission {
             Admission::Accept => {}
@@ -47,7 +47,9 @@ impl<P: Packet> Fabric<P> {
                     && self.spares_acks
                     && self.lossless >> class & 1 != 0 =>
             {
-                self.ports[ingress as usize].accounts[class].overdraw(size);
+                self.ports[ingress as usize].lanes[class]
+                    .account
+                    .overdraw(size);
             }
             Admission::Drop => {
                 self.ports[egress as usize].stats.drops += 1;
@@ -64,7 +66,7 @@ impl<P: Packet> Fabric<P> {
     fn detect(&mut self, egress: PortId, header: &Header) {
         let now = self.now();
         let port = &mut self.ports[egress as usize];
-        let queue = port.queued[header.class()];
+        let queue = port.lanes[header.class()].queued;
         let Some(detector) = &mut port.detector else {
             return;
         };
@@ -90,7 +92,7 @@ impl<P: Packet> Fabric<P> {
         }
         let mut queue = class;
         if port.stats.on_switch {
-            port.queued[class] += u64::from(header.size);
+            port.lanes[class].queued += u64::from(header.size);
             port.stats
                 .queue
                 .set(now, port.stats.queue.bytes + u64::from(header.size));
@@ -113,7 +115,7 @@ impl<P: Packet> Fabric<P> {
     }
 
     /// A port has become free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve(&mut self, egress: PortId) {
         let now = self.now();
         let port = &mut self.ports[egress as usize];
@@ -123,11 +125,12 @@ impl<P: Packet> Fabric<P> {
         };
         if port.stats.on_switch {
             let header = &self.store.slots[id as usize].header;
-            port.queued[header.class()] -= u64::from(header.size);
+            port.lanes[header.class()].queued -= u64::from(header.size);
             port.stats
                 .queue
                 .set(now, port.stats.queue.bytes - u64::from(header.size));
         }
+        self.store.warm(self.store.slots[id as usize].next);
         // Events fall on whole nanoseconds; starting where the last packet ended keeps rates exact.
         let start = if now - port.free_at < Span::nanos(1) {
             port.free_at
@@ -205,7 +208,7 @@ impl<P: Packet> Fabric<P> {
     #[inline(always)]
     fn leave_switch(&mut self, egress: PortId, id: PacketId, header: &Header, start: Time) {
         let port = &mut self.ports[egress as usize];
-        let behind = Bytes::new(port.queued[header.class()]);
+        let behind = Bytes::new(port.lanes[header.class()].queued);
         if behind > port.ecn.kmin
             && header.ecn_capable
             && self.rng.random::<f64>() < marking_chance(&port.ecn, behind)
@@ -253,7 +256,7 @@ impl<P: Packet> Fabric<P> {
         let class = header.class();
         if self.lossless >> class & 1 == 0 {
             pool.release_lossy(header.size);
-        } else if pool.release(&mut port.accounts[class], port.allowance, header.size) {
+        } else if pool.release(&mut port.lanes[class].account, port.allowance, header.size) {
             self.send_pause(ingress, class, false);
         }
     }

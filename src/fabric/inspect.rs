@@ -91,7 +91,7 @@ impl<P: Packet> Fabric<P> {
             .zip(&self.ports)
             .filter(|(_, port)| port.is_paused(class))
         {
-            for packet in port.queues[class].iter(&self.store.slots) {
+            for packet in port.lanes[class].queues[0].iter(&self.store.slots) {
                 if packet.ingress != NONE && self.ports[packet.ingress as usize].is_paused(class) {
                     let ports = waits_for.entry(packet.ingress).or_default();
                     if ports.last() != Some(&id) {

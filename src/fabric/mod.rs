@@ -261,6 +261,7 @@ impl<P: Packet> Fabric<P> {
             if self.now() >= self.sampler.next {
                 self.sample();
             }
+            self.store.warm(Step::split(self.agenda.guess_next()).1);
             match Step::split(step) {
                 (Step::ReachSwitch, id) => self.reach_switch(id),
                 (Step::Serve, port) => self.serve(port),

@@ -78,7 +78,7 @@ pub(super) const NONE: u32 = u32::MAX;
 pub(super) struct Slot<P> {
     pub header: Header,
     /// The next packet of the queue or of the free list.
-    next: PacketId,
+    pub next: PacketId,
     /// The port that sent it last, or [`NONE`].
     pub ingress: PortId,
     body: Option<P>,
@@ -107,6 +107,13 @@ impl<P> Store<P> {
         self.free = slot.next;
         (slot.header, slot.ingress, slot.body) = (header, NONE, Some(body));
         id
+    }
+
+    /// Reads a packet, so that it is in the cache by the time that it is needed.
+    #[inline(always)]
+    pub fn warm(&self, id: PacketId) {
+        let within = (id as usize).min(self.slots.len().saturating_sub(1));
+        std::hint::black_box(self.slots.get(within).map(|slot| slot.ingress));
     }
 
     #[cold]

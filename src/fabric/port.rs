@@ -15,12 +15,25 @@ const FRACTION: u32 = 16;
 /// Accounts count in 32 bits.
 const MAX_MEMORY: u64 = 1 << 31;
 
+/// What a port holds of one priority.
+#[derive(Clone, Copy)]
+pub(super) struct Lane {
+    /// Its queue, and at a host a second one for ACKs.
+    pub queues: [Fifo; 2],
+    pub queued: u64,
+    /// What the switch at the far end holds of its packets.
+    pub account: Account,
+}
+
+/// The fields that every packet touches come first, so that they share cache lines.
+#[repr(C, align(64))]
 pub(super) struct Port {
     /// When the last bit of the latest packet leaves.
     pub free_at: Time,
     byte_time: u64,
     pub delay: Span,
-    /// One bit for each queue that holds a packet, and for each that is paused.
+    /// One bit for each queue that holds a packet, and for each that is paused: the priorities,
+    /// and above them their queues of ACKs.
     waiting: u16,
     paused: u16,
     /// The queues that a pause of priority 0 holds.
@@ -30,14 +43,11 @@ pub(super) struct Port {
     pub to_switch: bool,
     pub allowance: Allowance,
     pub loss: f64,
-    pub ecn: Marking,
-    /// One queue per priority, and above them a host's queues of ACKs.
-    pub queues: [Fifo; 2 * PRIORITIES],
-    pub queued: [u64; PRIORITIES],
-    pub accounts: [Account; PRIORITIES],
-    pub load: Load,
     pub detector: Option<Box<Detector>>,
+    pub ecn: Marking,
     pub stats: PortStats,
+    pub load: Load,
+    pub lanes: [Lane; PRIORITIES],
 }
 
 impl Port {
@@ -65,9 +75,11 @@ impl Port {
             },
             loss: 1.0 - (1.0 - cable.loss) * (1.0 - journey_loss),
             ecn: ecn.map_or(never, |(_, ecn)| *ecn),
-            queues: [Fifo::EMPTY; 2 * PRIORITIES],
-            queued: [0; PRIORITIES],
-            accounts: [Account::default(); PRIORITIES],
+            lanes: [Lane {
+                queues: [Fifo::EMPTY; 2],
+                queued: 0,
+                account: Account::default(),
+            }; PRIORITIES],
             load: Load::new(cable.rate, config.base_rtt),
             detector: (config.facc && on_switch)
                 .then(|| Box::new(Detector::new(cable.rate, config.base_rtt))),
@@ -112,16 +124,21 @@ impl Port {
 
     #[inline]
     pub fn push<P>(&mut self, slots: &mut [Slot<P>], queue: usize, id: PacketId) {
-        self.queues[queue].push(slots, id);
+        self.queue(queue).push(slots, id);
         self.waiting |= 1 << queue;
+    }
+
+    #[inline]
+    fn queue(&mut self, queue: usize) -> &mut Fifo {
+        &mut self.lanes[queue % PRIORITIES].queues[queue / PRIORITIES % 2]
     }
 
     /// The first packet of the highest queue that may send.
     #[inline]
     pub fn pop<P>(&mut self, slots: &[Slot<P>]) -> Option<PacketId> {
         let queue = (self.waiting & !self.paused).checked_ilog2()? as usize;
-        let id = self.queues[queue].pop(slots);
-        self.waiting &= !(u16::from(self.queues[queue].is_empty()) << queue);
+        let id = self.queue(queue).pop(slots);
+        self.waiting &= !(u16::from(self.queue(queue).is_empty()) << queue);
         id
     }
 }

@@ -10,13 +10,17 @@ const MAX_SAMPLES: usize = 512;
 
 /// One port's record. Sizes are bytes on the wire.
 #[derive(Debug, Clone, Default)]
+#[repr(C)] // Keeps what every packet touches together.
 pub struct PortStats {
     pub node: NodeId,
     pub peer: NodeId,
     pub on_switch: bool,
-    pub rate: Rate,
     pub sent_bytes: Bytes,
     pub sent_packets: u64,
+    pub(super) first_data: Option<(Time, Bytes)>,
+    pub(super) last_data: (Time, Bytes),
+    pub(super) queue: QueueMeter,
+    pub rate: Rate,
     /// CE marks made.
     pub marks: u64,
     /// Pause frames received, not counting resumes.
@@ -29,9 +33,6 @@ pub struct PortStats {
     pub notices: u64,
     /// The queue and the bytes sent over time, for ports of switches.
     pub series: Vec<Sample>,
-    pub(super) first_data: Option<(Time, Bytes)>,
-    pub(super) last_data: (Time, Bytes),
-    pub(super) queue: QueueMeter,
 }
 
 /// One interval of a port's history.

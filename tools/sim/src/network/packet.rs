@@ -3,6 +3,7 @@
 use crate::endpoint::Notification;
 use rocecc::cc::Hop;
 use rocecc::units::Time;
+use smallvec::SmallVec;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Opcode {
@@ -32,7 +33,7 @@ pub struct Packet {
 /// What few packets have, kept apart so that the others stay small.
 #[derive(Debug, Clone, Default)]
 pub struct Extras {
-    pub hops: Vec<Hop>,
+    pub hops: SmallVec<[Hop; 3]>,
     pub notification: Option<Notification>,
 }
 
@@ -52,7 +53,7 @@ impl Packet {
 
     pub fn carrying(notification: Notification) -> Self {
         let extras = Extras {
-            hops: Vec::new(),
+            hops: SmallVec::new(),
             notification: Some(notification),
         };
         Self {
