@@ -32,6 +32,7 @@ mod inspect;
 mod packet;
 mod pint;
 mod port;
+mod prefetch;
 mod routes;
 mod scenario;
 mod stats;
@@ -166,7 +167,7 @@ impl<P: Packet> Fabric<P> {
             backlogs: HashMap::new(),
             departures: VecDeque::new(),
             outbox: VecDeque::new(),
-            sampler: stats::Sampler::new(),
+            sampler: stats::Sampler::new(2 * config.topology.links.len()),
             pint: config.pint_base.map(pint::Encoder::new),
             rng: Pcg64Mcg::seed_from_u64(config.seed),
             lossless: config.pfc.map_or(0, |pfc| pfc.lossless),

@@ -109,11 +109,10 @@ impl<P> Store<P> {
         id
     }
 
-    /// Reads a packet, so that it is in the cache by the time that it is needed.
+    /// Brings a packet into the cache ahead of need. Any number will do for `id`.
     #[inline(always)]
     pub fn warm(&self, id: PacketId) {
-        let within = (id as usize).min(self.slots.len().saturating_sub(1));
-        std::hint::black_box(self.slots.get(within).map(|slot| slot.ingress));
+        super::prefetch::prefetch(self.slots.as_ptr().wrapping_add(id as usize));
     }
 
     #[cold]

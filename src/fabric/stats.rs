@@ -5,8 +5,10 @@ use crate::units::{Bytes, Rate, Span, Time};
 
 /// Buckets per doubling of the queue, as a power of two: percentiles are within 0.8%.
 const PRECISION: u32 = 6;
-/// A series is thinned to half this length whenever it reaches it.
+/// A series is thinned to half its length whenever it has this many samples, or sooner on a fabric
+/// so large that all ports together would have more than the second figure.
 const MAX_SAMPLES: usize = 512;
+const MAX_SAMPLES_IN_ALL: usize = 1 << 22;
 
 /// One port's record. Sizes are bytes on the wire.
 #[derive(Debug, Clone, Default)]
@@ -142,14 +144,18 @@ pub(super) struct Sampler {
     pub next: Time,
     interval: Span,
     taken: usize,
+    most: usize,
 }
 
 impl Sampler {
-    pub fn new() -> Self {
+    pub fn new(ports: usize) -> Self {
         Self {
             next: Time::ZERO,
             interval: Span::micros(1),
             taken: 0,
+            most: (MAX_SAMPLES_IN_ALL / ports.max(1))
+                .clamp(8, MAX_SAMPLES)
+                .next_multiple_of(2),
         }
     }
 
@@ -157,7 +163,7 @@ impl Sampler {
     pub fn step(&mut self, now: Time) -> (Time, bool) {
         let due = if self.taken == 0 { now } else { self.next };
         self.taken += 1;
-        let full = self.taken == MAX_SAMPLES;
+        let full = self.taken == self.most;
         if full {
             self.taken /= 2;
             self.interval = self.interval * 2;

@@ -59,6 +59,7 @@ impl Observer for () {}
 struct Meter {
     sample: Sample,
     outstanding: Bytes,
+    busy_since: Time,
 }
 
 /// Turns acknowledgements into an [`Observer`]'s calls.
@@ -105,6 +106,7 @@ impl<'a> Recorder<'a> {
             Meter {
                 sample,
                 outstanding: Bytes::ZERO,
+                busy_since: Time::ZERO,
             },
         );
     }
@@ -113,7 +115,7 @@ impl<'a> Recorder<'a> {
     pub fn send(&mut self, now: Time, qp: QpId, size: Bytes) {
         if let Some(meter) = self.meters.get_mut(qp) {
             if meter.outstanding.is_zero() {
-                meter.sample.at = now;
+                (meter.sample.at, meter.busy_since) = (now, now);
             }
             meter.outstanding += size;
         }
@@ -135,6 +137,7 @@ impl<'a> Recorder<'a> {
         let Some(Meter {
             sample,
             outstanding,
+            busy_since,
         }) = self.meters.get_mut(qp)
         else {
             return;
@@ -142,9 +145,11 @@ impl<'a> Recorder<'a> {
         *outstanding -= bytes;
         sample.bytes += bytes;
         if !bytes.is_zero() && (now - sample.at >= self.interval || outstanding.is_zero()) {
+            // ACKs come in bunches, so the last few must not be divided by the gap between them.
+            let interval = (now - sample.at).max(self.interval.min(now - *busy_since));
             *sample = Sample {
                 at: now,
-                interval: now - sample.at,
+                interval,
                 rtt,
                 limits: limits(),
                 ..*sample

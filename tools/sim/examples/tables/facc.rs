@@ -11,9 +11,10 @@ use rocecc_sim::{Observer, Replay, Sample, simulate};
 const ALGORITHMS: [Name; 4] = [Name::Facc, Name::Dcqcn, Name::Timely, Name::Hpcc];
 const SIZE_CLASSES: usize = 4;
 
-/// Shares are fair once every flow's rate over each `STEP` stays within `TOLERANCE` of an even
-/// share of `CAPACITY` for `HOLD` steps in a row.
+/// Shares are fair once every flow's rate over each `AVERAGED` steps stays within `TOLERANCE` of an
+/// even share of `CAPACITY`, throughout `HOLD` steps.
 const STEP: Span = Span::micros(50);
+const AVERAGED: usize = 4;
 const HOLD: usize = 20;
 const TOLERANCE: f64 = 0.2;
 /// About the payload that a link of 100 Gb/s carries.
@@ -197,17 +198,16 @@ impl Observer for Shares {
 impl Shares {
     /// How long after `from` the first `flows` flows came to share fairly, if they did by `until`.
     fn time_to_fair(&self, flows: usize, from: Time, until: Time) -> String {
-        let even: Bytes = CAPACITY * STEP / flows as u64;
-        let is_fair = |step: &[f64; 3]| {
-            step[..flows]
-                .iter()
-                .all(|bytes| (bytes / even.as_f64() - 1.0).abs() <= TOLERANCE)
+        let even: Bytes = CAPACITY * STEP * AVERAGED as u64 / flows as u64;
+        let is_fair = |steps: &[[f64; 3]]| {
+            let moved = |flow: usize| steps.iter().map(|step| step[flow]).sum::<f64>();
+            (0..flows).all(|flow| (moved(flow) / even.as_f64() - 1.0).abs() <= TOLERANCE)
         };
         let first = step_of(from + (STEP - Span::from_ticks(1)));
         let steps = self.steps.get(first..step_of(until)).unwrap_or_default();
         match steps
             .windows(HOLD)
-            .position(|held| held.iter().all(is_fair))
+            .position(|held| held.windows(AVERAGED).all(is_fair))
         {
             Some(late) => format!(
                 "{:.2} ms",

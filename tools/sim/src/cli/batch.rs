@@ -113,7 +113,6 @@ impl Batch {
         cases: &[Case],
         simulate: impl Fn(&Case, &mut Watch<'_>) -> anyhow::Result<Run> + Sync,
     ) -> anyhow::Result<Results> {
-        self.prepare_outputs(input)?;
         let progress = progress_bar(cases.iter().map(|case| case.bytes).sum());
         let run_one = |case: &Case| {
             let trace = self
@@ -159,9 +158,10 @@ impl Batch {
         Ok(())
     }
 
-    fn prepare_outputs(&self, input: &Path) -> Result<(), Error> {
-        check_output("--json", self.json.as_deref(), &[input])?;
-        check_output("--html", self.html.as_deref(), &[input])?;
+    /// Refuses outputs that cannot be written or that are among `inputs`, and makes the folder.
+    pub fn prepare_outputs(&self, inputs: &[&Path]) -> Result<(), Error> {
+        check_output("--json", self.json.as_deref(), inputs)?;
+        check_output("--html", self.html.as_deref(), inputs)?;
         self.trace.as_ref().map_or(Ok(()), |folder| {
             std::fs::create_dir_all(folder)
                 .map_err(|error| Error::new("--trace", format!("{}: {error}", folder.display())))

@@ -83,6 +83,7 @@ impl RunScenario {
             self.batch
                 .add_scenario(&mut cases, index, &algorithms, &variant.scenario)?;
         }
+        self.batch.prepare_outputs(&[&self.options.scenario])?;
         let results = self
             .batch
             .run(&self.options.scenario, &cases, |case, watch| {
@@ -117,7 +118,13 @@ impl ReplayFiles {
         let mut cases = Vec::new();
         self.batch
             .add_cases(&mut cases, 0, &self.cc, replay.total_bytes())?;
-        batch::check_output("--fct", self.fct.as_deref(), &[&self.topology, &self.flows])?;
+        let inputs: Vec<&Path> = [&self.topology, &self.flows]
+            .into_iter()
+            .chain(&self.config)
+            .map(PathBuf::as_path)
+            .collect();
+        batch::check_output("--fct", self.fct.as_deref(), &inputs)?;
+        self.batch.prepare_outputs(&inputs)?;
         let results = self.batch.run(&self.flows, &cases, |case, watch| {
             let outcome = replay.run(case.cc, case.seed, watch)?;
             if let Some(path) = &self.fct {

@@ -29,7 +29,8 @@ impl Study {
             &self.cc
         };
         let (mut scenarios, mut cases) = (Vec::new(), Vec::new());
-        for (index, path) in scenario_files(&self.folder)?.iter().enumerate() {
+        let files = scenario_files(&self.folder)?;
+        for (index, path) in files.iter().enumerate() {
             let scenario = Scenario::load(path, &self.set)?;
             self.batch
                 .add_scenario(&mut cases, index, algorithms, &scenario)?;
@@ -38,6 +39,8 @@ impl Study {
                 scenario,
             ));
         }
+        self.batch
+            .prepare_outputs(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
         let mut results = self.batch.run(&self.folder, &cases, |case, watch| {
             let (name, scenario) = &scenarios[case.variant];
             watch.name_jobs(

@@ -2,13 +2,13 @@
 
 use anyhow::Context;
 use indicatif::ProgressBar;
-use rocecc::fabric::PortStats;
+use rocecc::fabric::{NodeId, PortStats};
 use rocecc::report::{Line, Traces};
 use rocecc::units::{Bytes, Rate};
 use rocecc_sim::{Observer, Sample};
 use serde::Serialize;
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -81,8 +81,9 @@ struct FlowLines {
 struct Plots {
     /// By job, then by flow.
     flows: BTreeMap<usize, BTreeMap<usize, FlowLines>>,
-    /// With the longest queue of each.
-    queues: Vec<(Bytes, Line)>,
+    /// The longest queue first.
+    ports: Vec<PortStats>,
+    switches: BTreeSet<NodeId>,
 }
 
 pub struct Watch<'a> {
@@ -124,7 +125,11 @@ impl<'a> Watch<'a> {
             .into_iter()
             .flatten()
             .try_for_each(Table::finish)?;
-        let Plots { flows, queues } = self.plots.unwrap_or_default();
+        let Plots {
+            flows,
+            ports,
+            switches,
+        } = self.plots.unwrap_or_default();
         // Every job's largest flow comes before any job's second.
         let mut ranked = Vec::new();
         for job in flows.into_values() {
@@ -139,7 +144,10 @@ impl<'a> Watch<'a> {
             .map(|(_, lines)| (lines.rate, lines.rtt))
             .unzip();
         Ok(Traces {
-            queue: queues.into_iter().map(|(_, line)| line).collect(),
+            queue: ports
+                .iter()
+                .map(|port| queue_line(port, &switches))
+                .collect(),
             rate,
             rtt,
         })
@@ -209,17 +217,30 @@ impl Observer for Watch<'_> {
                 });
             }
         }
-        let Some(Plots { queues, .. }) = &mut self.plots else {
+        let Some(Plots {
+            ports, switches, ..
+        }) = &mut self.plots
+        else {
             return;
         };
-        let rank = queues.partition_point(|(longest, _)| *longest >= port.queue_max());
+        switches.insert(port.node);
+        let rank = ports.partition_point(|other| other.queue_max() >= port.queue_max());
         if rank < LINES {
-            let mut line = Line::new(format!("switch {} to node {}", port.node, port.peer));
-            port.series
-                .iter()
-                .for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
-            queues.insert(rank, (port.queue_max(), line));
-            queues.truncate(LINES);
+            ports.insert(rank, port.clone());
+            ports.truncate(LINES);
         }
     }
+}
+
+fn queue_line(port: &PortStats, switches: &BTreeSet<NodeId>) -> Line {
+    let kind = if switches.contains(&port.peer) {
+        "switch"
+    } else {
+        "host"
+    };
+    let mut line = Line::new(format!("switch {} to {kind} {}", port.node, port.peer));
+    for sample in &port.series {
+        line.push(sample.at, sample.queue.as_f64());
+    }
+    line
 }

@@ -69,6 +69,12 @@ impl Config {
 
     /// Applies a config file's keys.
     pub fn read(&mut self, name: &str, text: &str) -> Result<(), Error> {
+        if rows(name, text).next().is_none() {
+            return Err(Error::new(
+                name,
+                "the file is empty; it holds lines of `KEY value`",
+            ));
+        }
         for mut row in rows(name, text) {
             let key = row.word().unwrap_or_default().to_uppercase();
             if self.fabric_key(&key, &mut row)? || self.algorithm_key(&key, &mut row)? {

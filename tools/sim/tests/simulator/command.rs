@@ -84,7 +84,7 @@ fn a_study_has_one_run_per_algorithm_with_the_jobs_of_every_scenario() {
         (&"t".into(), &alone["jobs"][0]["total_us"])
     );
     assert_eq!(job["counters"]["pfc_pauses"], alone["pfc_pauses"]);
-    assert!(folder.read("study.html").contains("switch 5 to node 0"));
+    assert!(folder.read("study.html").contains("switch 5 to host 0"));
 }
 
 #[test]
@@ -189,10 +189,11 @@ fn bad_input_exits_2_and_names_its_cause() {
             "4 1 1\n3\n0 4 100G 1us 0\n",
             "topology.txt, line 3",
         ),
+        ("config.txt", "\n", "the file is empty"),
         ("config.txt", "\nCC_MODE 2\n", "config.txt, line 2"),
     ];
     for (name, text, cause) in cases {
-        let errors = Folder::with(&[("config.txt", ""), (name, text)])
+        let errors = Folder::with(&[("config.txt", "CC_MODE 3"), (name, text)])
             .run(&format!("{REPLAY} --config config.txt"), 2);
         assert!(errors.contains(cause), "{errors}");
     }

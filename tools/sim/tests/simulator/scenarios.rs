@@ -4,7 +4,8 @@ use rocecc::cc::Name;
 use rocecc::fabric::{NodeId, Notice};
 use rocecc::report::Run;
 use rocecc::scenario::Scenario;
-use rocecc_sim::{Observer, simulate};
+use rocecc::units::Rate;
+use rocecc_sim::{Observer, Sample, simulate};
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -62,6 +63,26 @@ fn facc_tells_the_incasts_senders_and_never_the_victim() {
         simulate(&load("victim.toml", &[endpoint]), Name::Facc, 1, &mut told).unwrap();
         assert_eq!(told.0, BTreeSet::from([0, 1, 2, 3, 7, 8]), "{endpoint}");
     }
+}
+
+#[test]
+fn bunched_acks_do_not_show_as_rates_far_above_the_links() {
+    #[derive(Default)]
+    struct Fastest(Rate);
+    impl Observer for Fastest {
+        fn wants_flows(&self) -> bool {
+            true
+        }
+        fn flow(&mut self, sample: &Sample) {
+            self.0 = self.0.max(sample.goodput());
+        }
+    }
+    let text = "fabric = { hosts = 8, link_rate = '25G', link_delay = '2us' }\n\
+                job = [{ name = 'f', kind = 'flows', distribution = 'FbHdp', load = 0.5, duration = '5ms' }]";
+    let scenario = Scenario::from_text("flows.toml", text, &[]).unwrap();
+    let mut fastest = Fastest::default();
+    simulate(&scenario, Name::Swift, 1, &mut fastest).unwrap();
+    assert!(fastest.0 < Rate::gbps(50.0), "{}", fastest.0);
 }
 
 #[test]
