@@ -71,7 +71,7 @@ impl Axes {
         Self {
             logarithmic: true,
             x_range: left / 2.0..linear.x_range.end * 2.0,
-            y_range: 1.0..linear.y_range.end.max(2.0) * 1.2,
+            y_range: 1.0..linear.y_range.end.max(10.0) * 1.2,
             ..linear
         }
     }

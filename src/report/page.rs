@@ -143,7 +143,7 @@ impl Report {
 
     fn bars(&self) -> String {
         let jobs = joined(self.job_names(), |name| {
-            self.bar_chart(&format!("{name}: time per iteration"), time, |run| {
+            self.bar_chart(&format!("{name}: mean iteration"), time, |run| {
                 Some(run.job(name)?.mean_us)
             })
         });

@@ -2,7 +2,7 @@
 
 use super::{Engine, JobResult, Report, Run};
 use crate::cc;
-use crate::units::{Bytes, Span};
+use crate::units::{Bytes, Rate, Span};
 
 /// Changes smaller than this share are not worth a reader's attention.
 const NOISE: f64 = 0.005;
@@ -144,7 +144,7 @@ impl Report {
                 repeated(time(job.mean_us)),
                 repeated(time(job.p99_us)),
                 time(job.total_us),
-                cell(job.busbw_gbps, |rate| format!("{rate:.2}Gbps")),
+                cell(job.busbw_gbps, |rate| format!("{:.2}", Rate::gbps(rate))),
                 cell(Some(job.jain).filter(|&jain| jain < 1.0), |jain| {
                     format!("{jain:.3}")
                 }),

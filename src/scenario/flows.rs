@@ -85,7 +85,8 @@ pub struct Row<'a> {
 
 /// The lines of `text` that hold more than space or a `#` comment.
 pub fn rows<'a>(file: &'a str, text: &'a str) -> impl Iterator<Item = Row<'a>> {
-    let lines = text.trim_start_matches('\u{feff}').lines().zip(1..);
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    let lines = lines.flat_map(|line| line.split('\r')).zip(1..);
     lines.filter_map(move |(text, line)| {
         let content = text.split('#').next().unwrap_or_default().trim();
         (!content.is_empty()).then(|| Row {

@@ -231,7 +231,7 @@ fn the_ideal_time_counts_every_hop() {
 
 #[test]
 fn flow_files_load_as_people_save_them() {
-    let text = "\u{feff}2\r\n\r\n1\t0 3 100 2000 2.5\r\n0 1 3 100 10 2\r\nsrc dst and other prose";
+    let text = "\u{feff}2\r\n\r\n1\t0 3 100 2000 2.5\r\n0 1 3 100 10 2\rsrc dst and other prose";
     let flows = flows::parse("f", text, 2).unwrap();
     let seen: Vec<_> = flows
         .iter()

@@ -27,7 +27,7 @@ pub use rank::{FlowRecord, Rank, RankRecord};
 
 use crate::collective::Schedule;
 use crate::scenario::{Job, Kind, Scenario};
-use crate::units::{Bytes, Rate, Time};
+use crate::units::{Bytes, Time};
 use rank::Pattern;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -87,7 +87,8 @@ pub struct Workload {
     flows: Vec<Arc<[flows::Planned]>>,
     /// For a flows job, how many flows each rank receives.
     inbound: Vec<usize>,
-    link_rate: Rate,
+    /// For a parameter server, where its blocks lie at first.
+    layout: Option<parameter_server::Layout>,
 }
 
 impl Workload {
@@ -105,6 +106,15 @@ impl Workload {
             ),
             _ => Vec::new(),
         };
+        let layout = match &job.kind {
+            Kind::ParameterServer(keys) => Some(parameter_server::Layout::new(
+                &job,
+                keys,
+                scenario.fabric.link_rate,
+                seed,
+            )),
+            _ => None,
+        };
         let mut inbound = vec![0; flows.len()];
         flows
             .iter()
@@ -115,7 +125,7 @@ impl Workload {
             seed,
             flows,
             inbound,
-            link_rate: scenario.fabric.link_rate,
+            layout,
         }
     }
 
@@ -150,9 +160,12 @@ impl Workload {
             Kind::Incast if rank + 1 == job.hosts.len() => Box::new(incast::Receiver::new(job)),
             Kind::Incast => Box::new(incast::Sender::new(job)),
             Kind::Solver(keys) => Box::new(solver::Member::new(job, keys, rank)),
-            Kind::ParameterServer(keys) => {
-                parameter_server::member(job, keys, rank, self.link_rate, self.seed)
-            }
+            Kind::ParameterServer(keys) => parameter_server::member(
+                job,
+                keys,
+                rank,
+                self.layout.clone().expect("`new` laid it out"),
+            ),
             Kind::Alltoall => Box::new(alltoall::Member::new(job, rank)),
             Kind::Flows(_) => Box::new(flows::Host::new(
                 self.flows[rank].clone(),

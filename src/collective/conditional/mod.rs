@@ -78,7 +78,7 @@ pub struct Tally {
 /// One rank's side of a series of rounds. After each call, send [`Self::take_notes`].
 pub struct Conditional {
     condition: Condition,
-    /// This rank's cluster, the leader first.
+    /// The leader and, on the leader, the rest of its cluster.
     members: Vec<usize>,
     place: usize,
     cluster: usize,
@@ -122,7 +122,12 @@ impl Conditional {
             .filter(|&leader| place == 0 && leader != rank);
         Ok(Self {
             condition,
-            members: clusters[cluster].clone(),
+            members: clusters[cluster][..if place == 0 {
+                clusters[cluster].len()
+            } else {
+                1
+            }]
+                .into(),
             place,
             cluster,
             cluster_sizes: clusters.iter().map(Vec::len).collect(),

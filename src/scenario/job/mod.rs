@@ -76,7 +76,7 @@ pub enum Arrivals {
 #[derive(Clone, Debug)]
 pub struct Solver {
     /// Ranks, each cluster's leader first.
-    pub clusters: Vec<Vec<usize>>,
+    pub clusters: Arc<[Vec<usize>]>,
     /// The norm of the residual at which it stops.
     pub tolerance: f64,
     /// Whether a cluster may decide from its own values.

@@ -28,16 +28,18 @@ const VALUE: usize = size_of::<f32>();
 type Move = (usize, usize);
 
 /// What every member knows of the blocks.
-struct Layout {
+#[derive(Clone)]
+pub(super) struct Layout {
     workers: usize,
     servers: usize,
+    link_rate: Rate,
     /// Block `b` holds the parameters from `bounds[b]` up to `bounds[b + 1]`.
     bounds: Vec<usize>,
     owners: Vec<usize>,
 }
 
 impl Layout {
-    fn new(job: &Job, keys: &ParameterServer, link_rate: Rate, seed: u64) -> Self {
+    pub fn new(job: &Job, keys: &ParameterServer, link_rate: Rate, seed: u64) -> Self {
         let mut weights: Vec<_> = (1..=keys.blocks)
             .map(|k| (k as f64).powf(-keys.zipf))
             .collect();
@@ -58,6 +60,7 @@ impl Layout {
         let mut layout = Self {
             workers: keys.workers,
             servers,
+            link_rate,
             bounds,
             owners,
         };
@@ -146,14 +149,12 @@ pub(super) fn member(
     job: &Job,
     keys: &ParameterServer,
     rank: usize,
-    link_rate: Rate,
-    seed: u64,
+    layout: Layout,
 ) -> Box<dyn Pattern> {
-    let layout = Layout::new(job, keys, link_rate, seed);
     if rank >= keys.workers {
         return Box::new(server::Server::new(job, keys, rank, layout));
     }
     let plans = rank == 0 && keys.partition == Partition::Flexpara;
-    let planner = plans.then(|| capacity::Planner::new(layout.servers, link_rate));
+    let planner = plans.then(|| capacity::Planner::new(layout.servers, layout.link_rate));
     Box::new(worker::Worker::new(job, rank, layout, planner))
 }

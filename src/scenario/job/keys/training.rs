@@ -61,7 +61,7 @@ impl Keys {
                 let message = "a conditional allreduce is a solver's test for convergence, and needs this key";
                 let tolerance = tolerance.ok_or_else(|| Invalid::new("tolerance", message))?;
                 Kind::Solver(Solver {
-                    clusters,
+                    clusters: clusters.into(),
                     tolerance: within("tolerance", tolerance, 0.0..=1e9)?,
                     conditional: algorithm == Algorithm::Conditional,
                     bounded: self.bounded.take().unwrap_or(true),

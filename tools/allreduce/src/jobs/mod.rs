@@ -149,11 +149,19 @@ fn check_output(path: &Path, scenario: Option<&Path>) -> Result<(), Error> {
     if path.canonicalize().is_ok_and(|path| Some(path) == input) {
         return Err(refuse(&"it is the scenario"));
     }
-    std::fs::File::options()
+    let is_new = path.symlink_metadata().is_err();
+    let opened = std::fs::File::options()
         .append(true)
         .create(true)
-        .open(path)
-        .map(drop)
+        .open(path);
+    opened
+        .and_then(|_| {
+            if is_new {
+                std::fs::remove_file(path)
+            } else {
+                Ok(())
+            }
+        })
         .map_err(|error| refuse(&error))
 }
 
