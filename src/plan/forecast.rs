@@ -3,18 +3,18 @@
 //! The circle says whether jobs can fit. This says what happens when they do not quite, and before
 //! the daemons have learnt their periods.
 
-use super::contention::Bottleneck;
+use super::contention::{Bottleneck, User};
 use super::traffic::Traffic;
+use crate::control::interleave::{PATIENCE, SLOWED};
 use crate::units::Span;
 
 /// Longer runs are cut short in proportion: their means have long settled.
 const MAX_ITERATIONS: usize = 1_000;
 /// A daemon gates a job's phases only after it has watched this many.
 const LEARNING: usize = 3;
-/// As in the daemon: a job waits at most this many times what sharing would cost it,
-const PATIENCE: f64 = 1.3;
-/// and only for jobs that would slow it by more than this.
-const TOLERATED: f64 = 1.3;
+const LOCKED_PHASES: u32 = 3;
+const RIVALRY: u32 = 32;
+const SLACK: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sharing {
@@ -41,6 +41,30 @@ enum State {
     },
 }
 
+/// The daemon's guard against being locked to a slower job's period.
+#[derive(Clone, Copy, Default)]
+struct Turns {
+    /// The job waited for its latest phase.
+    waited: bool,
+    /// So did a job that it now waits for.
+    rivals_waited: bool,
+    held_phases: u32,
+    /// Phases left in which it waits for nobody.
+    resting: u32,
+}
+
+impl Turns {
+    fn begin(&mut self, wait: Span, length: Span) {
+        let is_held = !std::mem::take(&mut self.rivals_waited) && wait * 3 > length;
+        self.waited = wait > length / SLACK;
+        self.held_phases = if is_held { self.held_phases + 1 } else { 0 };
+        self.resting = match self.held_phases {
+            LOCKED_PHASES.. => RIVALRY,
+            _ => self.resting.saturating_sub(1),
+        };
+    }
+}
+
 struct Roll<'a> {
     jobs: &'a [&'a Traffic],
     links: &'a [Bottleneck],
@@ -49,6 +73,7 @@ struct Roll<'a> {
     cut: f64,
     states: Vec<State>,
     phases: Vec<usize>,
+    turns: Vec<Turns>,
     now: Span,
 }
 
@@ -66,6 +91,7 @@ pub fn mean_iterations(jobs: &[&Traffic], links: &[Bottleneck], sharing: Sharing
         cut,
         states: jobs.iter().map(first).collect(),
         phases: vec![0; jobs.len()],
+        turns: vec![Turns::default(); jobs.len()],
         now: Span::ZERO,
     };
     while roll.advance() {
@@ -125,9 +151,13 @@ impl Roll<'_> {
         };
         let mut waiting: Vec<_> = self.states.iter().enumerate().filter_map(since).collect();
         waiting.sort_unstable();
-        for (_, length, job) in waiting {
-            if !self.must_wait(job) {
+        for (since, length, job) in waiting {
+            let rivals = self.rivals_to_wait_for(job);
+            if rivals.is_empty() {
+                self.turns[job].begin(self.now - since, length);
                 self.states[job] = State::Sending { left: length };
+            } else if rivals.iter().any(|&rival| self.turns[rival].waited) {
+                self.turns[job].rivals_waited = true;
             }
         }
     }
@@ -136,23 +166,24 @@ impl Roll<'_> {
         self.sharing == Sharing::InTurns
             && self.jobs[job].aperiodic.is_none()
             && self.phases[job] as f64 >= LEARNING as f64 * self.cut
+            && self.turns[job].resting == 0
     }
 
-    fn must_wait(&self, job: usize) -> bool {
-        let length = self.jobs[job].length;
-        let is_taken = |link: &Bottleneck| {
-            let Some(own) = link.users.iter().find(|user| user.job == job) else {
-                return false;
-            };
-            // Sharing with a job costs as much as the shorter phase, so a long one is not waited for.
-            let is_worth_it = |rival: usize| {
-                matches!(self.states[rival], State::Sending { left } if left <= length.scale(PATIENCE))
-                    && self.jobs[rival].aperiodic.is_none()
-            };
-            let rivals = link.users.iter().filter(|user| is_worth_it(user.job));
-            own.demand + rivals.map(|user| user.demand).sum::<f64>() > TOLERATED
+    fn rivals_to_wait_for(&self, job: usize) -> Vec<usize> {
+        // Sharing with a job costs as much as the shorter phase, so a long one is not waited for.
+        let longest_wait = self.jobs[job].length.scale(PATIENCE);
+        let is_worth_it = |rival: &&User| {
+            matches!(self.states[rival.job], State::Sending { left } if left <= longest_wait)
+                && self.jobs[rival.job].aperiodic.is_none()
         };
-        self.takes_turns(job) && self.links.iter().any(is_taken)
+        let rivals_on = |link: &Bottleneck| {
+            let own = link.users.iter().find(|user| user.job == job)?;
+            let rivals = link.users.iter().filter(is_worth_it);
+            let demand = own.demand + rivals.clone().map(|user| user.demand).sum::<f64>();
+            (demand > SLOWED).then(|| rivals.map(|user| user.job).collect())
+        };
+        let rivals = || self.links.iter().find_map(rivals_on);
+        (self.takes_turns(job).then(rivals).flatten()).unwrap_or_default()
     }
 
     /// How fast each sending job goes, as a share of its speed alone.

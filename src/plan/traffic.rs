@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use super::circle::Beat;
 use crate::collective::{self, Action, Run, Schedule};
+use crate::control::interleave::SILENT_RTTS;
 use crate::fabric::{ACK_SIZE, NodeId, Path, PortId, Routes, Tuple};
 use crate::scenario::{Fabric, Job, Kind, Scenario, Topology};
 use crate::units::{Bytes, Span, wire_bytes};
@@ -13,8 +14,6 @@ use crate::units::{Bytes, Span, wire_bytes};
 const MAX_HOSTS: usize = 2_048;
 /// The most bytes that one iteration of an allreduce may move, since every piece is followed.
 const MAX_ALLREDUCE_TRAFFIC: Bytes = Bytes::mib(16 << 20);
-/// A daemon takes a shorter silence than this many round trips for part of a phase.
-const SILENT_RTTS: u64 = 6;
 /// Allreduces are of 32-bit floats.
 const ELEMENT: usize = 4;
 
@@ -141,12 +140,7 @@ struct Channel {
 impl Network<'_> {
     fn paths(&self, from: usize, to: usize) -> Vec<Path> {
         let [src, dst] = [from, to].map(|rank| self.job.hosts[rank] as NodeId);
-        let tuple = |nth: usize| Tuple {
-            src,
-            dst,
-            src_port: 0xc000 | (self.index * 64 + nth) as u16,
-            dst_port: 4791,
-        };
+        let tuple = |nth| Tuple::of_connection(self.index, src, dst, nth);
         (0..self.job.qps)
             .map(|nth| self.routes.path(&tuple(nth)))
             .collect::<Option<_>>()
