@@ -2,10 +2,12 @@
 
 mod check_config;
 mod daemons;
+mod doctor;
 mod plan;
 mod run;
 mod set;
 mod status;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -26,6 +28,10 @@ enum Command {
     CheckConfig(check_config::Args),
     /// Tells which of a scenario's jobs can take turns on their links, and what they gain
     Plan(plan::Args),
+    /// Shows live flows and jobs, with their rates, windows, RTTs and marks
+    Top(top::Args),
+    /// Checks this host's RoCE set-up and the paths to its peers, and gives a fix for each fault
+    Doctor(doctor::Args),
 }
 
 /// An error that the user's input caused. The command then exits with 2, not 1.
@@ -48,6 +54,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::CheckConfig(args) => check_config::run(&args),
         Command::Plan(args) => plan::run(&args),
+        Command::Top(args) => top::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     outcome.unwrap_or_else(|error| report(&error))
 }

@@ -1,0 +1,83 @@
+//! Checks of the daemon that serves a port, and of the signals that it gets.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+
+use rocecc::client::status::DeviceStatus;
+use rocecc::client::{admin, run_dir};
+use rocecc::verbs::Port;
+
+use super::Finding;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const RESTART: &str = "Run `systemctl restart roceccd`; running jobs carry on";
+
+pub fn check(port: &Port) -> Vec<Finding> {
+    match admin::status(&run_dir(), &port.device) {
+        Ok(status) => vec![running(&status), signals(&status)],
+        Err(error) => vec![absent(&error)],
+    }
+}
+
+/// Never a failure: without a daemon, jobs run unpaced.
+fn absent(error: &admin::Error) -> Finding {
+    let fix = match error {
+        admin::Error::Unreachable { cause, .. } => match cause.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                "Run `systemctl start roceccd`, and read `journalctl -u roceccd`. In a container, \
+                 mount /run/rocecc"
+            }
+            ErrorKind::PermissionDenied => "Let this user enter the socket's folder",
+            _ => RESTART,
+        },
+        admin::Error::Refused(_) => RESTART,
+    };
+    Finding::warn("daemon", format!("traffic is not paced: {error}"), fix)
+}
+
+fn running(status: &DeviceStatus) -> Finding {
+    let (version, cc) = (&status.daemon_version, status.settings.cc);
+    let seen = format!("roceccd {version} (pid {}) runs {cc}", status.daemon_pid);
+    if version != VERSION {
+        Finding::warn("daemon", format!("{seen}, and this is {VERSION}"), RESTART)
+    } else if status.settings.observe_only {
+        let seen = format!("{seen}, and only observes until `rocecc set --observe-only false`");
+        Finding::note("daemon", seen)
+    } else {
+        Finding::ok("daemon", seen)
+    }
+}
+
+fn signals(status: &DeviceStatus) -> Finding {
+    let mut fallen_back = BTreeMap::<_, usize>::new();
+    for flow in status.jobs.iter().flat_map(|job| &job.flows) {
+        if let Some(signal) = flow.fallback_from.and_then(|wanted| wanted.signal()) {
+            *fallen_back.entry(signal).or_default() += 1;
+        }
+    }
+    let wanted = status.settings.cc.signal();
+    if let Some((signal, reason)) = wanted.and_then(|it| status.missing_signals.get_key_value(&it))
+    {
+        return Finding::warn(
+            "signals",
+            format!("{} needs {}: {reason}", status.settings.cc, signal.as_str()),
+            "Run `rocecc set --cc swift`, which needs only completions",
+        );
+    }
+    if let Some((signal, flows)) = fallen_back.first_key_value() {
+        return Finding::warn(
+            "signals",
+            format!(
+                "the {} signal is absent, so {flows} of the flows fell back to swift",
+                signal.as_str()
+            ),
+            "Check that the switches mark (or stamp) this class, and probe the flows' peers with \
+             `rocecc doctor --peer`",
+        );
+    }
+    let names: Vec<_> = status.signals.keys().map(|it| it.as_str()).collect();
+    Finding::ok(
+        "signals",
+        format!("the device can give {}", names.join(", ")),
+    )
+}

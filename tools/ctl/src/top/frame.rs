@@ -1,0 +1,194 @@
+//! One update as three tables: devices, jobs and flows.
+
+use std::collections::BTreeMap;
+
+use rocecc::client::status::DeviceStatus;
+use rocecc::units::{Bytes, Rate, Span};
+use tabwriter::TabWriter;
+
+use super::sample::{Flow, Rates, Sample};
+use crate::status::or_dash;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Order {
+    Goodput,
+    Rtt,
+    Signals,
+    Throttled,
+    Job,
+}
+
+impl Order {
+    /// Jobs and flows with a greater key come first, and equal ones go by name.
+    fn key(self, flows: &[&Flow]) -> f64 {
+        match self {
+            Self::Goodput => goodput(flows).map_or(0.0, Rate::as_bps),
+            Self::Rtt => highest_rtt(flows).unwrap_or(0.0),
+            Self::Signals => sum(flows, |rates| rates.signals_per_second).unwrap_or(0.0),
+            Self::Throttled => throttled(flows).unwrap_or(0.0),
+            Self::Job => 0.0,
+        }
+    }
+}
+
+/// Each table's first line is its header.
+pub struct Frame {
+    pub devices: Vec<String>,
+    pub jobs: Vec<String>,
+    pub flows: Vec<String>,
+    pub remarks: Vec<String>,
+}
+
+impl Frame {
+    pub fn new(sample: &Sample, order: Order) -> anyhow::Result<Self> {
+        let mut by_job = BTreeMap::<&str, Vec<&Flow>>::new();
+        for flow in &sample.flows {
+            by_job.entry(&flow.job).or_default().push(flow);
+        }
+        let mut jobs = Vec::from_iter(by_job.into_values());
+        let mut flows = jobs.concat();
+        jobs.sort_by(|a, b| order.key(b).total_cmp(&order.key(a)));
+        flows.sort_by(|a, b| order.key(&[b]).total_cmp(&order.key(&[a])));
+        let device_row = |device: &DeviceStatus| {
+            let own = |flow: &&Flow| flow.device == device.device;
+            device_row(device, &Vec::from_iter(sample.flows.iter().filter(own)))
+        };
+        Ok(Self {
+            devices: table(DEVICE_HEADER, sample.devices.iter().map(device_row))?,
+            jobs: table(JOB_HEADER, jobs.iter().map(|flows| job_row(flows)))?,
+            flows: table(FLOW_HEADER, flows.into_iter().map(flow_row))?,
+            remarks: remarks(sample),
+        })
+    }
+
+    pub fn text(&self) -> String {
+        let parts = [&self.devices, &self.jobs, &self.flows, &self.remarks];
+        let parts = parts.into_iter().filter(|lines| !lines.is_empty());
+        Vec::from_iter(parts.map(|lines| lines.join("\n"))).join("\n\n")
+    }
+}
+
+fn remarks(sample: &Sample) -> Vec<String> {
+    let mut remarks = sample.errors.clone();
+    let hidden: usize = sample.devices.iter().map(|it| it.hidden_flows).sum();
+    if hidden > 0 {
+        remarks.push(format!(
+            "Flows of other users, which only root and the rocecc group see: {hidden}"
+        ));
+    } else if sample.flows.is_empty() && !sample.devices.is_empty() {
+        remarks.push("No paced flows. `rocecc run -- PROGRAM` paces a program.".into());
+    }
+    if sample
+        .flows
+        .iter()
+        .any(|it| it.status.fallback_from.is_some())
+    {
+        remarks.push("* The flow's own algorithm has lost its signal.".into());
+    }
+    remarks
+}
+
+const DEVICE_HEADER: &str = "DEVICE\tCC\tMODE\tLINK\tCAP\tFLOWS\tGOODPUT\tSIGNALS/s\tMARKS IN/s";
+
+fn device_row(device: &DeviceStatus, flows: &[&Flow]) -> Vec<String> {
+    let observes = device.settings.observe_only;
+    vec![
+        device.device.clone(),
+        device.settings.cc.to_string(),
+        if observes { "observing" } else { "pacing" }.into(),
+        Rate::bps(device.link_rate_bps).to_string(),
+        device.settings.max_rate.to_string(),
+        (flows.len() + device.hidden_flows).to_string(),
+        rate(goodput(flows)),
+        whole(sum(flows, |rates| rates.signals_per_second)),
+        whole(sum(flows, |rates| rates.marks_per_second)),
+    ]
+}
+
+const JOB_HEADER: &str = "JOB\tFLOWS\tGOODPUT\tTOP RTT\tSIGNALS/s\tTHROTTLED\tPERIOD";
+
+fn job_row(flows: &[&Flow]) -> Vec<String> {
+    vec![
+        flows[0].job.clone(),
+        flows.len().to_string(),
+        rate(goodput(flows)),
+        time(highest_rtt(flows)),
+        whole(sum(flows, |rates| rates.signals_per_second)),
+        percent(throttled(flows)),
+        time(flows.iter().find_map(|flow| flow.period_us)),
+    ]
+}
+
+/// What matters most is on the left, where a narrow terminal still shows it.
+const FLOW_HEADER: &str =
+    "JOB\tDEVICE\tPEER\tGOODPUT\tRATE\tWINDOW\tRTT\tSIGNALS/s\tTHROTTLED\tCC\tBASE RTT\tQP\tPID";
+
+fn flow_row(flow: &Flow) -> Vec<String> {
+    const LONGEST_NAME: usize = 20;
+    let (status, rates) = (&flow.status, flow.rates);
+    let window = status.window_bytes.map(Bytes::new);
+    vec![
+        flow.job.chars().take(LONGEST_NAME).collect(),
+        flow.device.clone(),
+        status.peer.to_string(),
+        rate(rates.map(|rates| rates.goodput)),
+        rate(status.rate_bps.map(Rate::bps)),
+        or_dash(window.map(|window| format!("{window:.1}"))),
+        time(status.rtt_us),
+        whole(rates.map(|rates| rates.signals_per_second)),
+        percent(rates.map(|rates| rates.throttled)),
+        format!("{}{}", status.cc, status.fallback_from.map_or("", |_| "*")),
+        time(status.base_rtt_us),
+        status.qpn.to_string(),
+        or_dash(flow.pid),
+    ]
+}
+
+/// Empty if it has no rows.
+fn table(header: &str, rows: impl Iterator<Item = Vec<String>>) -> anyhow::Result<Vec<String>> {
+    use std::io::Write;
+    let mut rows = rows.peekable();
+    let mut out = TabWriter::new(Vec::new());
+    if rows.peek().is_some() {
+        writeln!(out, "{header}")?;
+    }
+    rows.try_for_each(|row| writeln!(out, "{}", row.join("\t")))?;
+    let text = String::from_utf8(out.into_inner()?)?;
+    Ok(text.lines().map(String::from).collect())
+}
+
+fn sum(flows: &[&Flow], figure: impl Fn(Rates) -> f64) -> Option<f64> {
+    let known = flows.iter().filter_map(|flow| flow.rates);
+    known.map(figure).reduce(|a, b| a + b)
+}
+
+fn goodput(flows: &[&Flow]) -> Option<Rate> {
+    sum(flows, |rates| rates.goodput.as_bps()).map(Rate::bps)
+}
+
+/// The flow that waits most sets a collective's pace.
+fn throttled(flows: &[&Flow]) -> Option<f64> {
+    let known = flows.iter().filter_map(|flow| flow.rates);
+    known.map(|rates| rates.throttled).reduce(f64::max)
+}
+
+fn highest_rtt(flows: &[&Flow]) -> Option<f64> {
+    let known = flows.iter().filter_map(|flow| flow.status.rtt_us);
+    known.reduce(f64::max)
+}
+
+fn rate(rate: Option<Rate>) -> String {
+    or_dash(rate.map(|rate| format!("{rate:.1}")))
+}
+
+fn time(micros: Option<f64>) -> String {
+    or_dash(micros.map(|micros| format!("{:.1}", Span::from_secs_f64(micros / 1e6))))
+}
+
+fn whole(value: Option<f64>) -> String {
+    or_dash(value.map(|value| format!("{value:.0}")))
+}
+
+fn percent(share: Option<f64>) -> String {
+    or_dash(share.map(|share| format!("{:.0}%", 100.0 * share)))
+}
