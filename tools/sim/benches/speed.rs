@@ -84,9 +84,14 @@ fn ten_times_the_flows() -> anyhow::Result<()> {
              job = [{{ name = 'f', kind = 'flows', distribution = 'FbHdp', load = 0.3, duration = '{duration}' }}]"
         );
         let scenario = Scenario::from_text("flows", &text, &[])?;
-        cpu_seconds(REPEATS, || simulate(&scenario, Name::default(), 1, &mut ()))
+        cpu_seconds(1, || simulate(&scenario, Name::default(), 1, &mut ()))
     };
-    let (few, many) = (seconds("5ms")?, seconds("50ms")?);
+    // In turns, so that a busy neighbour slows both alike.
+    let (mut few, mut many) = (Vec::new(), Vec::new());
+    for _ in 0..2 * REPEATS + 1 {
+        few.extend(seconds("5ms")?);
+        many.extend(seconds("50ms")?);
+    }
     let name = "simulator on 50,000 flows, beside 5,000 (native)";
     println!(
         "{}",

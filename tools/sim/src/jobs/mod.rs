@@ -198,7 +198,9 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     /// Tells a member's allreduce some news, and sends what follows from it.
     fn step_allreduce(&mut self, from: MemberId, news: impl FnOnce(&mut Allreduce)) {
         let first = self.first[self.members[from].job];
-        self.members[from].allreduce.as_mut().map(news);
+        if let Some(state) = &mut self.members[from].allreduce {
+            news(state);
+        }
         while let Some(state) = &mut self.members[from].allreduce {
             let Some((piece, allreduce)) = state.next_piece() else {
                 self.events
