@@ -43,7 +43,8 @@ add_file packaging/debian/default etc/default/roceccd
 add_file packaging/debian/sysusers.conf usr/lib/sysusers.d/rocecc.conf
 add_file LICENSE usr/share/doc/rocecc/copyright
 mkdir -p "$root/usr/share/rocecc"
-cp -r --no-preserve=mode scenarios daemon/monitoring "$root/usr/share/rocecc"
+cp -r --no-preserve=mode scenarios monitoring "$root/usr/share/rocecc"
+rm -r "$root/usr/share/rocecc/monitoring/tests"
 cp -r --no-preserve=mode README.md docs "$docs"
 printf 'rocecc (%s) unstable; urgency=medium\n\n  * Built from the source tree.\n\n -- %s  %s\n' \
     "$version" "$maintainer" "$(date --rfc-email --date "@$SOURCE_DATE_EPOCH")" >"$docs/changelog.Debian"
