@@ -4,16 +4,19 @@ use crate::failure::bad_input;
 use crate::lab::network::MAX_HOSTS;
 use anyhow::Result;
 use rocecc::cc;
-use rocecc::scenario::{Invalid, Override, Scenario};
+use rocecc::scenario::{Invalid, Kind, Override, Scenario};
 use rocecc::units::{Bytes, Rate, wire_bytes};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 pub const DEFAULT_FABRIC: &str = include_str!("../guest/default.toml");
 pub const DEMO: &str = include_str!("../../scenarios/checkpoint.toml");
 
-/// The packets per second that all hosts together may send once slowed. The guest can move about
-/// 6,000; the rest is room for daemons and bursts. Idle time is skipped, so the margin is free.
-const PACKETS_PER_SECOND: f64 = 2_000.0;
+/// The packets per second that all hosts together may receive once slowed. The guest can move about
+/// 5,000; the rest is room for bursts. Slower still would only add timer ticks.
+const PACKETS_PER_SECOND: f64 = 1_500.0;
+/// With fewer, the guest's own delay would no longer be small beside a round trip.
+const MIN_RECEIVERS: usize = 4;
 pub const MAX_DILATION: f64 = 1e6;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -75,7 +78,7 @@ impl Source {
 pub fn dilation_for(scenario: &Scenario) -> Result<f64> {
     let fabric = &scenario.fabric;
     let needed = needed_dilation(
-        fabric.hosts,
+        receivers(scenario),
         fabric.link_rate,
         Bytes::new(fabric.mtu.into()),
     );
@@ -88,8 +91,26 @@ pub fn dilation_for(scenario: &Scenario) -> Result<f64> {
     })
 }
 
-fn needed_dilation(hosts: usize, rate: Rate, mtu: Bytes) -> f64 {
-    hosts as f64 * rate.bytes_per_second() / wire_bytes(mtu, mtu).as_f64() / PACKETS_PER_SECOND
+/// The hosts that the jobs send to: every host, if there are no jobs to tell.
+fn receivers(scenario: &Scenario) -> usize {
+    let mut hosts = BTreeSet::<usize>::new();
+    for job in &scenario.jobs {
+        match job.kind {
+            Kind::Incast => hosts.extend(job.hosts.last()),
+            _ => hosts.extend(&job.hosts),
+        }
+    }
+    if hosts.is_empty() {
+        scenario.fabric.hosts
+    } else {
+        hosts.len()
+    }
+}
+
+fn needed_dilation(receivers: usize, rate: Rate, mtu: Bytes) -> f64 {
+    receivers.max(MIN_RECEIVERS) as f64 * rate.bytes_per_second()
+        / wire_bytes(mtu, mtu).as_f64()
+        / PACKETS_PER_SECOND
 }
 
 fn round_up(needed: f64) -> Option<f64> {
@@ -104,12 +125,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn dilation_follows_the_packet_rate_of_all_hosts() {
+    fn dilation_follows_the_packet_rate_of_all_receivers() {
         let pick =
             |hosts, gbps, mtu| round_up(needed_dilation(hosts, Rate::gbps(gbps), Bytes::new(mtu)));
         assert_eq!(pick(2, 0.01, 4096), Some(1.0));
-        assert_eq!(pick(5, 25.0, 4096), Some(2_000.0));
-        assert_eq!(pick(16, 100.0, 1024), Some(100_000.0));
+        assert_eq!(pick(1, 25.0, 4096), Some(2_000.0));
+        assert_eq!(pick(16, 100.0, 1024), Some(200_000.0));
         assert_eq!(pick(16, 12_800.0, 256), None);
     }
 

@@ -11,14 +11,18 @@ use anyhow::Result;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rocecc::clock::Clock;
-use rocecc::fabric::{Config, Event, Fabric, Header, Kind, NodeId, PortStats};
+use rocecc::fabric::{Config, Event, FRAMING, Fabric, Header, Kind, NodeId, PortStats};
 use rocecc::report::{Line, Traces};
 use rocecc::scenario::Scenario;
-use rocecc::units::{Rate, Span, Time};
+use rocecc::units::{Bytes, Rate, Span, Time};
 use rocecc::wire::{Frame, Pfc};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 /// More than any frame at the largest MTU that an interface may be given.
 const MAX_FRAME: usize = 65_536;
+/// The model's events fall on the next whole nanosecond.
+const ROUNDING: Span = Span::nanos(1);
 /// Lateness is kept in buckets that double in width four at a time.
 const LATENESS_STEPS: f64 = 4.0;
 
@@ -32,6 +36,9 @@ pub struct Engine {
     observer: Observer,
     notifier: Option<Notifier>,
     link_rate: Rate,
+    link_delay: Span,
+    /// When the frames that are on their last link will arrive.
+    arrivals: BinaryHeap<Reverse<Time>>,
     /// Lateness beyond this, a twentieth of a round trip or half a packet, would show in the figures.
     tolerance: Span,
     lateness: [u64; 256],
@@ -51,7 +58,7 @@ impl Engine {
         if setup.every_signal {
             config = config.with_every_signal();
         }
-        config.tap = capture.is_some();
+        config.tap = true;
         let link_rate = scenario.fabric.link_rate;
         let mut buffer = vec![0; MAX_FRAME];
         // What the hosts sent while there was no switch belongs to an earlier run.
@@ -68,6 +75,8 @@ impl Engine {
             observer: Observer::new(taps.len()),
             notifier: config.facc.then(Notifier::default),
             link_rate,
+            link_delay: scenario.fabric.link_delay,
+            arrivals: BinaryHeap::new(),
             tolerance: (config.base_rtt / 20).max(config.max_packet / link_rate / 2),
             lateness: [0; 256],
             rng: Pcg64Mcg::seed_from_u64(setup.seed),
@@ -75,8 +84,15 @@ impl Engine {
         })
     }
 
+    /// Waking is what costs most in the guest, and only deliveries must be punctual. A frame that
+    /// is not yet on its last link cannot arrive until that link's delay after the model's next step.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.fabric.next_deadline()
+        let unforeseen = self.fabric.next_deadline()? + self.link_delay;
+        Some(
+            self.arrivals
+                .peek()
+                .map_or(unforeseen, |&Reverse(arrival)| arrival.min(unforeseen)),
+        )
     }
 
     /// Brings the fabric up to the present.
@@ -100,7 +116,16 @@ impl Engine {
                         self.fabric.send(header, packet);
                     }
                 }
-                Event::Forwarded { packet, .. } => self.record(at, || packet.frame.into_inner()),
+                Event::Forwarded { port, packet } => {
+                    if (self.fabric.port(port).peer as usize) < self.taps.len() {
+                        let size =
+                            Bytes::new(packet.frame.as_bytes().len() as u64 + u64::from(FRAMING));
+                        self.arrivals.push(Reverse(
+                            at + size / self.link_rate + self.link_delay + ROUNDING,
+                        ));
+                    }
+                    self.record(at, || packet.frame.into_inner());
+                }
                 Event::Pause {
                     priority, pause, ..
                 } => {
@@ -110,6 +135,13 @@ impl Engine {
                 }
                 Event::Notice(_) | Event::Departed { .. } | Event::Timer(_) => {}
             }
+        }
+        while self
+            .arrivals
+            .peek()
+            .is_some_and(|&Reverse(arrival)| arrival <= now)
+        {
+            self.arrivals.pop();
         }
     }
 
@@ -228,7 +260,7 @@ impl Engine {
             .ports()
             .filter(|port| port.on_switch && !port.active().is_zero())
             .collect();
-        ports.sort_by_key(|port| std::cmp::Reverse(port.sent_bytes));
+        ports.sort_by_key(|port| Reverse(port.sent_bytes));
         let queue = ports.into_iter().map(|port| {
             let mut line = Line::new(self.name(port));
             port.series

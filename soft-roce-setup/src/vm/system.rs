@@ -36,6 +36,14 @@ pub fn set_up(job: &Job) -> Result<()> {
         )?;
     }
     fs::create_dir_all(&job.folder)?;
+    // Each verbs program loads every provider that is listed here, which is most of its start-up.
+    attach(
+        "tmpfs",
+        "providers",
+        Path::new("/etc/libibverbs.d"),
+        "mode=755",
+    )?;
+    replace("/etc/libibverbs.d/rxe.driver", "driver rxe\n")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("fd/{number}"), format!("/dev/{name}"))?;
@@ -81,7 +89,7 @@ pub fn prepare_systemd() -> Result<()> {
 pub fn limit_time_jumps() {
     std::thread::spawn(|| {
         loop {
-            std::thread::sleep(Duration::from_millis(2));
+            std::thread::sleep(Duration::from_millis(10));
         }
     });
 }
