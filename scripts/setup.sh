@@ -17,10 +17,10 @@ lab=(
     'ibverbs-providers:/usr/lib*/libibverbs/librxe*' ibverbs-utils:ibv_rc_pingpong rdmacm-utils:rping
     perftest:ib_write_bw
 )
-checks=(tshark:tshark prometheus:promtool shellcheck:shellcheck curl:curl procps:ps python3:python3)
+checks=(tshark:tshark prometheus:promtool shellcheck:shellcheck curl:curl jq:jq procps:ps python3:python3)
 packaging=(dpkg-dev:dpkg-shlibdeps)
 slow_checks=(
-    openmpi-bin:mpirun systemd:systemctl 'python3-pyverbs:/usr/lib*/python3*/site-packages/pyverbs'
+    openmpi-bin:mpirun libopenmpi-dev:mpicc systemd:systemctl 'python3-pyverbs:/usr/lib*/python3*/site-packages/pyverbs'
     rdma-core:/usr/share/doc/rdma-core git:git man-db:man
 )
 

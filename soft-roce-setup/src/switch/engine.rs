@@ -10,6 +10,7 @@ use crate::setup::Setup;
 use anyhow::Result;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
+use rocecc::cc::Signal;
 use rocecc::clock::Clock;
 use rocecc::fabric::{Config, Event, FRAMING, Fabric, Header, Kind, NodeId, PortStats};
 use rocecc::report::{Line, Traces};
@@ -35,6 +36,8 @@ pub struct Engine {
     buffer: Vec<u8>,
     observer: Observer,
     notifier: Option<Notifier>,
+    /// Whether anyone looks at CE marks. If not they are only counted, since each wakes a daemon.
+    shows_marks: bool,
     link_rate: Rate,
     link_delay: Span,
     /// When the frames that are on their last link will arrive.
@@ -59,6 +62,14 @@ impl Engine {
             config = config.with_every_signal();
         }
         config.tap = true;
+        let mut algorithms = scenario
+            .jobs
+            .iter()
+            .filter_map(|job| job.cc)
+            .chain([setup.cc]);
+        let reads_marks =
+            algorithms.any(|name| matches!(name.signal(), Some(Signal::Cnp | Signal::Echo)));
+        let shows_marks = reads_marks || setup.every_signal || capture.is_some();
         let link_rate = scenario.fabric.link_rate;
         let mut buffer = vec![0; MAX_FRAME];
         // What the hosts sent while there was no switch belongs to an earlier run.
@@ -73,6 +84,7 @@ impl Engine {
             taps: taps.to_vec(),
             buffer,
             observer: Observer::new(taps.len()),
+            shows_marks,
             notifier: config.facc.then(Notifier::default),
             link_rate,
             link_delay: scenario.fabric.link_delay,
@@ -163,6 +175,7 @@ impl Engine {
     fn admit(&mut self, host: usize, peer: usize, frame: Frame<Vec<u8>>) {
         let (header, mut packet) =
             packet::classify(frame, host as NodeId, peer as NodeId, &self.faults);
+        packet.shows_marks = self.shows_marks;
         if let Some(notifier) = self.notifier.as_mut().filter(|_| !self.faults.no_notices) {
             notifier.see(&header, &mut packet.frame);
         }

@@ -17,6 +17,7 @@ const MAX_FLOWS: usize = 1 << 16;
 pub struct Packet {
     pub frame: Frame<Vec<u8>>,
     pub left_host: Time,
+    pub shows_marks: bool,
 }
 
 impl Packet {
@@ -27,7 +28,9 @@ impl Packet {
 
 impl fabric::Packet for Packet {
     fn mark(&mut self) {
-        self.frame.mark_ce();
+        if self.shows_marks {
+            self.frame.mark_ce();
+        }
     }
 
     fn stamp(&mut self, hop: Hop) {
@@ -86,6 +89,7 @@ pub fn classify(
         Packet {
             frame,
             left_host: Time::ZERO,
+            shows_marks: true,
         },
     )
 }

@@ -69,9 +69,6 @@ pub fn serve() -> Result<u8> {
     let port = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let sender = Arc::new(Sender::new(port.try_clone()?));
     let streams = Streams::connect(port, &sender, job.terminal, job.capture)?;
-    if !job.realtime && job.work.writes_files() {
-        system::limit_time_jumps();
-    }
     let mut on_event = |event| {
         let _ = serde_json::to_vec(&event).map(|event| sender.send(Stream::Event, &event));
     };

@@ -29,7 +29,6 @@ struct Job {
     folder: PathBuf,
     environment: Vec<(OsString, OsString)>,
     date: SystemTime,
-    realtime: bool,
     capture: bool,
     /// Rows and columns, if the work gets a terminal.
     terminal: Option<(u16, u16)>,
@@ -47,7 +46,6 @@ pub fn perform(
         folder: std::env::current_dir()?,
         environment: std::env::vars_os().collect(),
         date: SystemTime::now(),
-        realtime: shape.realtime,
         capture: capture.is_some(),
         terminal: interactive.then(|| console::Term::stdout().size()),
         work,

@@ -16,11 +16,12 @@ use std::time::Duration;
 
 const QEMU: &str = "qemu-system-x86_64";
 
-/// Everything after `panic` only makes emulation cheaper.
+/// Everything after `panic` only makes emulation cheaper. The steady tick also bounds how far
+/// counted time leaps while the guest waits for one of the host's files.
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 mitigations=off init_on_alloc=0 tsc=reliable \
     clocksource=tsc nowatchdog audit=0 lsm=capability hardened_usercopy=off cryptomgr.notests nokaslr \
     rcupdate.rcu_cpu_stall_suppress=1 randomize_kstack_offset=off transparent_hugepage=never no_timer_check \
-    psi=0 cgroup_disable=memory noautogroup norandmaps";
+    psi=0 cgroup_disable=memory noautogroup norandmaps nohz=off";
 
 const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 const CONSOLE_LINES_KEPT: usize = 40;

@@ -8,7 +8,7 @@ use nix::time::{ClockId, clock_settime};
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 pub const SYSTEMD: &str = "/lib/systemd/systemd";
 
@@ -82,16 +82,6 @@ pub fn prepare_systemd() -> Result<()> {
     let _ = fs::remove_file("/.dockerenv");
     replace("/etc/fstab", "")?;
     replace("/etc/hostname", HOSTNAME)
-}
-
-/// Counted time leaps to the next timer whenever the guest is idle, also while it only waits for
-/// one of the host's files. With a timer always near, such a wait cannot eat a program's timeout.
-pub fn limit_time_jumps() {
-    std::thread::spawn(|| {
-        loop {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-    });
 }
 
 fn attach(kind: &str, source: &str, at: &Path, options: &str) -> Result<()> {
