@@ -19,7 +19,7 @@ use tracing::{error, info, warn};
 
 use crate::device::Device;
 use crate::engine::Command;
-use crate::hardware::devices::{self, Fingerprint};
+use crate::hardware::devices::{self, AddressWatch, Fingerprint};
 use crate::listener::Claim;
 use crate::{Flags, metrics, session};
 
@@ -44,6 +44,7 @@ struct Served {
 struct Service {
     config: Arc<Config>,
     sysfs: Sysfs,
+    addresses: AddressWatch,
     known: BTreeMap<String, Known>,
     roster: watch::Sender<Vec<Arc<Device>>>,
 }
@@ -66,6 +67,7 @@ pub async fn run(flags: Flags, config: Config) -> anyhow::Result<()> {
     let mut service = Service {
         config: config.into(),
         sysfs: Sysfs::from_env(),
+        addresses: AddressWatch::new().context("cannot watch the host's addresses")?,
         known: BTreeMap::new(),
         roster,
     };
@@ -118,12 +120,12 @@ impl Service {
             stays
         });
         let mut outcome = Ok(());
+        let readdressed = self.addresses.has_changed();
         for (name, fingerprint) in present {
-            if self
-                .known
-                .get(&name)
-                .is_none_or(|known| known.fingerprint != fingerprint)
-            {
+            let is_stale = |known: &Known| {
+                known.fingerprint != fingerprint || readdressed && known.served.is_some()
+            };
+            if self.known.get(&name).is_none_or(is_stale) {
                 let served = self.known.remove(&name).and_then(|known| known.served);
                 let served = self.refresh(&name, served).await.unwrap_or_else(|error| {
                     outcome = Err(error);
@@ -146,10 +148,12 @@ impl Service {
         let (sysfs, device) = (self.sysfs.clone(), name.to_owned());
         let ports = spawn_blocking(move || devices::roce_ports(&sysfs, &device)).await?;
         if let Some(served) = served {
-            served
-                .device
-                .reconfigure(self.config.clone(), Some(ports))
-                .await;
+            if ports != served.device.setup().ports {
+                served
+                    .device
+                    .reconfigure(self.config.clone(), Some(ports))
+                    .await;
+            }
             return Ok(Some(served));
         }
         if ports.is_empty() {

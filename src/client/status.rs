@@ -40,6 +40,8 @@ pub struct JobStatus {
     pub pid: Option<i32>,
     /// The length of its iterations, once interleaving has learnt it.
     pub period_us: Option<f64>,
+    /// How much of an iteration it communicates for.
+    pub phase_us: Option<f64>,
     pub flows: Vec<FlowStatus>,
 }
 

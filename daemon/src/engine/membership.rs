@@ -73,7 +73,9 @@ impl Engine {
             client.send_welcome();
         }
         self.clients.insert(id, place, client);
-        self.beat_at = self.beat_at.min(now);
+        if self.beat_at == Time::NEVER {
+            self.beat_at = now;
+        }
     }
 
     fn vet(&self, join: &Join) -> Result<(), String> {
@@ -176,7 +178,7 @@ impl Engine {
             cc: client.join.cc,
             policy,
         };
-        let id = self.controller.add(spec, now);
+        let id = self.controller.add_for(uid, spec, now);
         let index = slot.slot as usize;
         client
             .slots

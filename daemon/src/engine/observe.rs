@@ -6,6 +6,7 @@ use std::time::Duration;
 use rocecc::cc::{Name, Signal};
 use rocecc::client::status::{FlowStatus, JobStatus};
 use rocecc::control::FlowId;
+use rocecc::control::interleave::Rhythm;
 use rocecc::units::{Bytes, Rate, Span, Time};
 
 use super::Engine;
@@ -45,6 +46,7 @@ pub struct Activity {
     pub rate: Rate,
     /// `None` if no flow has a window.
     pub window: Option<Bytes>,
+    pub rhythm: Option<Rhythm>,
 }
 
 #[derive(Debug)]
@@ -92,15 +94,14 @@ impl Engine {
 
     pub(super) fn jobs(&self, only: Option<u32>) -> (Vec<JobStatus>, usize) {
         let shown = |client: &&Client| only.is_none_or(|uid| uid == client.caller.uid);
+        let rhythm = |client: &Client| self.controller.rhythm(client.job);
         let hidden = self.clients.iter().filter(|client| !shown(client));
         let jobs = self.clients.iter().filter(shown).map(|client| JobStatus {
             job: client.join.job.clone(),
             uid: client.caller.uid,
             pid: client.caller.pid,
-            period_us: self
-                .controller
-                .rhythm(client.job)
-                .map(|rhythm| rhythm.period.as_micros_f64()),
+            period_us: rhythm(client).map(|rhythm| rhythm.period.as_micros_f64()),
+            phase_us: rhythm(client).map(|rhythm| rhythm.communication.as_micros_f64()),
             flows: client
                 .flows()
                 .filter_map(|id| self.flow_status(client, id))
@@ -147,6 +148,9 @@ impl Engine {
         let mut activity: BTreeMap<usize, Activity> = BTreeMap::new();
         let (mut flows, mut fallback_flows) = (BTreeMap::from([(self.setup.settings.cc, 0)]), 0);
         for client in self.clients.iter() {
+            if let Some(rhythm) = self.controller.rhythm(client.job) {
+                activity.entry(client.workload).or_default().rhythm = Some(rhythm);
+            }
             for (id, status) in client
                 .flows()
                 .filter_map(|id| Some((id, self.controller.status(id)?)))

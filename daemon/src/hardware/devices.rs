@@ -2,9 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use nix::sys::socket::{
+    self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
+};
 use rocecc::verbs::{Port, Sysfs};
 
 /// Changes when a device is replaced, or a port changes state or speed.
@@ -37,6 +42,40 @@ pub fn scan(sysfs: &Sysfs) -> BTreeMap<String, Fingerprint> {
     children(&sysfs.root().join("class/infiniband_verbs"))
         .filter_map(fingerprint)
         .collect()
+}
+
+/// Says when the GID tables are worth reading again: after any change of the host's addresses.
+pub struct AddressWatch {
+    socket: OwnedFd,
+    changed_before: bool,
+}
+
+impl AddressWatch {
+    pub fn new() -> nix::Result<Self> {
+        let flags = SockFlag::SOCK_NONBLOCK | SockFlag::SOCK_CLOEXEC;
+        let socket = socket::socket(
+            AddressFamily::Netlink,
+            SockType::Raw,
+            flags,
+            SockProtocol::NetlinkRoute,
+        )?;
+        let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
+        socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
+        Ok(Self {
+            socket,
+            changed_before: false,
+        })
+    }
+
+    /// True twice for each change, because the kernel updates a GID table a little later.
+    pub fn has_changed(&mut self) -> bool {
+        let mut changed = false;
+        let socket = self.socket.as_raw_fd();
+        while let Ok(_) | Err(Errno::ENOBUFS) = socket::recv(socket, &mut [0], MsgFlags::empty()) {
+            changed = true;
+        }
+        std::mem::replace(&mut self.changed_before, changed) || changed
+    }
 }
 
 /// A device's RoCE ports, in order. An InfiniBand or iWARP device has none.

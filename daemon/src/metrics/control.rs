@@ -159,6 +159,17 @@ fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
             labels,
             activity.rate.bytes_per_second(),
         );
+        if let Some(rhythm) = activity.rhythm {
+            let help = "The length of a periodic job's iterations.";
+            page.gauge("period_seconds", help, labels, rhythm.period.as_secs_f64());
+            let help = "How much of an iteration the job communicates for.";
+            page.gauge(
+                "phase_seconds",
+                help,
+                labels,
+                rhythm.communication.as_secs_f64(),
+            );
+        }
         if let Some(window) = activity.window {
             page.gauge(
                 "window_bytes",

@@ -15,6 +15,9 @@ use crate::feedback::Peers;
 /// Reading a GID table takes milliseconds, and any user can name an address that is not in it.
 const REREAD_GAP: Duration = Duration::from_secs(1);
 
+/// Opening a device holds the control loop up too, so one that refuses is seldom asked again.
+const RETRY_GAP: Duration = Duration::from_secs(10);
+
 /// A site's place in the list, which only grows.
 pub type SiteId = usize;
 
@@ -23,6 +26,7 @@ struct Site {
     address: IpAddr,
     /// Or why there is none.
     open: Result<(Endpoint, Peers), String>,
+    retry_at: Duration,
 }
 
 pub struct Sites {
@@ -55,6 +59,9 @@ impl Sites {
     pub fn set_ports(&mut self, ports: &[Port], poller: &Epoll) {
         self.ports = ports.to_vec();
         self.main = None;
+        self.sites
+            .iter_mut()
+            .for_each(|site| site.retry_at = Duration::ZERO);
         for port in ports {
             if let Ok(gid) = port.choose_gid(&GidPreference::default()) {
                 let site = self.site_of(port.number, gid.gid.ip(), poller);
@@ -85,6 +92,7 @@ impl Sites {
             port,
             address,
             open: Err(String::new()),
+            retry_at: Duration::ZERO,
         });
         self.open(self.sites.len() - 1, poller);
         Some(self.sites.len() - 1)
@@ -110,12 +118,11 @@ impl Sites {
     /// Opens anew each endpoint that failed, or whose address has moved.
     pub fn mend(&mut self, poller: &Epoll) {
         for id in 0..self.sites.len() {
-            if !self.sites[id]
-                .open
-                .as_ref()
-                .is_ok_and(|(endpoint, _)| endpoint.is_current())
-            {
-                self.reread();
+            let is_due = match &self.sites[id].open {
+                Ok((endpoint, _)) => !endpoint.is_current(),
+                Err(_) => monotonic() >= self.sites[id].retry_at,
+            };
+            if is_due {
                 self.open(id, poller);
             }
         }
@@ -162,6 +169,7 @@ impl Sites {
             .ok_or_else(|| anyhow::anyhow!("the address is gone"));
         let watched = opened.and_then(|(port, gid)| {
             let endpoint = Endpoint::open(port, gid, self.tap)?;
+            anyhow::ensure!(endpoint.is_current(), "the address is gone or has moved");
             for (source, descriptor) in endpoint.descriptors() {
                 let token = Token::Site(id, source).into();
                 poller.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, token))?;
@@ -179,7 +187,10 @@ impl Sites {
                 }
                 self.sites[id].open = Ok((endpoint, Peers::default()));
             }
-            Err(error) => self.close(id, format!("{error:#}")),
+            Err(error) => {
+                self.sites[id].retry_at = monotonic() + RETRY_GAP;
+                self.close(id, format!("{error:#}"));
+            }
         }
     }
 }

@@ -182,9 +182,10 @@ fn memory_stays_flat(rounds: u32) {
             rig.metric("rocecc_clients") == Some(0.0)
         });
     }
-    let (early, last) = (resident[resident.len() / 4], resident[resident.len() - 1]);
-    println!("{early:.1} MiB after a quarter of the rounds, {last:.1} MiB at the end");
-    assert!(last < early + 2.0, "{resident:?}");
+    let (early, last) = (resident[1], resident[resident.len() - 1]);
+    println!("{early:.1} MiB in the second round, {last:.1} MiB at the end");
+    // The table of QPs doubles once, when its deleted entries have piled up.
+    assert!(last < early + 4.0, "{resident:?}");
     eventually("no descriptor is left", || descriptors() <= at_rest);
 }
 

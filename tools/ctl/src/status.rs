@@ -132,6 +132,17 @@ fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
             writeln!(out, "{process}\t{}", flow_columns(flow).join("\t"))?;
         }
     }
+    for job in &status.jobs {
+        if let Some((phase, period)) = job.phase_us.zip(job.period_us) {
+            writeln!(
+                out,
+                "  {} communicates for {} in every {}",
+                job.job,
+                time(phase),
+                time(period)
+            )?;
+        }
+    }
     match (status.jobs.len(), status.hidden_flows) {
         (0, 0) => writeln!(out, "  no paced process"),
         (_, 0) => Ok(()),
@@ -140,7 +151,6 @@ fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
 }
 
 fn flow_columns(flow: &FlowStatus) -> [String; 10] {
-    let time = |micros: f64| format!("{:.1}", Span::from_secs_f64(micros * 1e-6));
     let size = |bytes: u64| format!("{:.1}", Bytes::new(bytes));
     [
         flow.qpn.to_string(),
@@ -156,6 +166,10 @@ fn flow_columns(flow: &FlowStatus) -> [String; 10] {
         time(flow.throttled_us),
         flow.congestion_signals.to_string(),
     ]
+}
+
+fn time(micros: f64) -> String {
+    format!("{:.1}", Span::from_secs_f64(micros * 1e-6))
 }
 
 pub fn or_dash(value: Option<impl Display>) -> String {
