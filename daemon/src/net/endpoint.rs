@@ -202,7 +202,7 @@ impl Endpoint {
         }
         let route = Route {
             flow_label: flow_label_for(path.source_port),
-            ..Route::new(path.peer.into(), verbs::TrafficClass(path.class.0))
+            ..Route::new(path.peer.into(), path.class)
         };
         match self.datagrams.send(&route, qpn, &payload) {
             Ok(true) => Ok(()),
@@ -260,7 +260,7 @@ impl Endpoint {
                 into.push(Arrival::Datagram {
                     from: datagram.from.ip(),
                     qpn: datagram.from_qp,
-                    class: TrafficClass(datagram.class.0),
+                    class: datagram.class,
                     at: monotonic().saturating_sub(datagram.age.unwrap_or_default()),
                     bytes: datagram.payload[..datagram.payload.len().min(UNPADDED_LEN)].to_vec(),
                 });
