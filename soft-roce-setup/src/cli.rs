@@ -101,6 +101,9 @@ pub struct RunOptions {
     /// How many times slower than real the fabric runs [default: as slow as the guest needs]
     #[arg(long, value_name = "FACTOR", value_parser = dilation)]
     pub dilation: Option<f64>,
+    /// How many guests share the runs [default: one per core, up to 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
+    pub guests: Option<u8>,
     /// Writes the results as JSON
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,

@@ -10,4 +10,3 @@ mod interleaving;
 mod interleaving_claims;
 mod jobs;
 mod scenarios;
-mod shim;

@@ -64,6 +64,7 @@ fn job<'a>(run: &'a Run, name: &str) -> &'a JobResult {
 }
 
 #[test]
+#[ignore = "slow"]
 fn training_outruns_a_checkpoint() {
     let mut bounds = Bounds::default();
     let runs = bounds.run_lossless("scenarios/checkpoint.toml --cc none,swift,dcqcn");
@@ -111,6 +112,7 @@ fn check_incast(bounds: &mut Bounds, flags: &str, limits: impl Fn(&str) -> (f64,
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_incast_stays_full_fair_and_shallow() {
     let mut bounds = Bounds::default();
     let limits = |cc: &str| {

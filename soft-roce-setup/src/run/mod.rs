@@ -7,6 +7,7 @@ pub use measure::perform;
 
 use crate::cli::RunOptions;
 use crate::failure::{bad_input, cannot_write};
+use crate::lab::protocol;
 use crate::setup::{self, Setup, Source};
 use crate::work::{Event, Work};
 use anyhow::{Context, Result, ensure};
@@ -14,11 +15,13 @@ use progress::Progress;
 use rocecc::report::{Engine, Report, Run};
 use rocecc::scenario::{Document, Invalid, Scenario, Variant};
 use rocecc::units::Bytes;
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::Path;
-use std::time::Instant;
 
 const MAX_RUNS: usize = 10_000;
+/// Each may take 3 GiB.
+const DEFAULT_GUESTS: usize = 4;
 /// A third of the guest's memory.
 const MAX_JOB_BYTES: Bytes = Bytes::mib(1024);
 
@@ -37,42 +40,85 @@ pub fn compare(documents: &[Document], options: &RunOptions) -> Result<u8> {
     for path in [&options.json, &options.html].into_iter().flatten() {
         ensure_writable(path).map_err(|error| cannot_write(path, error))?;
     }
-    let mut runs = Vec::new();
-    let mut progress = Progress::new(&plans);
-    let mut started = None;
-    let work = Work::Run {
-        setups: plans.iter().map(|plan| plan.setup.clone()).collect(),
-    };
-    let status = work.perform(
-        options.machine.shape(),
-        options.machine.pcap.as_deref(),
-        &mut |event| match event {
-            Event::Delivered(bytes) => {
-                started.get_or_insert_with(Instant::now);
-                progress.advance(bytes);
-            }
-            Event::Finished(run) => {
-                let wall_s = started
-                    .take()
-                    .map_or(0.0, |start: Instant| start.elapsed().as_secs_f64());
-                progress.finish_run(wall_s);
-                runs.push(Run {
-                    wall_s,
-                    settings: plans[runs.len()].settings.clone(),
-                    ..*run
-                });
-            }
-        },
-    );
-    drop(progress);
+    let (finished, status) = perform_all(&plans, options);
     // What finished before a failure is still worth having.
-    let wrong = if runs.is_empty() {
+    let wrong = if finished.is_empty() {
         0
     } else {
-        report(&plans, runs, options)?
+        report(&plans, finished, options)?
     };
     ensure!(wrong == 0, "{wrong} elements or bytes failed their check");
     status
+}
+
+/// Deals the runs out to the guests in turn. Returns those that finished, by position, and the worst outcome.
+fn perform_all(plans: &[Plan], options: &RunOptions) -> (BTreeMap<usize, Run>, Result<u8>) {
+    let guests = guests(options).min(plans.len());
+    let (sender, events) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        let start = |first: usize| {
+            let sender = sender.clone();
+            let setups = plans[first..]
+                .iter()
+                .step_by(guests)
+                .map(|plan| plan.setup.clone())
+                .collect();
+            scope.spawn(move || {
+                let mut position = first;
+                Work::Run { setups }.perform(
+                    options.machine.shape(),
+                    options.machine.pcap.as_deref(),
+                    &mut |event| {
+                        let step = if matches!(event, Event::Finished(_)) {
+                            guests
+                        } else {
+                            0
+                        };
+                        let _ = sender.send((position, event));
+                        position += step;
+                    },
+                )
+            })
+        };
+        let threads: Vec<_> = (0..guests).map(start).collect();
+        drop(sender);
+        let (mut finished, mut progress) = (BTreeMap::new(), Progress::new(plans));
+        for (position, event) in events {
+            match event {
+                Event::Delivered(bytes) => progress.advance(position, bytes),
+                Event::Finished(run) => {
+                    let (wall_s, settings) =
+                        (progress.finish(position), plans[position].settings.clone());
+                    finished.insert(
+                        position,
+                        Run {
+                            wall_s,
+                            settings,
+                            ..*run
+                        },
+                    );
+                }
+            }
+        }
+        let mut outcomes = threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or(Ok(1)));
+        (
+            finished,
+            outcomes.try_fold(0, |worst, outcome| Ok(worst.max(outcome?))),
+        )
+    })
+}
+
+fn guests(options: &RunOptions) -> usize {
+    // A capture is one file, a lab that is up is one lab, and guests on the real clock would disturb each other.
+    if options.machine.pcap.is_some() || options.machine.realtime || protocol::is_up() {
+        return 1;
+    }
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    options
+        .guests
+        .map_or(cores.min(DEFAULT_GUESTS), usize::from)
 }
 
 fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
@@ -146,11 +192,10 @@ fn ensure_fits(scenario: &Scenario) -> Result<()> {
 }
 
 /// Prints a table per scenario, writes the files, and returns how much data was wrong.
-fn report(plans: &[Plan], runs: Vec<Run>, options: &RunOptions) -> Result<u64> {
-    let named: Vec<_> = plans
+fn report(plans: &[Plan], finished: BTreeMap<usize, Run>, options: &RunOptions) -> Result<u64> {
+    let named: Vec<_> = finished
         .iter()
-        .map(|plan| plan.scenario.as_str())
-        .zip(&runs)
+        .map(|(&position, run)| (plans[position].scenario.as_str(), run))
         .collect();
     let mut names = Vec::new();
     for group in named.chunk_by(|a, b| a.0 == b.0) {
@@ -162,7 +207,11 @@ fn report(plans: &[Plan], runs: Vec<Run>, options: &RunOptions) -> Result<u64> {
         println!("{}", Report::new(Engine::Lab, group[0].0, runs).table());
         names.push(group[0].0);
     }
-    let report = Report::new(Engine::Lab, &names.join(", "), runs);
+    let report = Report::new(
+        Engine::Lab,
+        &names.join(", "),
+        finished.into_values().collect(),
+    );
     let write = |path: &Path, text: String| {
         fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
     };

@@ -4,13 +4,15 @@ use super::Plan;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rocecc::scenario::Scenario;
 use rocecc::workload::Workload;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
-const STYLE: &str = "{spinner} {msg} {wide_bar} {bytes}/{total_bytes} {elapsed}";
+const STYLE: &str = "{spinner} {wide_bar} {bytes}/{total_bytes} {elapsed}";
 
 pub struct Progress<'a> {
     plans: &'a [Plan],
-    current: usize,
+    /// For each run under way, when it started and how much of it the bar shows.
+    running: HashMap<usize, (Instant, u64)>,
     bar: ProgressBar,
 }
 
@@ -18,58 +20,57 @@ impl<'a> Progress<'a> {
     pub fn new(plans: &'a [Plan]) -> Self {
         let style =
             ProgressStyle::with_template(STYLE).unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = ProgressBar::new(0)
-            .with_style(style)
-            .with_finish(ProgressFinish::AndClear);
+        let bar = ProgressBar::new(plans.iter().map(|plan| plan.payload).sum());
         Self {
             plans,
-            current: 0,
-            bar,
+            running: HashMap::new(),
+            bar: bar.with_style(style).with_finish(ProgressFinish::AndClear),
         }
     }
 
-    pub fn advance(&mut self, delivered: u64) {
-        let Some(plan) = self.plans.get(self.current) else {
-            return;
-        };
-        if self.bar.message().is_empty() {
-            self.bar.set_message(self.label(plan));
-            self.bar.enable_steady_tick(Duration::from_millis(200));
-            if self.bar.is_hidden() {
+    pub fn advance(&mut self, position: usize, delivered: u64) {
+        let plan = &self.plans[position];
+        if !self.running.contains_key(&position) {
+            self.bar.suspend(|| {
                 eprintln!(
                     "{}, {} times slower than real",
-                    self.label(plan),
+                    self.label(position),
                     plan.setup.dilation
-                );
-            }
+                )
+            });
+            self.bar.enable_steady_tick(Duration::from_millis(200));
         }
-        self.bar.set_length(plan.payload.max(delivered));
-        self.bar.set_position(delivered);
+        let (_, shown) = self.running.entry(position).or_insert((Instant::now(), 0));
+        let more = delivered.min(plan.payload).saturating_sub(*shown);
+        *shown += more;
+        self.bar.inc(more);
     }
 
-    pub fn finish_run(&mut self, wall_s: f64) {
-        if let Some(plan) = self.plans.get(self.current) {
-            self.bar
-                .suspend(|| eprintln!("{}: done in {wall_s:.1} s", self.label(plan)));
-        }
-        self.current += 1;
-        self.bar.set_message("");
-        self.bar.reset();
+    /// Returns the run's wall time in seconds.
+    pub fn finish(&mut self, position: usize) -> f64 {
+        self.advance(position, u64::MAX);
+        let wall_s = self
+            .running
+            .remove(&position)
+            .map_or(0.0, |(start, _)| start.elapsed().as_secs_f64());
+        self.bar
+            .suspend(|| eprintln!("{}: done in {wall_s:.1} s", self.label(position)));
+        wall_s
     }
 
-    fn label(&self, plan: &Plan) -> String {
+    fn label(&self, position: usize) -> String {
         let Plan {
             scenario,
             setup,
             settings,
             ..
-        } = plan;
+        } = &self.plans[position];
         let settings = settings
             .iter()
             .filter(|setting| !setting.starts_with("scenario="));
         let mut label = format!(
             "[{}/{}] {scenario} under {}",
-            self.current + 1,
+            position + 1,
             self.plans.len(),
             setup.cc
         );

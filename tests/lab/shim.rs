@@ -1,1 +1,0 @@
-//! Unmodified programs under `rocecc run`.
