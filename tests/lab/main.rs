@@ -6,6 +6,7 @@ pub mod harness;
 mod allreduce;
 mod daemon;
 mod fabric;
+mod faults;
 mod interleaving;
 mod interleaving_claims;
 mod jobs;
