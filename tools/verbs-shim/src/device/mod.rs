@@ -13,6 +13,7 @@ mod table;
 mod thread;
 
 pub use channel::Channel;
+pub use events::Wait;
 pub use lifecycle::{MIN_SLOTS, SPARE_COMPLETIONS};
 pub use posting::{Acceptance, Rejected};
 pub use table::MAX_HANDLE;

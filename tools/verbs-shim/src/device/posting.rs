@@ -40,8 +40,9 @@ impl Device {
         }
         let now = self.ticker.now();
         self.run_due(now);
+        let fits = self.make_room(id.handle, list.iter().count(), now)?;
         if acceptance == Acceptance::AllOrNone
-            && let Err(errno) = self.check_whole(id.handle, list, now)?
+            && let Err(errno) = self.check_whole(id.handle, list, fits)?
         {
             return Some(Err(Rejected { errno, at: None }));
         }
@@ -115,17 +116,19 @@ impl Device {
 
     /// Whether `requests` more fit. Completions that the program has not polled free their slots
     /// on some providers, and hidden ones on all.
+    #[inline]
     fn make_room(&mut self, handle: u32, requests: usize, now: Time) -> Option<bool> {
         let qp = self.qps.get(handle)?;
-        if (qp.queue()?.room() as usize) < requests {
-            let cq = qp.send_cq;
-            self.drain(cq, now);
+        if qp.queue()?.room() as usize >= requests {
+            return Some(true);
         }
+        let cq = qp.send_cq;
+        self.drain(cq, now);
         Some(self.qps.get(handle)?.queue()?.room() as usize >= requests)
     }
 
-    fn check_whole(&mut self, handle: u32, list: Posted, now: Time) -> Option<Result<(), c_int>> {
-        if !self.make_room(handle, list.iter().count(), now)? {
+    fn check_whole(&mut self, handle: u32, list: Posted, fits: bool) -> Option<Result<(), c_int>> {
+        if !fits {
             return Some(Err(libc::ENOSPC));
         }
         let queue = self.qps.get(handle)?.queue()?;
@@ -140,7 +143,6 @@ impl Device {
         list: Posted<'a>,
         now: Time,
     ) -> Option<Result<(), Rejected<'a>>> {
-        self.make_room(handle, list.iter().count(), now)?;
         let queue = self.qps.get(handle)?.queue()?;
         let was_holding = queue.is_holding();
         let outcome = list.iter().try_for_each(|posted| {

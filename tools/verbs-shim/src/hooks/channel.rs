@@ -1,7 +1,7 @@
 //! Completion channels.
 
 use super::context::Shared;
-use crate::device::Channel;
+use crate::device::{Channel, Wait};
 use crate::provider::{Event, RawChannel, read_event, real};
 use ibverbs_sys::{ibv_comp_channel, ibv_context, ibv_cq};
 use nix::errno::Errno;
@@ -40,7 +40,7 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel
     }
 }
 
-/// Programs cancel threads that wait here, so it may unwind, and holds nothing while it waits.
+/// Programs cancel threads that wait here, which unwinds it.
 pub unsafe extern "C-unwind" fn ibv_get_cq_event(
     channel: *mut ibv_comp_channel,
     cq: *mut *mut ibv_cq,
@@ -76,15 +76,30 @@ fn next_event(shared: &Shared, fd: c_int) -> Option<Result<Event, Errno>> {
             Ok(event) => return Some(Ok(event)),
             Err(wait) => wait,
         };
+        let reader = Reader { shared, fd, wait };
         // The same read as without the library, so that signals end or restart it alike.
         // SAFETY: the channel stays open until the program destroys its own.
         let read = unsafe { read_event(wait.channel) };
+        std::mem::forget(reader);
         if let Some(event) = uncancelled(|| shared.lock().end_wait(fd, wait, read.ok())) {
             return Some(Ok(event));
         }
         if read.is_err() {
             return Some(read);
         }
+    }
+}
+
+/// Hands the channel back to the library's thread if the waiting one is cancelled.
+struct Reader<'a> {
+    shared: &'a Shared,
+    fd: c_int,
+    wait: Wait,
+}
+
+impl Drop for Reader<'_> {
+    fn drop(&mut self) {
+        self.shared.lock().end_wait(self.fd, self.wait, None);
     }
 }
 

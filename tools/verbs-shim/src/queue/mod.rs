@@ -15,7 +15,7 @@ use request::Request;
 use rocecc::pacer::{self, Cap, Demand, Grant, Pacer, Progress};
 use rocecc::units::{Bytes, Span, Time};
 
-/// The longest message of an RC QP. A longer one must fail, so it is not split.
+/// The longest message of an RC QP. A longer one must fail, so it is neither split nor charged.
 const MAX_MESSAGE: u64 = 1 << 31;
 
 /// What the program was promised when it created the QP.
@@ -123,8 +123,8 @@ impl SendQueue {
             _ => false,
         };
         Demand {
-            size: Bytes::new(len),
-            splittable: may_split && wr.flags & INLINE == 0 && len <= MAX_MESSAGE,
+            size: Bytes::new(if len <= MAX_MESSAGE { len } else { 0 }),
+            splittable: may_split && wr.flags & INLINE == 0,
             // Only a completion shows that the queue has room again.
             signalled: self.promise.wants(wr.flags) || self.unsignalled >= self.promise.depth / 2,
         }
@@ -139,7 +139,8 @@ impl SendQueue {
     /// The fast path: adds the request to `batch` if it may go now, whole.
     #[inline]
     pub fn admit(&mut self, posted: Posted, now: Time, cap: &mut Cap, batch: &mut Batch) -> bool {
-        if self.room() == 0 {
+        // The pacer must not be charged for a request that the provider will refuse.
+        if self.room() == 0 || self.check(posted).is_err() {
             return false;
         }
         let Some(chunk) = self.pacer.admit(self.demand(posted), now, cap) else {
@@ -162,6 +163,7 @@ impl SendQueue {
     }
 
     /// What providers check at the post. For a held request, their answer would come too late.
+    #[inline]
     pub fn check(&self, posted: Posted) -> Result<(), Errno> {
         let wr = posted.wr();
         if wr.sge_count as u32 > self.promise.max_sges {

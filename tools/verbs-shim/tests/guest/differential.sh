@@ -1,0 +1,30 @@
+#!/bin/bash
+# differential.sh SEEDS: the same random requests with the library and without.
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/common.sh"
+
+compare() {
+    echo "$1"
+    timeout 600 rocecc run -- differential 1 "$seeds" >"$scratch/with" 2>"$scratch/notes" || fail "$(<"$scratch/notes")"
+    diff -U4 "$scratch/without" "$scratch/with" || fail "the outcomes differ"
+}
+
+seeds=$1
+timeout 600 differential 1 "$seeds" >"$scratch/without"
+for kind in 'error 12' 'error 22' 'error 1 ' 'status 10' 'status 5' 'opcode 2 ' 'opcode 129'; do
+    grep -q "$kind" "$scratch/without" || fail "no seed gives '$kind'"
+done
+echo "$(grep -c status "$scratch/without") completions"
+
+# So low that most requests are held, and split into single packets.
+rocecc set --max-rate 5Mbps >/dev/null
+compare 'held and split'
+[[ ! -s $scratch/notes ]] || fail "$(<"$scratch/notes")"
+timeout 600 rocecc run --split-imm -- differential 1 "$seeds" >"$scratch/split"
+cmp -s "$scratch/without" "$scratch/split" && fail "nothing was split"
+ignore_length() { sed -E 's/(opcode 129) bytes [0-9]+/\1/' "$1"; }
+diff -U4 <(ignore_length "$scratch/without") <(ignore_length "$scratch/split") || fail "--split-imm changes more than byte_len"
+
+rocecc set --reset >/dev/null
+compare 'under swift'
+ROCECC_RUN_DIR=$scratch compare 'with no daemon'

@@ -1,0 +1,74 @@
+#!/bin/bash
+# figures.sh FIGURE...: what pacing does to unmodified programs, by the switch's counters.
+# shellcheck source-path=SCRIPTDIR
+source "$(dirname "$0")/common.sh"
+
+# writers LAUNCHER OPTIONS HOST...: starts ib_write_bw from each host to host 0. Host N is job jobN.
+writers() {
+    local launcher=$1 options="-x 1 -F -N --report_gbits $2"
+    shift 2
+    pids=()
+    # shellcheck disable=SC2086 # the words of a command
+    for host; do
+        $launcher ib_write_bw $options -d rxe0 -p $((18515 + host)) >/dev/null &
+        await_listener $((18515 + host))
+    done
+    # shellcheck disable=SC2086
+    for host; do
+        ROCECC_JOB=job$host $launcher ib_write_bw $options -d "rxe$host" -p $((18515 + host)) 10.77.0.1 >"$scratch/$host" &
+        pids+=($!)
+    done
+}
+
+finish() { for pid in "${pids[@]}"; do wait "$pid"; done; wait; }
+
+# perftest's own average, in Mb/s.
+bandwidth() { awk '$1 ~ /^[0-9]+$/ { print $4 * 1000 }' "$scratch/$1"; }
+
+cap() {
+    for rate in 4 10 16; do
+        rocecc-lab up >/dev/null
+        rocecc set --max-rate "${rate}Mbps" >/dev/null
+        writers 'rocecc run --' "-n $((rate * 2))" 1
+        finish
+        holds "ib_write_bw within 5% of ${rate}Mbps" "($(bandwidth 1) / $rate - 1) ^ 2 <= 0.05 ^ 2"
+    done
+}
+
+incast() {
+    local launcher use=() queue=()
+    for launcher in '' 'rocecc run --'; do
+        rocecc-lab up --cc swift >/dev/null
+        writers "$launcher" '-n 40' 1 2 3
+        finish
+        use+=("$(counter .utilisation)") queue+=("$(counter .queue_p99_bytes)")
+    done
+    holds 'three writers keep 95% of their throughput' "${use[1]} >= 0.95 * ${use[0]}"
+    holds 'and cut the p99 queue 4 times' "${queue[1]} * 4 <= ${queue[0]}"
+}
+
+weights() {
+    local sent='[.hosts[1, 2].sent.payload_bytes] | @tsv' from to
+    rocecc-lab up --cc swift >/dev/null
+    rocecc set --job job1 --weight 2 >/dev/null
+    writers 'rocecc run --' '-n 120' 1 2
+    sleep 1.5
+    read -ra from < <(rocecc-lab counters | jq -r "$sent")
+    sleep 3
+    read -ra to < <(rocecc-lab counters | jq -r "$sent")
+    finish
+    holds 'weights of 2:1 give 2:1 within 10%' "((${to[0]} - ${from[0]}) / (${to[1]} - ${from[1]}) / 2 - 1) ^ 2 <= 0.1 ^ 2"
+}
+
+immediate() {
+    local launcher queue=()
+    for launcher in '' 'rocecc run --' 'rocecc run --split-imm --'; do
+        rocecc-lab up --cc swift >/dev/null
+        echo "${launcher:-unpaced}: byte_len $($launcher loader libibverbs.so.1 1048576 3 rxe1 rxe2 rxe3)," \
+            "utilisation $(counter .utilisation), p99 queue $(counter .queue_p99_bytes)"
+        queue+=("$(counter .queue_p99_bytes)")
+    done
+    holds '--split-imm cuts the p99 queue of 1 MiB writes with immediate' "${queue[2]} * 4 <= ${queue[1]}"
+}
+
+for figure; do "$figure"; done

@@ -1,0 +1,20 @@
+/* allreduce COUNT ROUNDS: checked sums through MPI. */
+#include <mpi.h>
+#include <stdlib.h>
+
+int main(int words, char **word)
+{
+    int rank, ranks, count = atoi(word[1]), *mine = malloc(count * sizeof(int)), *sums = malloc(count * sizeof(int));
+    MPI_Init(&words, &word);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    for (int round = 0; round < atoi(word[2]); round++) {
+        for (int i = 0; i < count; i++)
+            mine[i] = (rank + 1) * (i + round);
+        MPI_Allreduce(mine, sums, count, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+        for (int i = 0; i < count; i++)
+            if (sums[i] != ranks * (ranks + 1) / 2 * (i + round))
+                MPI_Abort(MPI_COMM_WORLD, 1);
+    }
+    MPI_Finalize();
+}

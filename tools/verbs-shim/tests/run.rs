@@ -1,0 +1,200 @@
+//! `rocecc run`: on this machine, and with real programs on Soft-RoCE in the lab.
+//!
+//! The lab's tests are the scripts in `guest/`. Their C programs are compiled out here, which takes
+//! a fraction of the time.
+
+mod support;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use support::{built, compile, folder, output};
+
+const SHARED: [&str; 2] = ["-shared", "-fPIC"];
+
+/// A program of each way to connect, to post and to be loaded.
+const SOME_PROGRAMS: [&str; 5] = [
+    "ib_write_bw -R connectx",
+    "ibv_srq_pingpong",
+    "rping",
+    "loader libibverbs.so",
+    "loader libibverbs.so.1",
+];
+
+fn in_lab(test: &str, programs: &[&str], script: &str, arguments: &[&str]) {
+    let folder = folder(test);
+    for &program in programs {
+        let (compiler, suffix, flags) = match program {
+            "allreduce" => ("mpicc", "", &[][..]),
+            "connectx" => ("cc", ".so", &SHARED[..]),
+            "loader" => ("cc", "", &[][..]),
+            _ => ("cc", "", &["-libverbs", "-pthread"][..]),
+        };
+        let product = folder.join(format!("{program}{suffix}"));
+        compile(
+            compiler,
+            &format!("tests/programs/{program}.c"),
+            &product,
+            flags,
+        );
+    }
+    let script = format!("{}/tests/guest/{script}", env!("CARGO_MANIFEST_DIR"));
+    let mut lab = Command::new(built("rocecc-lab"));
+    lab.args(["exec", "--", "bash", &script]).args(arguments);
+    print!(
+        "{}",
+        output(lab.current_dir(folder).env_remove("LD_LIBRARY_PATH"))
+    );
+}
+
+fn programs(test: &str, modes: &[&str], programs: &[&str]) {
+    let mut needed = vec!["connectx", "loader"];
+    needed.extend(programs.contains(&"mpi").then_some("allreduce"));
+    in_lab(
+        test,
+        &needed,
+        "programs.sh",
+        &[modes, &["--"], programs].concat(),
+    );
+}
+
+#[test]
+fn random_requests_end_as_without_the_library() {
+    in_lab("differential", &["differential"], "differential.sh", &["8"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn many_random_requests_end_as_without_the_library() {
+    in_lab(
+        "differential-long",
+        &["differential"],
+        "differential.sh",
+        &["100"],
+    );
+}
+
+#[test]
+fn events_threads_and_forks_work_as_without_the_library() {
+    in_lab("habits", &["habits"], "habits.sh", &[]);
+}
+
+#[test]
+fn programs_are_paced_and_shown() {
+    programs("programs", &["paced"], &SOME_PROGRAMS);
+}
+
+#[test]
+fn a_program_finishes_with_no_daemon_or_a_killed_one() {
+    programs("orphans", &["absent", "killed"], &["loader libibverbs.so"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_program_finishes_whatever_the_daemon_does() {
+    let mut all = vec![
+        "ibv_rc_pingpong".to_owned(),
+        "ibv_rc_pingpong -N".to_owned(),
+    ];
+    for program in ["ib_write_bw", "ib_send_bw", "ib_read_bw"] {
+        all.extend(["", " -R", " connectx", " -R connectx"].map(|way| format!("{program}{way}")));
+    }
+    let all: Vec<&str> = (all
+        .iter()
+        .map(String::as_str)
+        .chain(SOME_PROGRAMS.into_iter().skip(1)))
+    .collect();
+    programs("every-program", &["paced", "absent", "killed"], &all);
+}
+
+#[test]
+#[ignore = "slow"]
+fn open_mpi_finishes_whatever_the_daemon_does() {
+    programs("mpi", &["paced", "absent", "killed"], &["mpi"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn rdma_cores_suite_passes_the_same_tests() {
+    in_lab("rdma-core", &[], "rdma-core.sh", &[]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn caps_weights_and_swift_hold_for_unmodified_programs() {
+    in_lab(
+        "figures",
+        &["loader"],
+        "figures.sh",
+        &["cap", "incast", "weights", "immediate"],
+    );
+}
+
+fn run(program: &[&str]) -> Command {
+    let mut command = Command::new(built("rocecc"));
+    command.args(["run", "--"]).args(program);
+    command
+}
+
+/// The exit status, and what was said on standard error.
+fn outcome(mut command: Command) -> (Option<i32>, String) {
+    let output = command.output().unwrap();
+    (
+        output.status.code(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+#[test]
+fn the_programs_status_is_passed_on_and_an_unpaced_one_is_named() {
+    let (status, said) = outcome(run(&["sh", "-c", "exit 7"]));
+    assert_eq!(status, Some(7));
+    assert!(
+        said.contains("not paced: sh: it connected no RC QP"),
+        "{said}"
+    );
+    assert_eq!(outcome(run(&["sh", "-c", "kill -9 $$"])).0, Some(137));
+    let (status, said) = outcome(run(&["no-such-program"]));
+    assert_eq!(status, Some(2));
+    assert!(said.contains("cannot run no-such-program"), "{said}");
+}
+
+#[test]
+fn a_signal_to_the_launcher_reaches_the_program() {
+    let script = "trap 'exit 9' TERM; echo ready; while sleep 0.05; do :; done";
+    let mut child = run(&["sh", "-c", script])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    BufReader::new(child.stdout.take().unwrap()).lines().next();
+    let pid = nix::unistd::Pid::from_raw(child.id() as i32);
+    nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(9));
+}
+
+#[test]
+fn traffic_that_bypasses_verbs_is_reported() {
+    let (folder, source) = (folder("bypass"), "tests/programs/bypass.c");
+    let [vendor, program] = ["libmlx5.so.1", "bypass"].map(|name| folder.join(name));
+    compile(
+        "cc",
+        source,
+        &vendor,
+        &[&SHARED[..], &["-DVENDOR"]].concat(),
+    );
+    compile("cc", source, &program, &[vendor.to_str().unwrap()]);
+    for (call, expected) in [
+        ("qp", "not paced: traffic of QPs made with DEVX"),
+        (
+            "queues",
+            "not paced: traffic written straight to the NIC's queues",
+        ),
+        ("key", "it connected no RC QP"),
+    ] {
+        let (status, said) = outcome(run(&[program.to_str().unwrap(), call]));
+        assert!(
+            status == Some(0) && said.contains(expected) && said.lines().count() == 1,
+            "{said}"
+        );
+    }
+}
