@@ -3,7 +3,7 @@
 //! Each handle here is made for a live object, and the device drops it when that is destroyed.
 #![allow(unsafe_code)]
 
-use crate::abi::{Extras, Wc};
+use crate::abi::{Extras, Wc, Wr};
 use crate::queue::{Arm, Batch};
 use ibverbs_sys::{self as ffi, ibv_comp_channel, ibv_context, ibv_cq, ibv_cq_ex, ibv_qp};
 use nix::errno::Errno;
@@ -95,10 +95,21 @@ impl RawQp {
 
     #[inline]
     pub fn post(&self, batch: &mut Batch) -> Result<(), Refusal> {
-        let (list, mut bad) = (batch.link(), ptr::null_mut());
-        if list.is_empty() {
-            return Ok(());
+        match batch.link() {
+            [] => Ok(()),
+            list => self.post_linked(list),
         }
+    }
+
+    /// `wr` is a copy of the only request of the program's call under way.
+    #[inline]
+    pub fn post_one(&self, wr: &Wr) -> Result<(), Refusal> {
+        self.post_linked(std::slice::from_ref(wr))
+    }
+
+    #[inline]
+    fn post_linked(&self, list: &[Wr]) -> Result<(), Refusal> {
+        let mut bad = ptr::null_mut();
         let first = list.as_ptr().cast_mut().cast();
         // SAFETY: the requests point into the batch, or into the program's call under way.
         match unsafe { (self.operations.post_send)(self.qp, first, &mut bad) } {

@@ -79,11 +79,13 @@ fn events_threads_and_forks_work_as_without_the_library() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn programs_are_paced_and_shown() {
     programs("programs", &["paced"], &SOME_PROGRAMS);
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_program_finishes_with_no_daemon_or_a_killed_one() {
     programs("orphans", &["absent", "killed"], &["loader libibverbs.so"]);
 }

@@ -1,4 +1,4 @@
-/* loop SIZE POSTS: posts so many signalled writes, one call each, and polls until all are done.
+/* loop SIZE: posts a signalled write and polls for it, over and over.
  * Prints the allocations and system calls of all rounds, then the nanoseconds per write of each. */
 #define _GNU_SOURCE
 #include <infiniband/verbs.h>
@@ -14,11 +14,11 @@
 #include <unistd.h>
 
 /* A round's reports fit in the daemon's ring, which is emptied between rounds. */
-enum { ROUNDS = 400, ROUND_BYTES = 128 << 20, ROUND_WRITES = 768, WARM_UP = 40, MAX_POSTS = 64 };
+enum { ROUNDS = 400, ROUND_BYTES = 128 << 20, ROUND_WRITES = 768, WARM_UP = 40, POLLED = 16 };
 
 static struct ibv_cq *cq;
 static struct ibv_qp *qp;
-static int size, posts;
+static int size;
 static double rounds[ROUNDS];
 static __thread long allocations;
 static volatile long allocated, system_calls, is_done;
@@ -39,13 +39,12 @@ static void play(int writes)
 {
     struct ibv_sge sge = {4096, size};
     struct ibv_send_wr wr = {.wr_id = 7, .sg_list = &sge, .num_sge = 1, .send_flags = IBV_SEND_SIGNALED}, *bad;
-    struct ibv_wc wcs[MAX_POSTS];
-    for (; writes > 0; writes -= posts) {
-        for (int i = 0; i < posts; i++)
-            if (ibv_post_send(qp, &wr, &bad))
-                abort();
-        for (int done = 0; done < posts;)
-            done += ibv_poll_cq(cq, MAX_POSTS, wcs);
+    struct ibv_wc wcs[POLLED];
+    while (writes--) {
+        if (ibv_post_send(qp, &wr, &bad))
+            abort();
+        while (!ibv_poll_cq(cq, POLLED, wcs))
+            continue;
         if (wcs[0].wr_id != 7)
             abort();
     }
@@ -85,7 +84,7 @@ static void *measure(void *unused)
 
 int main(int words, char **word)
 {
-    size = atoi(word[1]), posts = atoi(word[2]);
+    size = atoi(word[1]);
     struct ibv_pd pd = {ibv_open_device(NULL)};
     cq = ibv_create_cq(pd.context, 256, NULL, NULL, 0);
     qp = ibv_create_qp(&pd, &(struct ibv_qp_init_attr){.send_cq = cq, .cap = {256, 1, 1, 1}, .qp_type = IBV_QPT_RC});

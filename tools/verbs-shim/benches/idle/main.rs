@@ -34,10 +34,10 @@ struct Run {
     nanos_per_write: Vec<f64>,
 }
 
-fn run(folder: &Path, library: Option<&Path>, size: Bytes, posts: u32) -> Run {
+fn run(folder: &Path, library: Option<&Path>, size: Bytes) -> Run {
     let mut command = Command::new(folder.join("loop"));
     command
-        .args([size.get().to_string(), posts.to_string()])
+        .arg(size.get().to_string())
         .env("LD_LIBRARY_PATH", folder)
         .env(RUN_DIR_VARIABLE, folder)
         .envs(library.map(|library| ("LD_PRELOAD", library)));
@@ -67,7 +67,10 @@ fn play_daemon(listener: &UnixListener, is_done: &AtomicBool) -> Bytes {
     sendmsg::<()>(stream.as_raw_fd(), &text, &rights, MsgFlags::empty(), None).unwrap();
     let (mut acked, mut beats, start) = (Bytes::ZERO, 1, std::time::Instant::now());
     while !is_done.load(Relaxed) {
-        while let Some((_, progress)) = memory.next_report() {
+        while let Some((flow, progress)) = memory.next_report() {
+            if acked.is_zero() {
+                memory.set_grant(flow, GRANT);
+            }
             acked = progress.acked;
         }
         if start.elapsed() > rocecc::client::HEARTBEAT_INTERVAL * beats {
@@ -79,11 +82,11 @@ fn play_daemon(listener: &UnixListener, is_done: &AtomicBool) -> Bytes {
     acked
 }
 
-fn paced(folder: &Path, listener: &UnixListener, size: Bytes, posts: u32) -> Run {
+fn paced(folder: &Path, listener: &UnixListener, size: Bytes) -> Run {
     let (library, is_done) = (support::built("librocecc_verbs.so"), AtomicBool::new(false));
     std::thread::scope(|scope| {
         let daemon = scope.spawn(|| play_daemon(listener, &is_done));
-        let run = run(folder, Some(&library), size, posts);
+        let run = run(folder, Some(&library), size);
         is_done.store(true, Relaxed);
         assert!(
             !daemon.join().unwrap().is_zero(),
@@ -113,14 +116,10 @@ fn main() {
     let listener = UnixListener::bind(socket_path(&folder, "idle0")).unwrap();
 
     let mut side_effects = Vec::new();
-    for (posts, how) in [(1, "each polled at once"), (16, "polled 16 at a time")] {
-        let size = Bytes::kib(4);
-        let (direct, ours) = (
-            run(&folder, None, size, posts),
-            paced(&folder, &listener, size, posts),
-        );
+    for size in [Bytes::new(64), Bytes::kib(4), GRANT.chunk] {
+        let (direct, ours) = (run(&folder, None, size), paced(&folder, &listener, size));
         let name = format!(
-            "post and poll through librocecc_verbs.so, {how}, beside direct calls (native)"
+            "a {size} write and its poll through librocecc_verbs.so, beside direct calls (native)"
         );
         let samples = (&ours.nanos_per_write[..], &direct.nanos_per_write[..]);
         let row = Row::from_samples(name, "ns", samples, "at most 50 ns more", |ours, direct| {
@@ -137,7 +136,7 @@ fn main() {
     );
 
     let size = Bytes::mib(1);
-    let split = paced(&folder, &listener, size, 1).nanos_per_write;
+    let split = paced(&folder, &listener, size).nanos_per_write;
     let rates: Vec<f64> = split
         .iter()
         .map(|nanos| size.as_f64() * 8e-3 / nanos)

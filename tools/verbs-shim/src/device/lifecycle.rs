@@ -33,6 +33,7 @@ impl Device {
             notifier: Notifier::default(),
             is_routed: false,
             hidden: 0,
+            awaited: 0,
             holders: 0,
             watched_at: Time::ZERO,
             is_attended: false,
@@ -106,6 +107,7 @@ impl Device {
             is_in_line: false,
             reported_at: Time::ZERO,
             hidden: 0,
+            awaited: 0,
         };
         self.qps.insert(id.handle, Box::new(qp));
     }
@@ -207,7 +209,7 @@ impl Device {
         }
         if was_paced && let Some(cq) = self.cqs.get(qp.send_cq) {
             cq.reserved -= qp.slots;
-            qp.count_hidden(cq);
+            qp.count_pending(cq);
         }
         for handle in cqs.into_iter().flatten() {
             if let (Some(cq), false) = (self.cqs.get(handle), self.traits.keeps_completions) {

@@ -64,8 +64,9 @@ pub struct Qp {
     is_paused: bool,
     is_in_line: bool,
     reported_at: Time,
-    /// The part of its CQ's `hidden` that is this QP's.
+    /// Its parts of its CQ's counts.
     hidden: u32,
+    awaited: u32,
 }
 
 #[expect(
@@ -95,8 +96,10 @@ pub struct Cq {
     notifier: Notifier,
     /// Its channel counts it as filtered.
     is_routed: bool,
-    /// Hidden completions to come, and QPs that hold work.
+    /// Completions to come that are hidden, and that the pacer will time.
     hidden: u32,
+    awaited: u32,
+    /// How many of its QPs hold work.
     holders: u32,
     /// No completion now in it came before this time, as far as is known.
     watched_at: Time,
@@ -182,10 +185,11 @@ impl Qp {
         }
     }
 
-    /// Brings its CQ's count of hidden completions up to date.
+    /// Brings its CQ's counts of completions to come up to date.
     #[inline]
-    fn count_hidden(&mut self, cq: &mut Cq) {
-        let hidden = self.queue().map_or(0, |queue| queue.hidden());
+    fn count_pending(&mut self, cq: &mut Cq) {
+        let (hidden, awaited) = (self.queue()).map_or((0, 0), |q| (q.hidden(), q.awaited()));
+        cq.awaited = cq.awaited + awaited - std::mem::replace(&mut self.awaited, awaited);
         cq.hidden = cq.hidden + hidden - std::mem::replace(&mut self.hidden, hidden);
     }
 }

@@ -32,19 +32,24 @@ impl Device {
                 Err(error) if count == 0 => return Some(error),
                 Err(_) => break,
             };
-            if cq.reserved == 0 && self.due_at == Time::NEVER {
-                into[count..end].iter().for_each(|wc| cq.notifier.show(wc));
-                return Some(end as c_int);
-            }
-            let now = self.ticker.now();
+            let needs_clock = cq.awaited > 0 || cq.holders > 0 || self.due_at != Time::NEVER;
+            let now = if needs_clock {
+                self.ticker.now()
+            } else {
+                cq.watched_at
+            };
             let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
             for index in count..end {
                 if self.absorb(handle, &mut into[index], now, unwatched) {
-                    into.copy_within(index..=index, count);
+                    if count < index {
+                        into[count] = into[index];
+                    }
                     count += 1;
                 }
             }
-            self.resume(now);
+            if needs_clock {
+                self.resume(now);
+            }
             if end < into.len() {
                 break;
             }
@@ -77,7 +82,7 @@ impl Device {
                 service.client.report(flow, queue.progress());
                 qp.reported_at = now;
             }
-            qp.count_hidden(cq);
+            qp.count_pending(cq);
         }
         if is_visible {
             cq.notifier.show(wc);

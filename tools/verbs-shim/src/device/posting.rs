@@ -33,6 +33,24 @@ impl Device {
         list: Posted<'a>,
         acceptance: Acceptance,
     ) -> Option<Result<(), Rejected<'a>>> {
+        let qp = self.qps.find(id)?;
+        if list.next().is_none()
+            && let Stage::Paced(queue) = &mut qp.stage
+            && let Some(wr) = queue.spend_credit(list)
+        {
+            let outcome = qp.raw.post_one(&wr);
+            return Some(outcome.map_err(|refusal| self.retract(id.handle, list, refusal)));
+        }
+        self.post_by_the_clock(id, list, acceptance)
+    }
+
+    #[inline(never)]
+    fn post_by_the_clock<'a>(
+        &mut self,
+        id: QpId,
+        list: Posted<'a>,
+        acceptance: Acceptance,
+    ) -> Option<Result<(), Rejected<'a>>> {
         match self.qps.find(id)?.stage {
             Stage::Unpaced => return None,
             Stage::Ready => self.begin_pacing(id)?,
@@ -73,6 +91,7 @@ impl Device {
         } else {
             &mut self.cap
         };
+        queue.close_credit(cap);
         let mut rest = Some(list);
         self.batch.clear();
         while let Some(posted) = rest
@@ -80,38 +99,34 @@ impl Device {
         {
             rest = posted.next();
         }
-        let outcome = if queue.hidden() == qp.hidden {
-            qp.raw.post(&mut self.batch)
-        } else {
-            self.submit(handle)?
-        };
-        if let Err(Refusal { errno, posts }) = outcome {
-            let at = list.iter().nth(self.batch.len() - posts);
-            self.retract(handle, posts, now);
-            return Some(Err(Rejected { errno, at }));
+        if rest.is_none() {
+            queue.renew_credit(now, cap);
+        }
+        if let Err(refusal) = self.submit(handle, now)? {
+            let taken = self.batch.len() - refusal.posts;
+            let first = list.iter().nth(taken).unwrap_or(list);
+            return Some(Err(self.retract(handle, first, refusal)));
         }
         if begins {
-            self.end_silence(handle, now);
+            self.report(handle, now);
         }
         Some(Ok(rest))
     }
 
-    fn end_silence(&mut self, handle: u32, now: Time) -> Option<()> {
-        let qp = self.qps.get(handle)?;
-        let cq = self.cqs.get(qp.send_cq)?;
-        if cq.reserved == qp.slots {
-            // No other QP sends to this CQ, so the silence hid no completion.
-            cq.watched_at = now;
-        }
-        self.report(handle, now)
-    }
-
+    /// The provider refused the requests from `first` on, within the program's call.
     #[cold]
-    fn retract(&mut self, handle: u32, posts: usize, now: Time) -> Option<()> {
-        let qp = self.qps.get(handle)?;
-        qp.queue()?.retract(posts, now);
-        qp.count_hidden(self.cqs.get(qp.send_cq)?);
-        Some(())
+    fn retract<'a>(&mut self, handle: u32, first: Posted<'a>, refusal: Refusal) -> Rejected<'a> {
+        if let Some(qp) = self.qps.get(handle)
+            && let Some(cq) = self.cqs.get(qp.send_cq)
+            && let Some(queue) = qp.queue()
+        {
+            queue.retract(refusal.posts, self.ticker.now());
+            qp.count_pending(cq);
+        }
+        Rejected {
+            errno: refusal.errno,
+            at: (refusal.posts > 0).then_some(first),
+        }
     }
 
     /// Whether `requests` more fit. Completions that the program has not polled free their slots
@@ -177,10 +192,15 @@ impl Device {
     }
 
     /// Posts the batch, once the CQ's events are ready for its hidden completions.
-    fn submit(&mut self, handle: u32) -> Option<Result<(), Refusal>> {
+    #[inline]
+    fn submit(&mut self, handle: u32, now: Time) -> Option<Result<(), Refusal>> {
         let qp = self.qps.get(handle)?;
         let (send_cq, cq) = (qp.send_cq, self.cqs.get(qp.send_cq)?);
-        qp.count_hidden(cq);
+        if cq.awaited == 0 {
+            // While there was nothing to time, polls did not read the clock.
+            cq.watched_at = now;
+        }
+        qp.count_pending(cq);
         if cq.hidden > 0 && cq.channel.is_some() {
             cq.notifier.expect_hidden();
             self.route(send_cq);
@@ -207,7 +227,7 @@ impl Device {
         self.batch.clear();
         let qp = self.qps.get(handle).filter(|qp| !qp.is_paused)?;
         let deadline = qp.queue()?.release(now, &mut self.cap, &mut self.batch);
-        if let Err(refusal) = self.submit(handle)?
+        if let Err(refusal) = self.submit(handle, now)?
             && refusal.posts > 0
         {
             self.abandon(handle, refusal.posts);
@@ -226,7 +246,7 @@ impl Device {
             cq.notifier.show(&wc);
             cq.stash.push_back((wc, Extras::default()));
         }
-        qp.count_hidden(cq);
+        qp.count_pending(cq);
         if cq.notifier.take_answer() {
             self.deliver(send_cq);
         }

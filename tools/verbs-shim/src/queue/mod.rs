@@ -1,5 +1,6 @@
 //! A QP's send queue as the program sees it, over the pacer. Nothing here does I/O.
 
+mod credit;
 mod ledger;
 mod notifier;
 mod request;
@@ -8,7 +9,8 @@ pub use ledger::tagged_handle;
 pub use notifier::{Arm, Notifier};
 pub use request::Batch;
 
-use crate::abi::{INLINE, Posted, SIGNALLED, Wc, opcode};
+use crate::abi::{INLINE, Posted, SIGNALLED, Wc, Wr, opcode};
+use credit::Credit;
 use ledger::{Entry, Ledger, Retired};
 use nix::errno::Errno;
 use request::Request;
@@ -34,6 +36,7 @@ pub struct SendQueue {
     split_immediate: bool,
     pacer: Pacer<Request>,
     ledger: Ledger,
+    credit: Credit,
     /// Requests accepted and not known to be complete.
     outstanding: u32,
     /// Requests since the last one that is sure to complete.
@@ -57,6 +60,7 @@ impl SendQueue {
             split_immediate,
             pacer: Pacer::new(config),
             ledger,
+            credit: Credit::default(),
             outstanding: 0,
             unsignalled: 0,
             hidden: 0,
@@ -84,6 +88,12 @@ impl SendQueue {
     #[inline]
     pub fn hidden(&self) -> u32 {
         self.hidden
+    }
+
+    /// Completions to come that the pacer will time.
+    #[inline]
+    pub fn awaited(&self) -> u32 {
+        self.pacer.awaited() as u32
     }
 
     #[inline]
@@ -125,8 +135,7 @@ impl SendQueue {
         Demand {
             size: Bytes::new(if len <= MAX_MESSAGE { len } else { 0 }),
             splittable: may_split && wr.flags & INLINE == 0,
-            // Only a completion shows that the queue has room again.
-            signalled: self.promise.wants(wr.flags) || self.unsignalled >= self.promise.depth / 2,
+            signalled: self.promise.wants(wr.flags) || self.needs_signal(),
         }
     }
 
@@ -134,6 +143,50 @@ impl SendQueue {
     fn accept(&mut self, signalled: bool) {
         self.outstanding += 1;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+    }
+
+    /// The fastest path, for a small request close behind others: it goes unseen by the pacer.
+    /// Returns what to give the provider.
+    #[inline]
+    pub fn spend_credit(&mut self, posted: Posted) -> Option<Wr> {
+        let wanted = self.promise.wants(posted.wr().flags);
+        let is_plain = self.credit.is_open()
+            && self.room() > 0
+            && (wanted || !self.needs_signal())
+            && self.check(posted).is_ok();
+        if !(is_plain && self.credit.spend(Bytes::new(posted.len()))) {
+            return None;
+        }
+        self.accept(wanted);
+        let id = self.ledger.record(Entry {
+            id: posted.wr().id,
+            split_len: None,
+            last: true,
+            wanted,
+            hidden: false,
+            signals: 0,
+        });
+        Some(Wr { id, ..*posted.wr() })
+    }
+
+    /// Tells the pacer what went on credit. It must come before any other request.
+    #[inline]
+    pub fn close_credit(&mut self, cap: &mut Cap) {
+        if let (size, posts @ 1..) = self.credit.close() {
+            self.pacer.charge_credit(size, posts, cap);
+        }
+    }
+
+    /// After a call whose requests were all admitted.
+    #[inline]
+    pub fn renew_credit(&mut self, now: Time, cap: &Cap) {
+        self.credit.renew(now, || self.pacer.credit(now, cap));
+    }
+
+    /// Only a completion shows that the queue has room again.
+    #[inline]
+    fn needs_signal(&self) -> bool {
+        self.unsignalled >= self.promise.depth / 2
     }
 
     /// The fast path: adds the request to `batch` if it may go now, whole.
@@ -246,7 +299,7 @@ impl SendQueue {
     pub fn abandon(&mut self, posts: usize) -> Vec<Wc> {
         let held = self.pacer.drain().map(|(request, _)| request.wr.id);
         let failures = self.ledger.abandon(posts, held);
-        self.pacer = Pacer::new(self.config);
+        (self.pacer, self.credit) = (Pacer::new(self.config), Credit::default());
         (self.outstanding, self.hidden, self.failed) = (0, 0, true);
         failures
     }

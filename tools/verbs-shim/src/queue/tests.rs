@@ -44,7 +44,7 @@ impl Rig {
 
     /// Entry N of the scatter list starts at N million. Returns whether it went at once.
     fn post(&mut self, id: u64, opcode: u32, flags: u32, lengths: &[u32]) -> Result<bool, Errno> {
-        let entry = |(index, &length)| Sge {
+        let entry = |(index, &length): (u64, &u32)| Sge {
             addr: 1_000_000 * index,
             length,
             lkey: 0,
@@ -259,4 +259,39 @@ fn a_late_refusal_fails_every_request_and_blames_the_refused_one() {
         ]
     );
     assert_eq!(rig.complete(&posts[0].0, IBV_WC_WR_FLUSH_ERR), None);
+}
+
+#[test]
+fn less_than_a_chunk_goes_on_credit_and_all_of_it_is_charged() {
+    let (mut rig, cap) = (Rig::new(Bytes::MAX, false), &mut Cap::default());
+    let sge = Sge {
+        addr: 0,
+        length: 400,
+        lkey: 0,
+    };
+    let wr = Wr {
+        sges: &sge,
+        sge_count: 1,
+        flags: SIGNALLED,
+        ..Wr::default()
+    };
+    // SAFETY: a list of one, which is not inline.
+    let posted = unsafe { Posted::new(&wr) }.unwrap();
+    rig.queue.renew_credit(NOW, cap);
+    assert!(
+        rig.queue.spend_credit(posted).is_none(),
+        "one post is no hurry"
+    );
+    rig.queue.renew_credit(NOW, cap);
+    let posts: Vec<Wr> = std::iter::from_fn(|| rig.queue.spend_credit(posted)).collect();
+    rig.queue.close_credit(cap);
+    assert_eq!(
+        (posts.len(), rig.queue.progress().sent),
+        (2, Bytes::new(800))
+    );
+    assert!(
+        posts
+            .iter()
+            .all(|post| rig.complete(post, IBV_WC_SUCCESS).is_some())
+    );
 }

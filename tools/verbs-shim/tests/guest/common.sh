@@ -2,6 +2,7 @@
 # What the scripts here share. They run in the lab, in a folder that holds the test programs.
 set -euo pipefail
 PATH=$PWD:$PATH
+# shellcheck disable=SC2034 # for those scripts
 scratch=$(mktemp -d -p /run)
 
 fail() {

@@ -28,3 +28,7 @@ diff -U4 <(ignore_length "$scratch/without") <(ignore_length "$scratch/split") |
 rocecc set --reset >/dev/null
 compare 'under swift'
 ROCECC_RUN_DIR=$scratch compare 'with no daemon'
+
+# On a slowed clock the posts come close enough together to go on credit.
+rocecc-lab up --dilation 1000 --set fabric.link_rate=25Gbps --set fabric.link_delay=1us &>/dev/null
+ROCECC_DILATION=1000 compare 'on credit'

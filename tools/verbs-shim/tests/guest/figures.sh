@@ -3,9 +3,13 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
+# ib_write_bw spins, which costs by the second of the guest's time: faster links end sooner.
+up() { rocecc-lab up --cc swift --set fabric.link_rate=60Mbps --set fabric.link_delay=333us &>/dev/null; }
+
 # writers LAUNCHER OPTIONS HOST...: starts ib_write_bw from each host to host 0. Host N is job jobN.
 writers() {
-    local launcher=$1 options="-x 1 -F -N --report_gbits $2"
+    # On these slow links, an unpaced queue would outlast perftest's own timeout.
+    local launcher=$1 options="-x 1 -F -N -u 22 --report_gbits $2"
     shift 2
     pids=()
     # shellcheck disable=SC2086 # the words of a command
@@ -27,7 +31,7 @@ bandwidth() { awk '$1 ~ /^[0-9]+$/ { print $4 * 1000 }' "$scratch/$1"; }
 
 cap() {
     for rate in 4 10 16; do
-        rocecc-lab up >/dev/null
+        rocecc-lab up &>/dev/null
         rocecc set --max-rate "${rate}Mbps" >/dev/null
         writers 'rocecc run --' "-n $((rate * 2))" 1
         finish
@@ -38,10 +42,11 @@ cap() {
 incast() {
     local launcher use=() queue=()
     for launcher in '' 'rocecc run --'; do
-        rocecc-lab up --cc swift >/dev/null
+        up
         writers "$launcher" '-n 40' 1 2 3
         finish
         use+=("$(counter .utilisation)") queue+=("$(counter .queue_p99_bytes)")
+        holds "${launcher:-unpaced}: nothing is sent twice" "$(counter .retransmits) == 0"
     done
     holds 'three writers keep 95% of their throughput' "${use[1]} >= 0.95 * ${use[0]}"
     holds 'and cut the p99 queue 4 times' "${queue[1]} * 4 <= ${queue[0]}"
@@ -49,12 +54,12 @@ incast() {
 
 weights() {
     local sent='[.hosts[1, 2].sent.payload_bytes] | @tsv' from to
-    rocecc-lab up --cc swift >/dev/null
+    up
     rocecc set --job job1 --weight 2 >/dev/null
-    writers 'rocecc run --' '-n 120' 1 2
-    sleep 1.5
+    writers 'rocecc run --' '-n 100' 1 2
+    sleep 0.4
     read -ra from < <(rocecc-lab counters | jq -r "$sent")
-    sleep 3
+    sleep 0.6
     read -ra to < <(rocecc-lab counters | jq -r "$sent")
     finish
     holds 'weights of 2:1 give 2:1 within 10%' "((${to[0]} - ${from[0]}) / (${to[1]} - ${from[1]}) / 2 - 1) ^ 2 <= 0.1 ^ 2"
@@ -63,7 +68,7 @@ weights() {
 immediate() {
     local launcher queue=()
     for launcher in '' 'rocecc run --' 'rocecc run --split-imm --'; do
-        rocecc-lab up --cc swift >/dev/null
+        up
         echo "${launcher:-unpaced}: byte_len $($launcher loader libibverbs.so.1 1048576 3 rxe1 rxe2 rxe3)," \
             "utilisation $(counter .utilisation), p99 queue $(counter .queue_p99_bytes)"
         queue+=("$(counter .queue_p99_bytes)")

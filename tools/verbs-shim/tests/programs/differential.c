@@ -148,6 +148,14 @@ static int post_by_calls(struct ibv_qp *plain, bool aborts)
     return aborts ? (ibv_wr_abort(qp), ECANCELED) : ibv_wr_complete(qp);
 }
 
+static int post_one_by_one(struct ibv_qp *qp, int count, struct ibv_send_wr **bad)
+{
+    int error = 0;
+    for (int i = 0; i < count && !error; i++)
+        wrs[i].next = NULL, error = ibv_post_send(qp, &wrs[i], bad);
+    return error;
+}
+
 /* Posts a list, which may overflow the queue, hold an invalid request or fail at the receiver.
  * Returns whether its end will complete. */
 static bool post_list(int q)
@@ -171,7 +179,9 @@ static bool post_list(int q)
     }
     if (taken)
         wrs[taken - 1].wr_id = END_OF_ROUND, wrs[taken - 1].send_flags |= IBV_SEND_SIGNALED;
-    int error = run.new_post ? post_by_calls(run.near[q], fault == 4) : ibv_post_send(run.near[q], wrs, &bad);
+    int error = run.new_post ? post_by_calls(run.near[q], fault == 4)
+              : fault > 4    ? post_one_by_one(run.near[q], count, &bad)
+                             : ibv_post_send(run.near[q], wrs, &bad);
     /* The error code of ibv_wr_complete is each provider's own. */
     printf("qp %d posts %d: error %d at %td\n", q, count, run.new_post ? error != 0 : error, error && bad ? bad - wrs : -1);
     /* All of this is the program's again. */

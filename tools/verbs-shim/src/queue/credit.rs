@@ -1,0 +1,54 @@
+//! Small requests that come close together share one reading of the clock and one pass through
+//! the pacer. Together they are no more than a chunk, so they burst no more than a large one.
+
+use rocecc::units::{Bytes, Span, Time};
+
+/// A program that posts less often than this would not notice the saving.
+const CLOSE_TOGETHER: Span = Span::nanos(500);
+
+#[derive(Debug, Default)]
+pub struct Credit {
+    bytes_left: Bytes,
+    posts_left: u32,
+    bytes_spent: Bytes,
+    posts_spent: u32,
+    /// A renewal before this time finds the program in a hurry.
+    hurried_until: Time,
+}
+
+impl Credit {
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.posts_left > 0
+    }
+
+    /// False if there is not enough.
+    #[inline]
+    pub fn spend(&mut self, size: Bytes) -> bool {
+        let is_covered = self.is_open() && size < self.bytes_left;
+        if is_covered {
+            (self.bytes_left, self.posts_left) = (self.bytes_left - size, self.posts_left - 1);
+            (self.bytes_spent, self.posts_spent) = (self.bytes_spent + size, self.posts_spent + 1);
+        }
+        is_covered
+    }
+
+    /// Returns the bytes and posts that were spent.
+    #[inline]
+    pub fn close(&mut self) -> (Bytes, u32) {
+        self.posts_left = 0;
+        self.hurried_until += CLOSE_TOGETHER * self.posts_spent.into();
+        (
+            std::mem::take(&mut self.bytes_spent),
+            std::mem::take(&mut self.posts_spent),
+        )
+    }
+
+    /// Takes the pacer's `offer` of bytes and posts, if requests have been coming close together.
+    #[inline]
+    pub fn renew(&mut self, now: Time, offer: impl FnOnce() -> (Bytes, u32)) {
+        if now < std::mem::replace(&mut self.hurried_until, now + CLOSE_TOGETHER) {
+            (self.bytes_left, self.posts_left) = offer();
+        }
+    }
+}
