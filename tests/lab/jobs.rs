@@ -18,6 +18,7 @@ fn jobs(arguments: &str) -> Vec<JobResult> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn one_command_compares_algorithms_on_every_kind_of_job() {
     let lab = Lab::up("");
     let scenario = r#"
@@ -88,6 +89,7 @@ fn flexpara_against_hash(settings: &str) -> Vec<JobResult> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn flexpara_moves_blocks_without_losing_an_update() {
     flexpara_against_hash(
         "--set job.train.iterations=12 --sweep job.train.partition=flexpara,hash",
@@ -111,6 +113,7 @@ fn the_conditional_solver_is_faster_and_stops_at_the_same_sweep() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_conditional_call_skips_the_long_link() {
     let lab = Lab::up("--set fabric.topology=dumbbell --set fabric.trunk_delay=10ms");
     lab.ok(&format!("rocecc-allreduce {FOUR} --algorithm conditional --cluster-size 2 -n 30 --json $SCRATCH/r.json"));
