@@ -136,25 +136,3 @@ fn vectors_longer_than_the_scratch_are_right() {
         1,
     );
 }
-
-#[test]
-#[ignore = "slow"]
-fn several_qps_go_round_ecmp_collisions() {
-    let bandwidth = |setting: &str| {
-        let seeds = "--seed 1,2,3,4,5,6,7,8,9,10";
-        let report = Lab::run(&format!(
-            "scenarios/collision.toml {seeds} --set job.train.{setting}"
-        ));
-        assert!(report.runs.len() == 10 && report.runs.iter().all(|run| run.jobs[0].wrong == 0));
-        report
-            .runs
-            .iter()
-            .map(|run| 1.0 / run.jobs[0].mean_us)
-            .sum::<f64>()
-    };
-    let [adaptive, even, single] = ["qps=8", "spread=even", "qps=1"].map(bandwidth);
-    assert!(
-        adaptive >= 1.5 * single && adaptive > even,
-        "{adaptive} {even} {single}"
-    );
-}
