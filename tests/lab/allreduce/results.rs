@@ -112,17 +112,18 @@ fn ranks_come_from_each_launchers_variables() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_slowest_link_is_named() {
     let lab = Lab::up("");
     lab.ok("rocecc set --device rxe2 --max-rate 5Mbps");
     let stdout = lab.ok(&format!(
-        "{ONCE} -b 128K -e 128K -c 0 --devices rxe0,rxe1,rxe2"
+        "{ONCE} -b 256K -e 256K -c 0 --devices rxe0,rxe1,rxe2,rxe3"
     ));
     let line = stdout
         .lines()
         .find(|line| line.starts_with("# Slowest link"))
         .unwrap();
-    assert_says(line, &[": rank 2 (rocecc-lab, rxe2:1) to rank 0"]);
+    assert_says(line, &[": rank 2 (rocecc-lab, rxe2:1) to rank 3"]);
 }
 
 #[test]

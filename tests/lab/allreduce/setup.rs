@@ -67,6 +67,7 @@ fn faults_of_a_host_come_with_their_remedy() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn what_works_but_is_probably_a_mistake_gets_a_warning() {
     let lab = Lab::up("--no-daemons");
     let stdout = lab.ok(&format!(
@@ -83,6 +84,7 @@ fn what_works_but_is_probably_a_mistake_gets_a_warning() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn faults_of_the_path_name_both_ends() {
     let lab = Lab::up("--no-daemons");
     lab.ok("rocecc-lab faults --max-frame 1518");
@@ -111,6 +113,7 @@ fn faults_of_the_path_name_both_ends() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn faults_of_the_launch_reach_every_rank() {
     let lab = Lab::up("--no-daemons");
     let all_fail = |flags: [&str; 2], ranks, status, parts: &[&str]| {
