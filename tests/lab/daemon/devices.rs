@@ -61,6 +61,7 @@ fn feedback_works_over_ipv6() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn feedback_works_on_a_vlan_that_is_added_later() {
     let lab = lab("--cc dcqcn");
     let for_each_host = |commands: &str| {

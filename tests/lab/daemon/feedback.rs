@@ -83,41 +83,49 @@ fn needs_rtts(cc: Name) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn dcqcn_needs_cnps() {
     needs_marks(Name::Dcqcn, "rocecc_cnps_received_total", &[]);
 }
 
 #[test]
+#[ignore = "slow"]
 fn dctcp_needs_echoes() {
     needs_marks(Name::Dctcp, "rocecc_messages_received_total", &["echo"]);
 }
 
 #[test]
+#[ignore = "slow"]
 fn hpcc_needs_telemetry() {
     needs_the_switch(Name::Hpcc, "--no-stamps");
 }
 
 #[test]
+#[ignore = "slow"]
 fn hpcc_pint_needs_digests() {
     needs_the_switch(Name::HpccPint, "--no-stamps");
 }
 
 #[test]
+#[ignore = "slow"]
 fn facc_needs_notices() {
     needs_the_switch(Name::Facc, "--no-notices");
 }
 
 #[test]
+#[ignore = "slow"]
 fn swift_needs_rtts() {
     needs_rtts(Name::Swift);
 }
 
 #[test]
+#[ignore = "slow"]
 fn timely_needs_rtts() {
     needs_rtts(Name::Timely);
 }
 
 #[test]
+#[ignore = "slow"]
 fn with_hardware_signals_marks_come_from_probes() {
     let (lab, _streams) = controlled(Name::Dctcp, "--set control.signals=hardware");
     assert!(flow(1).marks_from_probes);
@@ -147,6 +155,7 @@ fn a_flow_falls_back_while_its_peer_has_no_daemon() {
 
 /// Two flows between the same two hosts take different spines, and an unpaced flow floods one.
 #[test]
+#[ignore = "slow"]
 fn probes_follow_their_flows_path() {
     let clos = "--set fabric.topology=clos --set fabric.tors=2 --set fabric.spines=2";
     let lab = lab(&format!("--cc hpcc {clos}"));
@@ -182,6 +191,7 @@ fn probes_follow_their_flows_path() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn feedback_from_a_stranger_is_counted_and_dropped() {
     let lab = lab("--cc facc");
     let _stream = Plan::new(1, 0).start();

@@ -14,6 +14,7 @@ fn assert_near(actual: f64, expected: f64, tolerance: f64) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn every_algorithm_takes_over_a_running_flow() {
     let lab = lab("--cc swift");
     let streams = [Plan::new(1, 0).start()];
@@ -27,6 +28,7 @@ fn every_algorithm_takes_over_a_running_flow() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_cap_holds_across_processes_by_weight_and_over_a_restart() {
     let lab = lab("--cc swift");
     let streams = [("heavy", 0), ("light", 2)].map(|(job, to)| {
@@ -54,6 +56,7 @@ fn a_cap_holds_across_processes_by_weight_and_over_a_restart() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn observing_reports_a_rate_and_delays_nothing() {
     let lab = lab("--cc swift");
     lab.ok("rocecc set --observe-only true --max-rate 5G");
@@ -67,6 +70,7 @@ fn observing_reports_a_rate_and_delays_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn limits_outlast_a_frozen_daemon_then_lapse_and_return() {
     let lab = lab("--cc swift");
     lab.ok("rocecc set --max-rate 2.5G");

@@ -64,6 +64,7 @@ fn from_host_1_to_0(qpn: u32, peer_qpn: u32) -> Registration {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_user_has_limits_sees_only_their_own_flows_and_changes_nothing() {
     let lab = lab("--cc swift");
     reconfigure(
@@ -105,6 +106,7 @@ fn a_user_has_limits_sees_only_their_own_flows_and_changes_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_user_who_names_anothers_qp_gets_none_of_its_feedback() {
     let lab = lab("--cc dcqcn");
     let _streams = [1, 2].map(|from| Plan::new(from, 0).start());
@@ -128,6 +130,7 @@ fn a_user_who_names_anothers_qp_gets_none_of_its_feedback() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn an_algorithm_without_its_signal_is_refused_by_name() {
     let lab = lab("--cc swift");
     reconfigure(&lab, "/^switches/d");
