@@ -10,4 +10,5 @@ mod faults;
 mod interleaving;
 mod interleaving_claims;
 mod jobs;
+mod ops;
 mod scenarios;

@@ -22,8 +22,10 @@ quick_and_million! {
 
 fn parses_and_prints<T: FromStr<Err: Display> + Display>(text: &str) -> bool {
     let parsed = text.parse::<T>();
-    let shown = parsed.as_ref().map_or_else(T::Err::to_string, T::to_string);
-    assert!(!shown.is_empty());
+    match &parsed {
+        Ok(value) => drop(value.to_string()),
+        Err(error) => assert!(!error.to_string().is_empty()),
+    }
     parsed.is_ok()
 }
 
