@@ -195,6 +195,10 @@ unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: 
     // SAFETY: each access ends at or before `bytes`, and any bits are a valid number.
     unsafe {
         for at in (0..whole / line).map(|index| index * line) {
+            if element == 2 {
+                prefetch(a.wrapping_add(at + AHEAD));
+                prefetch(b.wrapping_add(at + AHEAD));
+            }
             let load = |from: *const u8| from.add(at).cast::<S::Line>().read_unaligned();
             let result = S::map_line::<F16C>(load(a), load(b), apply);
             out.add(at).cast::<S::Line>().write_unaligned(result);
@@ -205,5 +209,19 @@ unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: 
                 .cast::<S::Bits>()
                 .write_unaligned(S::narrow(apply(load(a), load(b))));
         }
+    }
+}
+
+/// The 16-bit types take so many instructions per line that the CPU does not look far enough
+/// ahead by itself to keep memory busy.
+const AHEAD: usize = 2048;
+
+#[inline(always)]
+fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has it, and it never faults, whatever the address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
     }
 }
