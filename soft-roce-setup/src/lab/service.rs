@@ -64,7 +64,8 @@ impl Service {
             Request::Counters => to_value(lab.switch()?.counters()),
             Request::History => to_value(lab.switch()?.history()),
             Request::Faults(faults) => {
-                lab.switch().map(|switch| to_value(switch.stage(*faults)))?
+                lab.switch()?.stage(*faults);
+                Ok(Value::Null)
             }
             Request::Daemon { host, action } => to_value(lab.daemons()?.act(*host, *action)?),
             Request::Down => to_value(lab.prepare_to_stop()?),

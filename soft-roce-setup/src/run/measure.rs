@@ -81,14 +81,12 @@ fn run_jobs(setup: &Setup, on_event: &mut dyn FnMut(Event)) -> Result<Run> {
                 .sum(),
         ));
     }
-    for host in 0..hosts {
+    for (host, device) in devices.iter().enumerate() {
         let pid: Option<u32> = ask(&Request::Daemon {
             host,
             action: Action::Pid,
         })?;
-        let log = || {
-            fs::read_to_string(format!("{STATE_FOLDER}/{}.log", devices[host])).unwrap_or_default()
-        };
+        let log = || fs::read_to_string(format!("{STATE_FOLDER}/{device}.log")).unwrap_or_default();
         ensure!(
             pid.is_some(),
             "the daemon of host {host} ended: {}",
