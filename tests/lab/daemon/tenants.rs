@@ -109,14 +109,15 @@ fn a_user_has_limits_sees_only_their_own_flows_and_changes_nothing() {
 #[ignore = "slow"]
 fn a_user_who_names_anothers_qp_gets_none_of_its_feedback() {
     let lab = lab("--cc dcqcn");
-    let _streams = [1, 2].map(|from| Plan::new(from, 0).start());
-    pass(100);
-    let owned = flow(1);
+    // Changing user interrupts every thread, so it comes before the streams.
     let options = Options {
         cc: Some(Name::Dctcp),
         ..Options::new("rxe1", clock())
     };
     let mut alice = as_user(ALICE, &[], || Client::connect(options));
+    let _streams = [1, 2].map(|from| Plan::new(from, 0).start());
+    pass(100);
+    let owned = flow(1);
     alice.register(from_host_1_to_0(owned.qpn, owned.peer_qpn));
     pass(400);
     let claimed = status(1)
