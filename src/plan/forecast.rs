@@ -5,16 +5,13 @@
 
 use super::contention::{Bottleneck, User};
 use super::traffic::Traffic;
-use crate::control::interleave::{PATIENCE, SLOWED};
+use crate::control::interleave::{LOCKED_PHASES, PATIENCE, RIVALRY, SLACK, SLOWED};
 use crate::units::Span;
 
 /// Longer runs are cut short in proportion: their means have long settled.
 const MAX_ITERATIONS: usize = 1_000;
 /// A daemon gates a job's phases only after it has watched this many.
 const LEARNING: usize = 3;
-const LOCKED_PHASES: u32 = 3;
-const RIVALRY: u32 = 32;
-const SLACK: u64 = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sharing {

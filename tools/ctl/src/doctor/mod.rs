@@ -12,15 +12,18 @@ mod process;
 use std::process::ExitCode;
 
 use anyhow::bail;
-use rocecc::verbs::{self, Device, DeviceFilter, GidPreference, Port, Sysfs};
-use rocecc::wire::TrafficClass;
+use rocecc::communicator::{Sources, Variables};
+use rocecc::verbs::{self, Device, DeviceFilter, Port, Sysfs};
 
 use crate::BadInput;
 use finding::{Finding, Findings};
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "A device flag that is not given comes from ROCECC_IB_*, then NCCL_IB_*, then nccl.conf."
+)]
 pub struct Args {
-    /// Only this device; may be repeated [default: those that NCCL_IB_HCA allows, or all]
+    /// Only this device; may be repeated [default: all]
     #[arg(
         long,
         visible_alias = "ib-dev",
@@ -31,20 +34,12 @@ pub struct Args {
     /// Only this port of each device
     #[arg(long, value_name = "PORT")]
     ib_port: Option<u8>,
-    /// The GID that jobs use; -1 chooses one
-    #[arg(
-        short = 'x',
-        long,
-        value_name = "INDEX",
-        env = "NCCL_IB_GID_INDEX",
-        default_value_t = -1,
-        allow_negative_numbers = true,
-        value_parser = clap::value_parser!(i16).range(-1..=255)
-    )]
-    gid_index: i16,
-    /// The traffic class that jobs use: DSCP x 4, plus the ECN bits
-    #[arg(long, value_name = "BYTE", env = "NCCL_IB_TC", default_value_t = TrafficClass::DATA.0)]
-    tclass: u8,
+    /// The GID that jobs use [default: a routable RoCE v2 one]
+    #[arg(short = 'x', long, value_name = "INDEX")]
+    gid_index: Option<u8>,
+    /// The traffic class that jobs use: DSCP x 4, plus the ECN bits [default: 106]
+    #[arg(long, value_name = "BYTE")]
+    tclass: Option<u8>,
     /// Also probes the path to this host, where roceccd or `rocecc doctor --listen` must run; may be repeated
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     peer: Vec<String>,
@@ -61,10 +56,13 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let sysfs = Sysfs::from_env();
-    let ports = args.ports(&sysfs)?;
+    let variables = Variables::from_env();
+    let mut sources = Sources::new(&variables);
+    let ports = args.ports(&sysfs, &mut sources)?;
+    let gid = sources.gid(args.gid_index).map_err(bad_input)?;
+    let class = sources.traffic_class(args.tclass).map_err(bad_input)?;
     let peers = args.peer.iter().map(|name| path::resolve(name));
     let peers = peers.collect::<anyhow::Result<Vec<_>>>()?;
-    let (gid, class) = (args.gid(), TrafficClass(args.tclass));
     if args.listen {
         return listen::run(&ports, &gid);
     }
@@ -88,14 +86,16 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             devices.extend(device);
         }
     }
+    let setting = |(what, source)| Finding::note("setting", format!("{what} is from {source}"));
+    findings.add("host", sources.used.iter().map(setting));
     findings.add("host", [process::memlock()]);
     findings.add("host", process::pinning());
     for &peer in &peers {
-        let sources = path::sources(&devices, peer, !args.device.is_empty());
-        if sources.is_empty() {
+        let senders = path::sources(&devices, peer, !args.device.is_empty());
+        if senders.is_empty() {
             findings.add(peer, [path::no_source(peer)]);
         }
-        for device in sources {
+        for device in senders {
             let subject = format!("{} to {peer}", device.port());
             findings.add(subject, path::check(device, peer, class));
         }
@@ -104,21 +104,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Args {
-    fn gid(&self) -> GidPreference {
-        GidPreference {
-            index: u8::try_from(self.gid_index).ok(),
-            ..GidPreference::default()
-        }
-    }
-
-    fn ports(&self, sysfs: &Sysfs) -> anyhow::Result<Vec<Port>> {
+    fn ports(&self, sysfs: &Sysfs, sources: &mut Sources<'_>) -> anyhow::Result<Vec<Port>> {
         let all = sysfs.ports();
         let exactly = |device: &String| DeviceFilter::exactly(device, self.ib_port);
         let mut filters: Vec<_> = self.device.iter().map(exactly).collect();
         if filters.is_empty() {
-            let list = std::env::var("NCCL_IB_HCA").unwrap_or_default();
-            let bad = |error| BadInput(format!("NCCL_IB_HCA: {error}"));
-            filters.push(list.parse().map_err(bad)?);
+            filters.push(sources.filter().map_err(bad_input)?);
         }
         let allows = |filter: &DeviceFilter, port: &Port| {
             filter.allows(port) && self.ib_port.is_none_or(|number| number == port.number)
@@ -137,11 +128,15 @@ impl Args {
                 },
                 ports: ports.join(", "),
             };
-            bail!(BadInput(error.to_string()));
+            bail!(bad_input(error));
         }
         let is_wanted = |port: &Port| filters.iter().any(|filter| allows(filter, port));
         Ok(all.into_iter().filter(is_wanted).collect())
     }
+}
+
+fn bad_input(error: impl ToString) -> BadInput {
+    BadInput(error.to_string())
 }
 
 /// A failure from an error of the verbs wrapper, which gives the fault and then, after a full stop,
