@@ -5,7 +5,7 @@
 
 use super::contention::{Bottleneck, User};
 use super::traffic::Traffic;
-use crate::control::interleave::{LOCKED_PHASES, PATIENCE, RIVALRY, SLACK, SLOWED};
+use crate::control::interleave::{LOCKED_PHASES, PATIENCE, RIVALRY, ROOM_TOLERANCE, SLACK, SLOWED};
 use crate::units::Span;
 
 /// Longer runs are cut short in proportion: their means have long settled.
@@ -164,6 +164,7 @@ impl Roll<'_> {
             && self.jobs[job].aperiodic.is_none()
             && self.phases[job] as f64 >= LEARNING as f64 * self.cut
             && self.turns[job].resting == 0
+            && self.jobs[job].length < self.jobs[job].compute.scale(ROOM_TOLERANCE)
     }
 
     fn rivals_to_wait_for(&self, job: usize) -> Vec<usize> {

@@ -11,7 +11,7 @@ mod rhythm;
 mod slots;
 
 pub(super) use boost::Boost;
-pub use rhythm::{Rhythm, SILENT_RTTS};
+pub use rhythm::{ROOM_TOLERANCE, Rhythm, SILENT_RTTS};
 pub use slots::{LOCKED_PHASES, PATIENCE, RIVALRY, SLACK, SLOWED};
 
 use super::{FlowId, Output, Settings};

@@ -44,7 +44,8 @@ const UNSIGNALLED_TAIL: Bytes = Bytes::kib(4);
 /// Phases are alike when their bytes, and the pauses before them, differ by less than this.
 const BYTES_TOLERANCE: f64 = 1.1;
 const PAUSE_TOLERANCE: f64 = 2.0;
-const ROOM_TOLERANCE: f64 = 1.25;
+/// A job leaves room for another while its bytes need less than this many of its pauses.
+pub const ROOM_TOLERANCE: f64 = 1.25;
 /// An RTT this many times the base shows a queue.
 const QUEUED: f64 = 1.4;
 

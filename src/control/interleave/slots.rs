@@ -162,6 +162,10 @@ impl Planner {
         } else {
             self.resting.saturating_sub(1)
         };
+        if !learner.leaves_room(link_rate) {
+            // Such jobs cannot all get a turn, and each handover would only leave the link idle.
+            self.resting = self.resting.max(1);
+        }
         let phase = learner.last_phase()?;
         let needed = phase.bytes / link_rate;
         self.yields_to.retain(|_, phases| {

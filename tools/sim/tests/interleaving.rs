@@ -53,10 +53,11 @@ fn three_jobs_and_unequal_periods_gain() {
 #[test]
 fn jobs_that_cannot_gain_lose_at_most_three_percent() {
     let incompatible = "--set job.a.compute=60us --set job.b.compute=60us";
+    let nearly_compatible = "--set job.a.compute=90us --set job.b.compute=90us";
     let no_period = "--set job.a.jitter=400us --set job.b.jitter=400us";
     let no_shared_link = "--set fabric.topology=star";
     for cc in ["swift", "dcqcn"] {
-        for case in [incompatible, no_period, no_shared_link] {
+        for case in [incompatible, nearly_compatible, no_period, no_shared_link] {
             assert_times_at_most(1.03, &format!("{TWO_JOBS} --cc {cc} {case}"), &REMEDIES);
         }
     }
