@@ -13,22 +13,15 @@ fn figure(value: f64) -> String {
 
 fn main() -> Result<(), Box<dyn Error>> {
     // Cargo adds a flag of its own.
-    let mut paths = std::env::args()
-        .skip(1)
-        .filter(|argument| argument != "--bench");
+    let mut paths = std::env::args().skip(1).filter(|argument| argument != "--bench");
     let lines = std::fs::read_to_string(paths.next().ok_or("run this through `make bench`")?)?;
-    let rows: Vec<Row> = lines
-        .lines()
-        .map(serde_json::from_str)
-        .collect::<Result<_, _>>()?;
+    let rows: Vec<Row> = lines.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
 
     println!("| what | ours | peer | unit | ratio | spread | target | holds |");
     println!("|---|--:|--:|---|--:|--:|---|---|");
     for row in &rows {
-        let ratio = row
-            .peer
-            .filter(|peer| *peer != 0.0)
-            .map(|peer| format!("{:.3}", row.ours / peer));
+        let ratio =
+            row.peer.filter(|peer| *peer != 0.0).map(|peer| format!("{:.3}", row.ours / peer));
         println!(
             "| {} | {} | {} | {} | {} | {:.1}% | {} | {} |",
             row.name,
@@ -41,11 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             if row.holds { "yes" } else { "NO" },
         );
     }
-    println!(
-        "\n{} of {} rows hold.",
-        rows.iter().filter(|row| row.holds).count(),
-        rows.len()
-    );
+    println!("\n{} of {} rows hold.", rows.iter().filter(|row| row.holds).count(), rows.len());
 
     if let Some(path) = paths.next().filter(|path| !path.is_empty()) {
         let json = serde_json::to_string_pretty(&serde_json::json!({ "rows": rows }))?;

@@ -37,11 +37,7 @@ impl Row {
             unit: unit.to_owned(),
             target: target.to_owned(),
             holds: holds(median, peer_median),
-            spread: if range > 0.0 && median != 0.0 {
-                range / median.abs()
-            } else {
-                0.0
-            },
+            spread: if range > 0.0 && median != 0.0 { range / median.abs() } else { 0.0 },
         }
     }
 
@@ -56,9 +52,5 @@ pub fn quantile(samples: &[f64], fraction: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
     let index = (fraction * sorted.len() as f64) as usize;
-    sorted
-        .get(index)
-        .or(sorted.last())
-        .copied()
-        .unwrap_or(f64::NAN)
+    sorted.get(index).or(sorted.last()).copied().unwrap_or(f64::NAN)
 }

@@ -63,20 +63,12 @@ impl Clock {
     #[inline]
     pub fn to_fabric(self, wall: Duration) -> Span {
         let span = Span::from(wall);
-        if self.dilation == 1.0 {
-            span
-        } else {
-            span.scale(self.dilation.recip())
-        }
+        if self.dilation == 1.0 { span } else { span.scale(self.dilation.recip()) }
     }
 
     /// Rounds up, so that a sleep never ends before its deadline.
     pub fn to_wall(self, span: Span) -> Duration {
-        let wall = if self.dilation == 1.0 {
-            span
-        } else {
-            span.scale(self.dilation)
-        };
+        let wall = if self.dilation == 1.0 { span } else { span.scale(self.dilation) };
         Duration::from_nanos(wall.ticks().div_ceil(Span::TICKS_PER_NANO))
     }
 }

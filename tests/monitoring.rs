@@ -15,11 +15,7 @@ fn promtool(arguments: &[&str]) {
         .output()
         .expect("promtool is missing: run scripts/setup.sh test");
     let said = [output.stdout, output.stderr].concat();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&said)
-    );
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&said));
 }
 
 #[test]
@@ -29,10 +25,7 @@ fn every_alert_passes_its_tests() {
     let tests = include_str!("../monitoring/tests/alerts.yml");
     for rest in ALERTS.split("- alert: ").skip(1) {
         let name = rest.lines().next().unwrap();
-        assert!(
-            tests.contains(&format!("alertname: {name}\n")),
-            "{name} has no test"
-        );
+        assert!(tests.contains(&format!("alertname: {name}\n")), "{name} has no test");
     }
 }
 
@@ -41,16 +34,9 @@ fn rules_and_dashboard_use_only_documented_metrics() {
     let documented = include_str!("../docs/metrics.md");
     let words = [ALERTS, DASHBOARD]
         .map(|text| text.split(|c: char| !c.is_alphanumeric() && !"_:".contains(c)));
-    for name in words
-        .into_iter()
-        .flatten()
-        .filter_map(|word| word.strip_prefix("rocecc_"))
-    {
+    for name in words.into_iter().flatten().filter_map(|word| word.strip_prefix("rocecc_")) {
         let name = name.trim_end_matches("_bucket");
-        assert!(
-            documented.contains(name),
-            "docs/metrics.md lacks rocecc_{name}"
-        );
+        assert!(documented.contains(name), "docs/metrics.md lacks rocecc_{name}");
     }
 }
 

@@ -31,9 +31,7 @@ const CHUNK: Bytes = Bytes::kib(32);
 
 fn pin(cpu: usize) {
     let mut only = CpuSet::new();
-    only.set(cpu)
-        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))
-        .unwrap();
+    only.set(cpu).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only)).unwrap();
 }
 
 /// A spinning daemon on one core, with a client's flows, the first `active` of which report.
@@ -50,17 +48,11 @@ impl Pair {
         let rig = Rig::start("poll = 'busy'\ncc = 'swift'");
         pin(ours);
         let mut client = rig.client("bench");
-        let mut flows: Vec<_> = (0..active + idle)
-            .map(|qpn| client.register(qp(qpn as u32)))
-            .collect();
+        let mut flows: Vec<_> =
+            (0..active + idle).map(|qpn| client.register(qp(qpn as u32))).collect();
         rig.await_flows(&mut client, flows.len());
         flows.truncate(active);
-        Self {
-            rig,
-            client,
-            flows,
-            turn: 0,
-        }
+        Self { rig, client, flows, turn: 0 }
     }
 
     /// One more chunk for each flow. Every eighth meets a queue, so the windows keep moving.
@@ -68,13 +60,7 @@ impl Pair {
         self.turn += 1;
         let rtt = Span::micros(if self.turn.is_multiple_of(8) { 60 } else { 10 });
         let (acked, sample) = (CHUNK * self.turn, Some(Sample { rtt, size: CHUNK }));
-        Progress {
-            sent: acked + CHUNK,
-            acked,
-            backlog: CHUNK,
-            sample,
-            ..Progress::default()
-        }
+        Progress { sent: acked + CHUNK, acked, backlog: CHUNK, sample, ..Progress::default() }
     }
 
     /// The median nanoseconds from a report to its new grant.
@@ -106,9 +92,7 @@ impl Pair {
         while start.elapsed() < FLOOD {
             for _ in 0..10_000 / self.flows.len() {
                 let progress = self.next_progress();
-                self.flows
-                    .iter()
-                    .for_each(|&flow| self.client.report(flow, progress));
+                self.flows.iter().for_each(|&flow| self.client.report(flow, progress));
             }
         }
         let elapsed = start.elapsed();
@@ -153,10 +137,7 @@ fn print(
     target: &str,
     holds: fn(f64, f64) -> bool,
 ) {
-    println!(
-        "{}",
-        Row::from_samples(name, unit, samples, target, holds).line()
-    );
+    println!("{}", Row::from_samples(name, unit, samples, target, holds).line());
 }
 
 fn busy_rows(cpus: [usize; 2]) {
@@ -167,13 +148,7 @@ fn busy_rows(cpus: [usize; 2]) {
     };
     let (reactions, bare): (Vec<_>, Vec<_>) = (0..REPEATS).map(in_turn).unzip();
     let name = "control loop: completion to new rate, beside a cache-line round trip (native)";
-    print(
-        name,
-        "ns",
-        (&reactions, &bare),
-        "at most 3 times",
-        |ours, peer| ours <= 3.0 * peer,
-    );
+    print(name, "ns", (&reactions, &bare), "at most 3 times", |ours, peer| ours <= 3.0 * peer);
 
     let costs = |active, idle| {
         let mut pair = Pair::new(cpus, active, idle);
@@ -181,29 +156,13 @@ fn busy_rows(cpus: [usize; 2]) {
     };
     let (few, many, beside_idle) = (costs(10, 0), costs(10_000, 0), costs(10, 10_000));
     let name = "control loop: events on one core (native)";
-    print(
-        name,
-        "M/s",
-        (&few.map(|cost| 1e3 / cost), &[]),
-        "at least 10",
-        |ours, _| ours >= 10.0,
-    );
+    print(name, "M/s", (&few.map(|cost| 1e3 / cost), &[]), "at least 10", |ours, _| ours >= 10.0);
     let name = "control loop: an event among 10,000 active flows, beside 10 (native)";
-    print(
-        name,
-        "ns",
-        (&many, &few),
-        "at most 2 times",
-        |ours, peer| ours <= 2.0 * peer,
-    );
+    print(name, "ns", (&many, &few), "at most 2 times", |ours, peer| ours <= 2.0 * peer);
     let name = "control loop: an event with 10,000 idle flows, beside none (native)";
-    print(
-        name,
-        "ns",
-        (&beside_idle, &few),
-        "the same, within 10%",
-        |ours, peer| ours <= 1.1 * peer,
-    );
+    print(name, "ns", (&beside_idle, &few), "the same, within 10%", |ours, peer| {
+        ours <= 1.1 * peer
+    });
 }
 
 fn idle_rows() {
@@ -225,13 +184,7 @@ fn idle_rows() {
     let [alone, with_flows] = [0, 1].map(|index| percents.map(|both| both[index]));
     let [alone_mib, with_flows_mib] = rigs.each_ref().map(|rig| [rig.resident_mib()]);
     let is_quiet = |percent, _| percent <= 0.1;
-    print(
-        "idle daemon: CPU (native)",
-        "% of a core",
-        (&alone, &[]),
-        "at most 0.1",
-        is_quiet,
-    );
+    print("idle daemon: CPU (native)", "% of a core", (&alone, &[]), "at most 0.1", is_quiet);
     print(
         "idle daemon with 10,000 flows: CPU (native)",
         "% of a core",
@@ -239,32 +192,19 @@ fn idle_rows() {
         "at most 0.1",
         is_quiet,
     );
-    print(
-        "idle daemon: memory (native)",
-        "MiB",
-        (&alone_mib, &[]),
-        "at most 20",
-        |mib, _| mib <= 20.0,
-    );
+    print("idle daemon: memory (native)", "MiB", (&alone_mib, &[]), "at most 20", |mib, _| {
+        mib <= 20.0
+    });
     let name = "idle daemon with 10,000 flows: memory (native)";
-    print(
-        name,
-        "MiB",
-        (&with_flows_mib, &[]),
-        "at most 100",
-        |mib, _| mib <= 100.0,
-    );
+    print(name, "MiB", (&with_flows_mib, &[]), "at most 100", |mib, _| mib <= 100.0);
 }
 
 fn main() {
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
     let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
     let cpus = [(); 2].map(|()| cpus.next().expect("this benchmark needs two cores"));
-    let wanted = |part: &str| {
-        std::env::args()
-            .skip(1)
-            .all(|arg| arg.starts_with('-') || arg == part)
-    };
+    let wanted =
+        |part: &str| std::env::args().skip(1).all(|arg| arg.starts_with('-') || arg == part);
     if wanted("idle") {
         idle_rows();
     }

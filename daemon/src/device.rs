@@ -50,11 +50,7 @@ impl Device {
         ports: Vec<Port>,
     ) -> anyhow::Result<Arc<Self>> {
         let from_systemd = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
-        let state_dir = config
-            .state_dir
-            .clone()
-            .or(from_systemd)
-            .unwrap_or_else(run_dir);
+        let state_dir = config.state_dir.clone().or(from_systemd).unwrap_or_else(run_dir);
         let saved = SavedChange::new(&state_dir, name);
         let change = saved.load();
         let setup = make_setup(name, config, ports, &change).await;
@@ -90,9 +86,8 @@ impl Device {
     /// Counts a connection against its user. Root always gets in, to mend things.
     pub fn admit(&self, caller: Caller) -> Result<Share, String> {
         let limit = self.config().max_connections_per_user;
-        let share = self
-            .connections
-            .take(caller.uid, if caller.uid == 0 { usize::MAX } else { limit });
+        let share =
+            self.connections.take(caller.uid, if caller.uid == 0 { usize::MAX } else { limit });
         share.ok_or_else(|| self.refuse(format!("a user may have {limit} connections to a device")))
     }
 
@@ -114,10 +109,7 @@ impl Device {
             tokio::time::sleep(USER_STATUS_GAP).await;
         }
         let signals = self.engine.ask(Command::Signals).await?;
-        let (jobs, hidden_flows) = self
-            .engine
-            .ask(|answer| Command::Jobs(only, answer))
-            .await?;
+        let (jobs, hidden_flows) = self.engine.ask(|answer| Command::Jobs(only, answer)).await?;
         let (setup, sysfs) = (self.setup(), self.sysfs.clone());
         let port = setup.main_port().cloned();
         let firmware = spawn_blocking(move || Some(firmware::describe(&sysfs, &port?))).await;
@@ -143,22 +135,14 @@ impl Device {
     pub async fn set(&self, request: Change, caller: Caller) -> Result<DeviceStatus, String> {
         let mut change = self.change.lock().await;
         let wanted = change.followed_by(&request);
-        self.check(&request, &wanted)
-            .await
-            .map_err(|reason| self.refuse(reason))?;
+        self.check(&request, &wanted).await.map_err(|reason| self.refuse(reason))?;
         let (saved, to_save) = (self.saved.clone(), wanted.clone());
         let stored = spawn_blocking(move || saved.store(&to_save)).await;
         (stored.unwrap_or_else(|error| Err(error.into())))
             .map_err(|error| format!("cannot save to {}: {error}", self.saved.path().display()))?;
         *change = wanted;
-        self.apply(self.config(), self.setup().ports.clone(), &change)
-            .await;
-        info!(
-            "{}: user {} set {}",
-            self.name,
-            caller.uid,
-            self.setup().settings
-        );
+        self.apply(self.config(), self.setup().ports.clone(), &change).await;
+        info!("{}: user {} set {}", self.name, caller.uid, self.setup().settings);
         self.status(None).await
     }
 
@@ -167,27 +151,18 @@ impl Device {
             self.engine.ask(Command::Signals).await?.allow(name)?;
         }
         if wanted.policy.len() > MAX_RULES {
-            return Err(format!(
-                "a device may have {MAX_RULES} rules; --reset drops them"
-            ));
+            return Err(format!("a device may have {MAX_RULES} rules; --reset drops them"));
         }
         request.policy.iter().try_for_each(|rule| rule.check())?;
         let rules = request.policy.clone();
-        let problems = spawn_blocking(move || Policy::resolve(&rules).1)
-            .await
-            .unwrap_or_default();
+        let problems = spawn_blocking(move || Policy::resolve(&rules).1).await.unwrap_or_default();
         problems.into_iter().next().map_or(Ok(()), Err)
     }
 
     /// Takes a new config, and the ports too if they changed.
     pub async fn reconfigure(&self, config: Arc<Config>, ports: Option<Vec<Port>>) {
         let change = self.change.lock().await;
-        self.apply(
-            config,
-            ports.unwrap_or_else(|| self.setup().ports.clone()),
-            &change,
-        )
-        .await;
+        self.apply(config, ports.unwrap_or_else(|| self.setup().ports.clone()), &change).await;
     }
 
     async fn apply(&self, config: Arc<Config>, ports: Vec<Port>, change: &Change) {
@@ -205,39 +180,18 @@ async fn make_setup(
 ) -> Arc<Setup> {
     let mut settings = change.applied_to(&config.settings());
     if let Err(reason) = config.check_cc(settings.cc) {
-        warn!(
-            "{name}: running {} in place of the saved choice: {reason}",
-            config.cc
-        );
+        warn!("{name}: running {} in place of the saved choice: {reason}", config.cc);
         settings.cc = config.cc;
     }
     // Names may be looked up over the network.
     let (rules, group) = (settings.policy.clone(), config.admin_group.clone());
-    let look_up = move || {
-        (
-            Policy::resolve(&rules),
-            Group::from_name(&group).ok().flatten(),
-        )
-    };
+    let look_up = move || (Policy::resolve(&rules), Group::from_name(&group).ok().flatten());
     let ((policy, problems), group) = spawn_blocking(look_up).await.unwrap_or_default();
     for problem in problems {
         warn!("{name}: ignoring a rule: {problem}");
     }
-    let fastest = ports
-        .iter()
-        .filter(|port| port.is_active())
-        .filter_map(|port| port.rate);
-    let link_rate = config
-        .link_rate
-        .or(fastest.reduce(Rate::max))
-        .unwrap_or(UNKNOWN_LINK_RATE);
+    let fastest = ports.iter().filter(|port| port.is_active()).filter_map(|port| port.rate);
+    let link_rate = config.link_rate.or(fastest.reduce(Rate::max)).unwrap_or(UNKNOWN_LINK_RATE);
     let admin_group = group.map(|group| group.gid);
-    Arc::new(Setup {
-        config,
-        settings,
-        policy,
-        ports,
-        link_rate,
-        admin_group,
-    })
+    Arc::new(Setup { config, settings, policy, ports, link_rate, admin_group })
 }

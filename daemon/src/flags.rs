@@ -15,12 +15,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Serve only this device; may be repeated [default: every RoCE device]
-    #[arg(
-        long,
-        visible_alias = "ib-dev",
-        value_name = "DEVICE",
-        value_delimiter = ','
-    )]
+    #[arg(long, visible_alias = "ib-dev", value_name = "DEVICE", value_delimiter = ',')]
     device: Vec<String>,
     /// The algorithm [default: swift]
     #[arg(long, value_name = "NAME")]
@@ -39,9 +34,7 @@ impl Flags {
         let path = self.config.as_deref().or(packaged);
         let mut config = path.map(Config::load).transpose()?.unwrap_or_default();
         if let Some(cc) = self.cc {
-            config
-                .check_cc(cc)
-                .map_err(|reason| Error::new("--cc", reason))?;
+            config.check_cc(cc).map_err(|reason| Error::new("--cc", reason))?;
             config.cc = cc;
         }
         if !self.device.is_empty() {

@@ -35,9 +35,7 @@ pub fn run(flags: Flags) -> ExitCode {
         }
     };
     logging::start(flags.verbose);
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(service::run(flags, config));
         // A read of a counter may be stuck in the driver.

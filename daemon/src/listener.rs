@@ -20,19 +20,10 @@ impl Claim {
         let path = socket.with_extension("lock");
         // Whoever can open the file can lock it, and so keep the daemon from starting.
         let lock = fs::create_dir_all(run_dir)
-            .and_then(|()| {
-                OpenOptions::new()
-                    .create(true)
-                    .append(true)
-                    .mode(0o600)
-                    .open(&path)
-            })
+            .and_then(|()| OpenOptions::new().create(true).append(true).mode(0o600).open(&path))
             .with_context(|| format!("cannot create {}", path.display()))?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self {
-                socket,
-                _lock: lock,
-            }),
+            Ok(()) => Ok(Self { socket, _lock: lock }),
             Err(TryLockError::WouldBlock) => bail!("another roceccd holds {}", socket.display()),
             Err(TryLockError::Error(error)) => Err(error.into()),
         }

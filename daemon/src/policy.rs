@@ -28,10 +28,7 @@ impl Policy {
         for (index, (rule, user)) in self.0.iter().enumerate() {
             // Some drivers set the ECN bits themselves.
             let same_dscp = |wanted| TrafficClass(wanted).dscp() == class.dscp();
-            if rule
-                .job
-                .as_deref()
-                .is_none_or(|pattern| matches(pattern, job))
+            if rule.job.as_deref().is_none_or(|pattern| matches(pattern, job))
                 && user.is_none_or(|user| user == uid)
                 && rule.traffic_class.is_none_or(same_dscp)
             {
@@ -45,16 +42,11 @@ impl Policy {
 
 fn uid_of(user: &str) -> Result<u32, String> {
     let by_name = || Some(User::from_name(user).ok()??.uid.as_raw());
-    user.parse()
-        .ok()
-        .or_else(by_name)
-        .ok_or_else(|| format!("there is no user {user:?}"))
+    user.parse().ok().or_else(by_name).ok_or_else(|| format!("there is no user {user:?}"))
 }
 
 fn matches(pattern: &str, job: &str) -> bool {
-    pattern
-        .strip_suffix('*')
-        .map_or(pattern == job, |start| job.starts_with(start))
+    pattern.strip_suffix('*').map_or(pattern == job, |start| job.starts_with(start))
 }
 
 #[cfg(test)]

@@ -24,10 +24,7 @@ impl SavedChange {
         let read = fs::read(&self.0).and_then(|text| Ok(serde_json::from_slice(&text)?));
         read.unwrap_or_else(|error| {
             if error.kind() != io::ErrorKind::NotFound {
-                warn!(
-                    "ignoring the saved settings in {}: {error}",
-                    self.0.display()
-                );
+                warn!("ignoring the saved settings in {}: {error}", self.0.display());
             }
             Change::default()
         })

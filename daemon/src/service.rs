@@ -59,10 +59,7 @@ pub async fn run(flags: Flags, config: Config) -> anyhow::Result<()> {
 
     let listener = (TcpListener::bind(config.metrics).await)
         .with_context(|| format!("cannot serve metrics at {}", config.metrics))?;
-    info!(
-        "serving metrics at http://{}/metrics",
-        listener.local_addr()?
-    );
+    info!("serving metrics at http://{}/metrics", listener.local_addr()?);
     let (roster, devices) = watch::channel(Vec::new());
     let mut service = Service {
         config: config.into(),
@@ -98,9 +95,7 @@ pub async fn run(flags: Flags, config: Config) -> anyhow::Result<()> {
 
 impl Service {
     fn devices(&self) -> impl Iterator<Item = &Arc<Device>> {
-        self.known
-            .values()
-            .filter_map(|known| Some(&known.served.as_ref()?.device))
+        self.known.values().filter_map(|known| Some(&known.served.as_ref()?.device))
     }
 
     /// Starts and stops devices to match sysfs. A device that fails to start is tried again when
@@ -111,9 +106,8 @@ impl Service {
         let wanted = &self.config.devices;
         present.retain(|name, _| wanted.is_empty() || wanted.contains(name));
         self.known.retain(|name, known| {
-            let stays = present
-                .get(name)
-                .is_some_and(|now| now.instance == known.fingerprint.instance);
+            let stays =
+                present.get(name).is_some_and(|now| now.instance == known.fingerprint.instance);
             if !stays && known.served.is_some() {
                 info!("{name}: no longer served");
             }
@@ -131,13 +125,7 @@ impl Service {
                     outcome = Err(error);
                     None
                 });
-                self.known.insert(
-                    name,
-                    Known {
-                        fingerprint,
-                        served,
-                    },
-                );
+                self.known.insert(name, Known { fingerprint, served });
             }
         }
         self.roster.send_replace(self.devices().cloned().collect());
@@ -149,10 +137,7 @@ impl Service {
         let ports = spawn_blocking(move || devices::roce_ports(&sysfs, &device)).await?;
         if let Some(served) = served {
             if ports != served.device.setup().ports {
-                served
-                    .device
-                    .reconfigure(self.config.clone(), Some(ports))
-                    .await;
+                served.device.reconfigure(self.config.clone(), Some(ports)).await;
             }
             return Ok(Some(served));
         }
@@ -165,20 +150,11 @@ impl Service {
         let mut tasks = JoinSet::new();
         tasks.spawn(session::serve(claim.listen()?, device.clone()));
         tasks.spawn(crate::feedback::port_counters::follow(device.clone()));
-        Ok(Some(Served {
-            device,
-            _tasks: tasks,
-            _claim: claim,
-        }))
+        Ok(Some(Served { device, _tasks: tasks, _claim: claim }))
     }
 
     fn say_what_is_missing(&self) {
-        for name in self
-            .config
-            .devices
-            .iter()
-            .filter(|name| !self.known.contains_key(*name))
-        {
+        for name in self.config.devices.iter().filter(|name| !self.known.contains_key(*name)) {
             warn!("{name}: no such device yet; waiting for it");
         }
         if self.config.devices.is_empty() && self.devices().next().is_none() {
@@ -200,9 +176,7 @@ impl Service {
             device.reconfigure(self.config.clone(), None).await;
         }
         self.known.retain(|_, known| known.served.is_some());
-        self.rescan()
-            .await
-            .unwrap_or_else(|error| error!("{error:#}"));
+        self.rescan().await.unwrap_or_else(|error| error!("{error:#}"));
         self.say_what_is_missing();
         info!("reloaded the config");
     }

@@ -78,11 +78,7 @@ async fn converse(stream: &mut Stream, device: &Device) -> io::Result<()> {
 async fn read_line(stream: &mut Stream, line: &mut Vec<u8>) -> io::Result<()> {
     line.clear();
     stream.take(MAX_LINE as u64).read_until(b'\n', line).await?;
-    if line.ends_with(b"\n") {
-        Ok(())
-    } else {
-        Err(io::ErrorKind::UnexpectedEof.into())
-    }
+    if line.ends_with(b"\n") { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }
 
 async fn answer(stream: &mut Stream, answer: &Answer) -> io::Result<()> {
@@ -96,25 +92,16 @@ async fn pace(stream: &mut Stream, device: &Device, caller: Caller, join: Join) 
     let newcomer = Newcomer {
         client,
         caller,
-        join: Join {
-            job: clean_job_name(&join.job),
-            ..join
-        },
+        join: Join { job: clean_job_name(&join.job), ..join },
         memory,
         doorbell: doorbell.as_fd().try_clone_to_owned()?,
         socket: stream.get_ref().as_fd().try_clone_to_owned()?,
     };
-    let admitted = device
-        .engine
-        .ask(|answer| Command::Join(Box::new(newcomer), answer))
-        .await;
+    let admitted = device.engine.ask(|answer| Command::Join(Box::new(newcomer), answer)).await;
     let outcome = match admitted {
         Ok(welcome @ Answer::Welcome { .. }) => {
-            let sent = send_with(
-                stream,
-                &welcome,
-                &[memory_file.as_raw_fd(), doorbell.as_raw_fd()],
-            );
+            let sent =
+                send_with(stream, &welcome, &[memory_file.as_raw_fd(), doorbell.as_raw_fd()]);
             drop((memory_file, doorbell));
             async {
                 sent?;
@@ -135,13 +122,7 @@ async fn pace(stream: &mut Stream, device: &Device, caller: Caller, join: Join) 
 fn send_with(stream: &Stream, answer: &Answer, descriptors: &[RawFd]) -> io::Result<()> {
     let (socket, line) = (stream.get_ref().as_raw_fd(), line(answer));
     let rights = [ControlMessage::ScmRights(descriptors)];
-    sendmsg::<()>(
-        socket,
-        &[IoSlice::new(&line)],
-        &rights,
-        MsgFlags::MSG_NOSIGNAL,
-        None,
-    )?;
+    sendmsg::<()>(socket, &[IoSlice::new(&line)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
 }
 

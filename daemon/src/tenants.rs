@@ -23,11 +23,7 @@ impl Caller {
     /// As the kernel recorded it when the caller connected.
     pub fn of(stream: &UnixStream) -> io::Result<Self> {
         let credentials = stream.peer_cred()?;
-        Ok(Self {
-            uid: credentials.uid(),
-            pid: credentials.pid(),
-            gid: credentials.gid(),
-        })
+        Ok(Self { uid: credentials.uid(), pid: credentials.pid(), gid: credentials.gid() })
     }
 
     /// Root, the admin group, and the daemon's own user, who could kill it anyway.
@@ -46,19 +42,9 @@ fn supplementary_groups(stream: &UnixStream) -> Vec<libc::gid_t> {
     // SAFETY: `len` is the size of the buffer, and the kernel writes no more than that.
     let result = unsafe {
         let (socket, buffer) = (stream.as_raw_fd(), groups.as_mut_ptr().cast());
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERGROUPS,
-            buffer,
-            &mut len,
-        )
+        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERGROUPS, buffer, &mut len)
     };
-    groups.truncate(if result == 0 {
-        len as usize / size_of::<libc::gid_t>()
-    } else {
-        0
-    });
+    groups.truncate(if result == 0 { len as usize / size_of::<libc::gid_t>() } else { 0 });
     groups
 }
 
@@ -80,10 +66,7 @@ impl Quota {
         let count = held.entry(uid).or_default();
         (*count < limit).then(|| {
             *count += 1;
-            Share {
-                quota: self.clone(),
-                uid,
-            }
+            Share { quota: self.clone(), uid }
         })
     }
 }

@@ -173,17 +173,11 @@ impl LabOptions {
 
 impl MachineOptions {
     pub fn shape(&self) -> Shape {
-        Shape {
-            cpus: self.cpus,
-            realtime: self.realtime,
-        }
+        Shape { cpus: self.cpus, realtime: self.realtime }
     }
 }
 
 fn dilation(text: &str) -> Result<f64, String> {
     let allowed = |factor: &f64| (1.0..=MAX_DILATION).contains(factor);
-    text.parse()
-        .ok()
-        .filter(allowed)
-        .ok_or(format!("give a number from 1 to {MAX_DILATION}"))
+    text.parse().ok().filter(allowed).ok_or(format!("give a number from 1 to {MAX_DILATION}"))
 }

@@ -42,57 +42,29 @@ fn dispatch(command: Command) -> Result<u8> {
             }
             return run::compare(&[Document::new("checkpoint.toml", setup::DEMO)], &options);
         }
-        Command::Exec {
-            lab,
-            machine,
-            systemd: false,
-            command,
-        } => {
-            return enter(
-                Work::Exec {
-                    setup: lab.setup()?,
-                    command,
-                },
-                machine,
-            );
+        Command::Exec { lab, machine, systemd: false, command } => {
+            return enter(Work::Exec { setup: lab.setup()?, command }, machine);
         }
-        Command::Exec {
-            lab,
-            machine,
-            systemd: true,
-            command,
-        } => {
-            let setup = setup::Setup {
-                daemons: false,
-                ..lab.setup()?
-            };
+        Command::Exec { lab, machine, systemd: true, command } => {
+            let setup = setup::Setup { daemons: false, ..lab.setup()? };
             return enter(
                 Work::Systemd { setup, command },
-                MachineOptions {
-                    realtime: true,
-                    ..machine
-                },
+                MachineOptions { realtime: true, ..machine },
             );
         }
         Command::Shell { lab, machine } => {
             return enter(
-                Work::Shell {
-                    setup: lab.setup()?,
-                },
-                MachineOptions {
-                    realtime: true,
-                    ..machine
-                },
+                Work::Shell { setup: lab.setup()? },
+                MachineOptions { realtime: true, ..machine },
             );
         }
         Command::Up(options) => up(&options)?,
         Command::Down => lab::ensure_root("down").and_then(|()| service::down())?,
         Command::Attach { interface } => println!("{} is on {interface}", rxe::attach(&interface)?),
         Command::Detach { interface } => println!("{} is removed", rxe::detach(&interface)?),
-        Command::Counters => println!(
-            "{:#}",
-            protocol::ask::<serde_json::Value>(&Request::Counters)?
-        ),
+        Command::Counters => {
+            println!("{:#}", protocol::ask::<serde_json::Value>(&Request::Counters)?)
+        }
         Command::Daemon { host, action } => {
             let pid: Option<u32> = protocol::ask(&Request::Daemon { host, action })?;
             if matches!(action, Action::Pid) {

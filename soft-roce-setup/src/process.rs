@@ -22,16 +22,10 @@ impl Tied {
             command.pre_exec(move || {
                 prctl::set_pdeathsig(Signal::SIGKILL)?;
                 let orphaned = nix::unistd::getppid() != parent;
-                if orphaned {
-                    Err(io::ErrorKind::Interrupted.into())
-                } else {
-                    Ok(())
-                }
+                if orphaned { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
             });
         }
-        Ok(Self(
-            command.spawn().with_context(|| cannot_start(command))?,
-        ))
+        Ok(Self(command.spawn().with_context(|| cannot_start(command))?))
     }
 }
 
@@ -57,9 +51,7 @@ pub fn pass_descriptors(command: &mut Command, descriptors: Vec<RawFd>) {
 
 /// Moves the calling thread to SCHED_FIFO.
 pub fn run_in_real_time(priority: i32) -> io::Result<()> {
-    let parameters = libc::sched_param {
-        sched_priority: priority,
-    };
+    let parameters = libc::sched_param { sched_priority: priority };
     // SAFETY: the pointer is to a live value of the type that the call reads.
     let result = unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &parameters) };
     Ok(nix::errno::Errno::result(result).map(drop)?)
@@ -88,20 +80,14 @@ pub fn sibling(name: &str) -> Result<PathBuf> {
     let beside = std::env::current_exe()?.with_file_name(name);
     let path = search_path();
     let on_path = std::env::split_paths(&path).map(|folder| folder.join(name));
-    std::iter::once(beside)
-        .chain(on_path)
-        .find(|file| file.is_file())
-        .with_context(|| {
-            format!("{name} is neither beside rocecc-lab nor on PATH: build or install it")
-        })
+    std::iter::once(beside).chain(on_path).find(|file| file.is_file()).with_context(|| {
+        format!("{name} is neither beside rocecc-lab nor on PATH: build or install it")
+    })
 }
 
 /// Runs `command` to its end on `input`, and returns its output.
 pub fn output(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
-    command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().with_context(|| cannot_start(command))?;
     let stdin = child.stdin.take();
     let result = std::thread::scope(|scope| {
@@ -110,27 +96,18 @@ pub fn output(command: &mut Command, input: &[u8]) -> Result<Vec<u8>> {
     })?;
     if !result.status.success() {
         let message = String::from_utf8_lossy(&result.stderr);
-        bail!(
-            "{} failed: {}",
-            command.get_program().display(),
-            message.trim()
-        );
+        bail!("{} failed: {}", command.get_program().display(), message.trim());
     }
     Ok(result.stdout)
 }
 
 /// The status as a shell reports it.
 pub fn exit_code(status: ExitStatus) -> u8 {
-    status
-        .code()
-        .or(status.signal().map(|signal| 128 + signal))
-        .unwrap_or(1) as u8
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
 fn search_path() -> String {
-    let own = std::env::var("PATH")
-        .map(|path| path + ":")
-        .unwrap_or_default();
+    let own = std::env::var("PATH").map(|path| path + ":").unwrap_or_default();
     own + "/usr/sbin:/usr/bin:/sbin:/bin"
 }
 

@@ -48,21 +48,13 @@ impl Source {
             let message = format!(
                 "{hosts} hosts are too many for the lab; allowed: 2 to {MAX_HOSTS} (rocecc-sim takes more)"
             );
-            return Err(bad_input(
-                scenario.explain(Invalid::new("fabric.hosts", message)),
-            ));
+            return Err(bad_input(scenario.explain(Invalid::new("fabric.hosts", message))));
         }
         let document = scenario.document();
         Ok(Self {
-            name: std::path::absolute(document.name())?
-                .to_string_lossy()
-                .into(),
+            name: std::path::absolute(document.name())?.to_string_lossy().into(),
             text: document.text().into(),
-            overrides: document
-                .overrides()
-                .iter()
-                .map(Override::to_string)
-                .collect(),
+            overrides: document.overrides().iter().map(Override::to_string).collect(),
         })
     }
 
@@ -77,16 +69,11 @@ impl Source {
 /// The least slowing, from the series 1, 2, 5, 10, ..., at which the guest keeps up with every link.
 pub fn dilation_for(scenario: &Scenario) -> Result<f64> {
     let fabric = &scenario.fabric;
-    let needed = needed_dilation(
-        receivers(scenario),
-        fabric.link_rate,
-        Bytes::new(fabric.mtu.into()),
-    );
+    let needed =
+        needed_dilation(receivers(scenario), fabric.link_rate, Bytes::new(fabric.mtu.into()));
     round_up(needed).ok_or_else(|| {
-        let message = format!(
-            "{} would need a dilation above {MAX_DILATION}; lower it",
-            fabric.link_rate
-        );
+        let message =
+            format!("{} would need a dilation above {MAX_DILATION}; lower it", fabric.link_rate);
         bad_input(scenario.explain(Invalid::new("fabric.link_rate", message)))
     })
 }
@@ -100,11 +87,7 @@ fn receivers(scenario: &Scenario) -> usize {
             _ => hosts.extend(&job.hosts),
         }
     }
-    if hosts.is_empty() {
-        scenario.fabric.hosts
-    } else {
-        hosts.len()
-    }
+    if hosts.is_empty() { scenario.fabric.hosts } else { hosts.len() }
 }
 
 fn needed_dilation(receivers: usize, rate: Rate, mtu: Bytes) -> f64 {
@@ -115,9 +98,7 @@ fn needed_dilation(receivers: usize, rate: Rate, mtu: Bytes) -> f64 {
 
 fn round_up(needed: f64) -> Option<f64> {
     let series = (0..).flat_map(|power| [1.0, 2.0, 5.0].map(|step| step * 10f64.powi(power)));
-    series
-        .take_while(|&step| step <= MAX_DILATION)
-        .find(|&step| step >= needed)
+    series.take_while(|&step| step <= MAX_DILATION).find(|&step| step >= needed)
 }
 
 #[cfg(test)]
@@ -136,15 +117,7 @@ mod tests {
 
     #[test]
     fn the_embedded_scenarios_load() {
-        assert!(
-            Scenario::from_text("default", DEFAULT_FABRIC, &[])
-                .unwrap()
-                .jobs
-                .is_empty()
-        );
-        assert_eq!(
-            Scenario::from_text("demo", DEMO, &[]).unwrap().jobs.len(),
-            2
-        );
+        assert!(Scenario::from_text("default", DEFAULT_FABRIC, &[]).unwrap().jobs.is_empty());
+        assert_eq!(Scenario::from_text("demo", DEMO, &[]).unwrap().jobs.len(), 2);
     }
 }

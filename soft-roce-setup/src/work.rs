@@ -64,10 +64,8 @@ impl Work {
         };
         let capture = pcap.map(create).transpose()?;
         if protocol::is_up() && !matches!(self, Self::Systemd { .. }) {
-            return self.perform_here(
-                pcap.map(std::path::absolute).transpose()?.as_deref(),
-                on_event,
-            );
+            return self
+                .perform_here(pcap.map(std::path::absolute).transpose()?.as_deref(), on_event);
         }
         vm::perform(self, shape, capture, on_event)
     }
@@ -112,20 +110,14 @@ fn exec(setup: &Setup, capture: Option<&Path>, command: &[OsString]) -> Result<u
     configure(setup, capture)?;
     let (program, arguments) = command.split_first().context("no command")?;
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .env(DILATION_VARIABLE, setup.dilation.to_string());
+    command.args(arguments).env(DILATION_VARIABLE, setup.dilation.to_string());
     match Tied::spawn(&mut command) {
         Ok(mut child) => Ok(process::exit_code(child.0.wait()?)),
         // The statuses of a shell that cannot run a command.
         Err(error) => {
             let cause = error.downcast::<std::io::Error>()?;
             eprintln!("rocecc-lab: cannot run {}: {cause}", program.display());
-            Ok(if cause.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            })
+            Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 })
         }
     }
 }
@@ -134,11 +126,7 @@ fn shell() -> Vec<OsString> {
     // The guest's terminal is nobody's controlling terminal yet, and job control needs that.
     let takes_terminal =
         std::io::stdin().is_terminal() && nix::unistd::tcgetpgrp(std::io::stdin()).is_err();
-    let words: &[&str] = if takes_terminal {
-        &["setsid", "--ctty", "bash"]
-    } else {
-        &["bash"]
-    };
+    let words: &[&str] = if takes_terminal { &["setsid", "--ctty", "bash"] } else { &["bash"] };
     words.iter().map(OsString::from).collect()
 }
 
@@ -146,9 +134,5 @@ fn await_systemd() -> Result<()> {
     while !Path::new("/run/systemd/private").exists() {
         std::thread::sleep(std::time::Duration::from_millis(100));
     }
-    process::output(
-        process::tool("systemctl").args(["start", "basic.target"]),
-        b"",
-    )
-    .map(drop)
+    process::output(process::tool("systemctl").args(["start", "basic.target"]), b"").map(drop)
 }

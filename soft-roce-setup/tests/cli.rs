@@ -21,15 +21,9 @@ fn assert_refused(scenario: &str, arguments: &str, fragments: &[&str]) {
     let output = command.output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(2), "{message}");
-    assert!(
-        fragments.iter().all(|fragment| message.contains(fragment)),
-        "{message}"
-    );
+    assert!(fragments.iter().all(|fragment| message.contains(fragment)), "{message}");
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 2);
-    assert_eq!(
-        fs::read_to_string(folder.path().join("earlier.json")).unwrap(),
-        "kept"
-    );
+    assert_eq!(fs::read_to_string(folder.path().join("earlier.json")).unwrap(), "kept");
 }
 
 #[test]
@@ -50,11 +44,7 @@ fn a_bad_scenario_names_its_key_and_line() {
         "exec --scenario s.toml -- true",
         &["line 2", "hots", "hosts"],
     );
-    assert_refused(
-        &scenario.replace("1MiB", "9GiB"),
-        "run s.toml",
-        &["job.j.size", "allowed"],
-    );
+    assert_refused(&scenario.replace("1MiB", "9GiB"), "run s.toml", &["job.j.size", "allowed"]);
     assert_refused(FABRIC, "run s.toml", &["[[job]]"]);
 }
 
@@ -62,11 +52,7 @@ fn a_bad_scenario_names_its_key_and_line() {
 fn a_bad_flag_says_what_is_allowed() {
     let scenario = format!("{FABRIC}{JOB}");
     assert_refused(&scenario, "run s.toml --cc cubic", &["cubic", "swift"]);
-    assert_refused(
-        &scenario,
-        "run s.toml --sweep fabric.hosts=4,40",
-        &["fabric.hosts", "2 to 16"],
-    );
+    assert_refused(&scenario, "run s.toml --sweep fabric.hosts=4,40", &["fabric.hosts", "2 to 16"]);
     assert_refused(&scenario, "run s.toml --dilation 0", &["from 1 to"]);
     assert_refused(&scenario, "run s.toml missing.toml", &["missing.toml"]);
     assert_refused(&scenario, "exec --cpus 0 -- true", &["--cpus"]);

@@ -19,18 +19,12 @@ fn repository() -> &'static Path {
 }
 
 fn guest_script(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/guest")
-        .join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/guest").join(name)
 }
 
 #[track_caller]
 fn output(command: &mut Command) -> String {
-    let output = command
-        .stdin(Stdio::null())
-        .stderr(Stdio::inherit())
-        .output()
-        .unwrap();
+    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
     println!("{text}");
     assert!(output.status.success(), "{command:?}: {}", output.status);
@@ -41,9 +35,7 @@ fn output(command: &mut Command) -> String {
 fn package() -> &'static Path {
     static PACKAGE: std::sync::OnceLock<PathBuf> = std::sync::OnceLock::new();
     PACKAGE.get_or_init(|| {
-        let said = output(&mut Command::new(
-            repository().join("packaging/build-deb.sh"),
-        ));
+        let said = output(&mut Command::new(repository().join("packaging/build-deb.sh")));
         repository().join(said.lines().last().unwrap())
     })
 }
@@ -51,21 +43,11 @@ fn package() -> &'static Path {
 /// The demo, made small, from an installation whose programs are in `folders` and nowhere else.
 fn assert_demo_runs(folders: &[PathBuf]) {
     let elsewhere = tempfile::tempdir().unwrap();
-    let path = std::env::join_paths(
-        folders
-            .iter()
-            .cloned()
-            .chain(["/usr/bin".into(), "/bin".into()]),
-    )
-    .unwrap();
+    let path =
+        std::env::join_paths(folders.iter().cloned().chain(["/usr/bin".into(), "/bin".into()]))
+            .unwrap();
     let mut demo = Command::new(folders[0].join("rocecc-lab"));
-    demo.args([
-        "demo",
-        "--set",
-        "job.checkpoint.size=1MiB",
-        "--json",
-        "demo.json",
-    ]);
+    demo.args(["demo", "--set", "job.checkpoint.size=1MiB", "--json", "demo.json"]);
     output(demo.env("PATH", path).current_dir(&elsewhere));
     let report = rocecc::report::Report::from_json(
         &fs::read_to_string(elsewhere.path().join("demo.json")).unwrap(),
@@ -77,26 +59,14 @@ fn assert_demo_runs(folders: &[PathBuf]) {
 #[ignore = "slow"]
 fn the_package_is_complete_and_its_demo_runs() {
     let root = tempfile::tempdir().unwrap();
-    output(
-        Command::new("dpkg-deb")
-            .arg("--extract")
-            .arg(package())
-            .arg(root.path()),
-    );
+    output(Command::new("dpkg-deb").arg("--extract").arg(package()).arg(root.path()));
     for (_, program) in PROGRAMS {
         let mut man = Command::new("man");
         assert!(
-            output(
-                man.arg("--manpath")
-                    .arg(root.path().join("usr/share/man"))
-                    .arg(program)
-            )
-            .contains("SYNOPSIS")
+            output(man.arg("--manpath").arg(root.path().join("usr/share/man")).arg(program))
+                .contains("SYNOPSIS")
         );
-        let completion = root
-            .path()
-            .join("usr/share/bash-completion/completions")
-            .join(program);
+        let completion = root.path().join("usr/share/bash-completion/completions").join(program);
         output(
             Command::new("bash")
                 .args(["-c", r#"source "$0" && complete -p "$1""#])
@@ -112,22 +82,11 @@ fn the_package_is_complete_and_its_demo_runs() {
 fn cargo_installs_from_git_and_the_demo_runs() {
     let root = tempfile::tempdir().unwrap();
     let mut cargo = Command::new("cargo");
-    cargo.args([
-        "install",
-        "--locked",
-        "--git",
-        &format!("file://{}", repository().display()),
-    ]);
-    cargo
-        .args(PROGRAMS.map(|(package, _)| package))
-        .arg("--root")
-        .arg(root.path());
+    cargo.args(["install", "--locked", "--git", &format!("file://{}", repository().display())]);
+    cargo.args(PROGRAMS.map(|(package, _)| package)).arg("--root").arg(root.path());
     output(
         cargo
-            .args([
-                "--target-dir",
-                concat!(env!("CARGO_TARGET_TMPDIR"), "/install"),
-            ])
+            .args(["--target-dir", concat!(env!("CARGO_TARGET_TMPDIR"), "/install")])
             .current_dir(&root),
     );
     assert_demo_runs(&[root.path().join("bin")]);
@@ -174,10 +133,7 @@ fn assert_launches(folder: &Path, launcher: &[&str]) {
 #[ignore = "slow"]
 fn mpirun_launches_the_allreduce() {
     let launcher = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo -n 4";
-    assert_launches(
-        tempfile::tempdir().unwrap().path(),
-        &launcher.split(' ').collect::<Vec<_>>(),
-    );
+    assert_launches(tempfile::tempdir().unwrap().path(), &launcher.split(' ').collect::<Vec<_>>());
 }
 
 /// Slurm is only unpacked in the guest, since installing it would start its services on the host.
@@ -189,20 +145,12 @@ fn srun_launches_the_allreduce() {
     let plan = output(apt.args(
         "install --simulate --no-install-recommends slurmctld slurmd slurm-client".split(' '),
     ));
-    let missing: Vec<_> = plan
-        .lines()
-        .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
-        .collect();
+    let missing: Vec<_> =
+        plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next()).collect();
     if !missing.is_empty() {
         output(
-            Command::new("apt-get")
-                .args(["-qq", "download"])
-                .args(missing)
-                .current_dir(&folder),
+            Command::new("apt-get").args(["-qq", "download"]).args(missing).current_dir(&folder),
         );
     }
-    assert_launches(
-        folder.path(),
-        &[guest_script("slurm.sh").to_str().unwrap(), "-n4"],
-    );
+    assert_launches(folder.path(), &[guest_script("slurm.sh").to_str().unwrap(), "-n4"]);
 }

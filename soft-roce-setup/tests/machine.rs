@@ -10,28 +10,17 @@ use std::time::{Duration, Instant};
 
 fn lab(folder: &Path, flags: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rocecc-lab"));
-    command
-        .args(flags.split(' '))
-        .current_dir(folder)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped());
+    command.args(flags.split(' ')).current_dir(folder).stdin(Stdio::piped()).stdout(Stdio::piped());
     command
 }
 
 #[test]
 fn exec_passes_on_streams_and_status_and_keeps_only_its_folder() {
-    let [folder, elsewhere] = [(); 2].map(|()| {
-        tempfile::Builder::new()
-            .prefix("a lab, ")
-            .tempdir()
-            .unwrap()
-    });
+    let [folder, elsewhere] =
+        [(); 2].map(|()| tempfile::Builder::new().prefix("a lab, ").tempdir().unwrap());
     let script = r#"tr a-z A-Z; ls /sys/class/infiniband; echo "$1" >&2; echo kept >here; echo lost >"$ELSEWHERE/x"
         sleep 9999 & exit 7"#;
-    let mut command = lab(
-        folder.path(),
-        "exec --no-daemons --set fabric.hosts=2 -- sh -c",
-    );
+    let mut command = lab(folder.path(), "exec --no-daemons --set fabric.hosts=2 -- sh -c");
     command
         .args([script, "sh", "it's $text"])
         .env("ELSEWHERE", elsewhere.path())
@@ -41,15 +30,9 @@ fn exec_passes_on_streams_and_status_and_keeps_only_its_folder() {
     let output = child.wait_with_output().unwrap();
     let messages = String::from_utf8_lossy(&output.stderr);
     assert_eq!(output.status.code(), Some(7), "{messages}");
-    assert_eq!(
-        String::from_utf8_lossy(&output.stdout),
-        "INPUT\nrxe0\nrxe1\n"
-    );
+    assert_eq!(String::from_utf8_lossy(&output.stdout), "INPUT\nrxe0\nrxe1\n");
     assert!(messages.ends_with("it's $text\n"), "{messages}");
-    assert_eq!(
-        fs::read_to_string(folder.path().join("here")).unwrap(),
-        "kept\n"
-    );
+    assert_eq!(fs::read_to_string(folder.path().join("here")).unwrap(), "kept\n");
     assert_eq!(fs::read_dir(&elsewhere).unwrap().count(), 0);
 }
 
@@ -57,18 +40,11 @@ fn exec_passes_on_streams_and_status_and_keeps_only_its_folder() {
 fn no_process_outlives_ctrl_c_or_a_kill() {
     for signal in [Signal::SIGINT, Signal::SIGKILL] {
         let folder = tempfile::tempdir().unwrap();
-        let mut command = lab(
-            folder.path(),
-            "exec --no-daemons --set fabric.hosts=2 -- sh -c",
-        );
+        let mut command = lab(folder.path(), "exec --no-daemons --set fabric.hosts=2 -- sh -c");
         let mut child = command.arg("echo up; cat").spawn().unwrap();
         let _open = child.stdin.take();
         assert_eq!(
-            BufReader::new(child.stdout.take().unwrap())
-                .lines()
-                .next()
-                .unwrap()
-                .unwrap(),
+            BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap(),
             "up"
         );
         let started = children_of(child.id());
@@ -88,23 +64,13 @@ fn tshark_decodes_the_capture() {
     let folder = tempfile::tempdir().unwrap();
     let incast = concat!(env!("CARGO_MANIFEST_DIR"), "/../scenarios/incast.toml");
     let flags = "run --cc dcqcn --set job.incast.size=512KiB --set fabric.buffer=1MiB --pcap c.pcap --json r.json";
-    assert!(
-        lab(folder.path(), flags)
-            .arg(incast)
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
+    assert!(lab(folder.path(), flags).arg(incast).output().unwrap().status.success());
     let mut tshark = Command::new("tshark");
     tshark.args(
         "-r c.pcap -T fields -e infiniband.bth.opcode -e ip.dsfield.ecn -e macc.opcode".split(' '),
     );
     let listing = String::from_utf8(tshark.current_dir(&folder).output().unwrap().stdout).unwrap();
-    let frames: Vec<Vec<&str>> = listing
-        .lines()
-        .map(|line| line.split('\t').collect())
-        .collect();
+    let frames: Vec<Vec<&str>> = listing.lines().map(|line| line.split('\t').collect()).collect();
     let count = |is_wanted: fn(&[&str]) -> bool| {
         frames.iter().filter(|frame| is_wanted(frame)).count() as u64
     };
@@ -113,29 +79,13 @@ fn tshark_decodes_the_capture() {
         &fs::read_to_string(folder.path().join("r.json")).unwrap(),
     );
     let run = &report.unwrap().runs[0];
-    let (marked, cnps) = (
-        count(|frame| frame[1] == "3"),
-        count(|frame| frame[0] == "129"),
-    );
-    let writes = count(|frame| {
-        frame[0]
-            .parse()
-            .is_ok_and(|opcode: u8| (6..=11).contains(&opcode))
-    });
+    let (marked, cnps) = (count(|frame| frame[1] == "3"), count(|frame| frame[0] == "129"));
+    let writes = count(|frame| frame[0].parse().is_ok_and(|opcode: u8| (6..=11).contains(&opcode)));
     assert!(writes >= 4 * 128, "{writes} RoCEv2 writes");
-    assert!(
-        marked > 0 && cnps > 0 && run.pfc_pauses > Some(0),
-        "{run:?}"
-    );
-    assert_eq!(
-        [marked, cnps],
-        ["marks", "cnps"].map(|key| run.extra[key].as_u64().unwrap())
-    );
+    assert!(marked > 0 && cnps > 0 && run.pfc_pauses > Some(0), "{run:?}");
+    assert_eq!([marked, cnps], ["marks", "cnps"].map(|key| run.extra[key].as_u64().unwrap()));
     // Each pause is followed by its resume.
-    assert_eq!(
-        Some(count(|frame| frame[2] == "0x0101") / 2),
-        run.pfc_pauses
-    );
+    assert_eq!(Some(count(|frame| frame[2] == "0x0101") / 2), run.pfc_pauses);
 }
 
 fn children_of(parent: u32) -> Vec<String> {

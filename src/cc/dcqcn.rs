@@ -175,10 +175,7 @@ impl Dcqcn {
         if self.alpha_since.is_none() {
             (self.alpha_since, self.first_cnp) = (Some(flow.now), flow.now);
         }
-        let period = given_or(
-            self.params.decrease_timer,
-            self.params.cnp_interval(&flow.path),
-        );
+        let period = given_or(self.params.decrease_timer, self.params.cnp_interval(&flow.path));
         let ticks = (flow.now - self.first_cnp).ticks() / period.ticks().max(1);
         self.cut_at = self.first_cnp + period * (ticks + 1);
     }
@@ -187,9 +184,7 @@ impl Dcqcn {
         if self.params.clamp_target || self.timer_steps + self.byte_steps > 0 {
             self.target = self.rate;
         }
-        self.rate = flow
-            .path
-            .bound(self.rate * (1.0 - self.alpha / 2.0), self.params.min_rate);
+        self.rate = flow.path.bound(self.rate * (1.0 - self.alpha / 2.0), self.params.min_rate);
         (self.timer_steps, self.byte_steps, self.counted_from) = (0, 0, Some(flow.sent));
         self.increase_at = at + self.params.timer(self.params.increase_timer, &flow.path);
     }
@@ -197,10 +192,9 @@ impl Dcqcn {
     fn increase(&mut self, flow: &Context) {
         let (params, link_rate) = (&self.params, flow.path.link_rate);
         let (least, most) = match params.form {
-            Form::Paper => (
-                self.timer_steps.min(self.byte_steps),
-                self.timer_steps.max(self.byte_steps),
-            ),
+            Form::Paper => {
+                (self.timer_steps.min(self.byte_steps), self.timer_steps.max(self.byte_steps))
+            }
             Form::Nic => (self.timer_steps - 1, self.timer_steps - 1),
         };
         let additive = given_or(params.rate_ai, link_rate / 100.0);
@@ -249,15 +243,8 @@ impl Algorithm for Dcqcn {
         if self.params.window {
             return Limits::windowed(rate, path);
         }
-        let most = if path.is_chunked() {
-            path.full_window() * 2
-        } else {
-            Bytes::MAX
-        };
-        Limits {
-            rate,
-            window: given_or(self.params.max_in_flight, most),
-        }
+        let most = if path.is_chunked() { path.full_window() * 2 } else { Bytes::MAX };
+        Limits { rate, window: given_or(self.params.max_in_flight, most) }
     }
 
     fn deadline(&self) -> Time {
@@ -307,11 +294,7 @@ mod tests {
     }
 
     fn nic() -> Dcqcn {
-        Dcqcn::new(
-            Params::published(REFERENCE.link_rate),
-            &REFERENCE,
-            REFERENCE.link_rate,
-        )
+        Dcqcn::new(Params::published(REFERENCE.link_rate), &REFERENCE, REFERENCE.link_rate)
     }
 
     #[test]
@@ -330,11 +313,7 @@ mod tests {
 
     #[test]
     fn paper_form_cuts_before_it_updates_alpha() {
-        let mut dcqcn = Dcqcn {
-            rate: Rate::gbps(80.0),
-            alpha: 0.5,
-            ..paper()
-        };
+        let mut dcqcn = Dcqcn { rate: Rate::gbps(80.0), alpha: 0.5, ..paper() };
         dcqcn.on_feedback(&at_micros(0.0), Feedback::Cnp);
         assert_gbps(dcqcn.rate, 60.0);
         assert_near(dcqcn.alpha, 0.501953125);
@@ -345,12 +324,7 @@ mod tests {
         let mut dcqcn = nic();
         dcqcn.on_feedback(&at_micros(0.0), Feedback::Cnp);
         assert_gbps(dcqcn.rate, 100.0);
-        for (now, rate) in [
-            (4.0, 50.7767),
-            (304.0, 75.3883),
-            (604.0, 87.6942),
-            (904.0, 93.8471),
-        ] {
+        for (now, rate) in [(4.0, 50.7767), (304.0, 75.3883), (604.0, 87.6942), (904.0, 93.8471)] {
             assert_eq!(dcqcn.deadline(), at_micros(now).now);
             dcqcn.on_timer(&at_micros(now));
             assert_gbps(dcqcn.rate, rate);
@@ -371,17 +345,10 @@ mod tests {
     #[test]
     fn nic_form_raises_its_target_in_stages() {
         let (rate, target) = (Rate::gbps(20.0), Rate::gbps(40.0));
-        let mut dcqcn = Dcqcn {
-            rate,
-            target,
-            increase_at: Time::ZERO,
-            ..nic()
-        };
-        for (now, rate, target) in [
-            (0.0, 30.0, 40.0),
-            (300.0, 35.01, 40.02),
-            (600.0, 37.615, 40.22),
-        ] {
+        let mut dcqcn = Dcqcn { rate, target, increase_at: Time::ZERO, ..nic() };
+        for (now, rate, target) in
+            [(0.0, 30.0, 40.0), (300.0, 35.01, 40.02), (600.0, 37.615, 40.22)]
+        {
             dcqcn.on_timer(&at_micros(now));
             assert_gbps(dcqcn.rate, rate);
             assert_gbps(dcqcn.target, target);
@@ -393,9 +360,6 @@ mod tests {
         let mut dcqcn = Dcqcn::new(Params::default(), &REFERENCE, REFERENCE.link_rate);
         dcqcn.on_feedback(&at_micros(0.0), Feedback::Cnp);
         dcqcn.on_timer(&at_micros(1e6));
-        assert_eq!(
-            (dcqcn.rate, dcqcn.deadline()),
-            (REFERENCE.link_rate, Time::NEVER)
-        );
+        assert_eq!((dcqcn.rate, dcqcn.deadline()), (REFERENCE.link_rate, Time::NEVER));
     }
 }

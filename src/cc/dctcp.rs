@@ -24,11 +24,7 @@ pub struct Params {
 
 impl Default for Params {
     fn default() -> Self {
-        Self {
-            g: Fraction(1.0 / 16.0),
-            rate_ai: None,
-            min_rate: None,
-        }
+        Self { g: Fraction(1.0 / 16.0), rate_ai: None, min_rate: None }
     }
 }
 
@@ -128,10 +124,7 @@ mod tests {
         dctcp.on_feedback(&progressed(100_000, 1000), ACK);
         dctcp.alpha = 0.5;
         for acked in [101_000, 102_000] {
-            dctcp.on_feedback(
-                &progressed(200_000, acked),
-                Feedback::Marked(Bytes::new(25_000)),
-            );
+            dctcp.on_feedback(&progressed(200_000, acked), Feedback::Marked(Bytes::new(25_000)));
             dctcp.on_feedback(&progressed(200_000, acked), ACK);
             assert_near(dctcp.alpha, 0.484375);
             assert_eq!(dctcp.limits(&REFERENCE).window, Bytes::new(75_781));

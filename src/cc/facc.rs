@@ -27,12 +27,7 @@ pub struct Params {
 
 impl Default for Params {
     fn default() -> Self {
-        Self {
-            k_p: Fraction(0.25),
-            k_i: Fraction(0.02),
-            q_ref: None,
-            min_rate: None,
-        }
+        Self { k_p: Fraction(0.25), k_i: Fraction(0.02), q_ref: None, min_rate: None }
     }
 }
 
@@ -72,13 +67,7 @@ struct Facc {
 impl Facc {
     fn new(params: Params, path: &Path, rate: Rate) -> Self {
         let rate = path.bound(rate, params.min_rate);
-        Self {
-            params,
-            rate,
-            integral: 0.0,
-            notice: None,
-            interval: None,
-        }
+        Self { params, rate, integral: 0.0, notice: None, interval: None }
     }
 
     fn on_notice(&mut self, flow: &Context, flows: u32, port_rate: Rate) {
@@ -92,11 +81,7 @@ impl Facc {
         let tighter_port_is_live = self.notice.is_some_and(|last| last.fair_share < fair_share)
             && age.is_some_and(|age| age < flow.path.base_rtt);
         if !tighter_port_is_live {
-            self.notice = Some(Notice {
-                at: flow.now,
-                flows,
-                fair_share,
-            });
+            self.notice = Some(Notice { at: flow.now, flows, fair_share });
         }
     }
 
@@ -115,10 +100,7 @@ impl Facc {
         }
         self.interval = Some((flow.now, flow.acked));
         let delivery = acked / elapsed;
-        let Some(notice) = self
-            .notice
-            .filter(|notice| notice.at + path.base_rtt >= began)
-        else {
+        let Some(notice) = self.notice.filter(|notice| notice.at + path.base_rtt >= began) else {
             self.integral = 0.0;
             self.rate = (self.rate * GROWTH).min(self.rate.max(delivery * 2.0));
             return;
@@ -146,10 +128,7 @@ impl Algorithm for Facc {
     }
 
     fn limits(&self, path: &Path) -> Limits {
-        Limits {
-            rate: self.rate.min(path.link_rate),
-            window: path.full_window().scale(GROWTH),
-        }
+        Limits { rate: self.rate.min(path.link_rate), window: path.full_window().scale(GROWTH) }
     }
 }
 
@@ -158,10 +137,7 @@ mod tests {
     use super::*;
     use crate::cc::tests::{ACK, REFERENCE, assert_gbps, assert_near, at_micros, progressed};
 
-    const ONE_OF_FOUR: Feedback = Feedback::Notice {
-        flows: 4,
-        port_rate: REFERENCE.link_rate,
-    };
+    const ONE_OF_FOUR: Feedback = Feedback::Notice { flows: 4, port_rate: REFERENCE.link_rate };
 
     /// 25,000 B are delivered in 8 us, and `in_flight` remain.
     fn after_one_interval(notified: bool, in_flight: u64) -> Facc {
@@ -172,24 +148,13 @@ mod tests {
             assert_gbps(facc.rate, 25.0);
         }
         let (acked, sent) = (Bytes::new(25_000), Bytes::new(25_000 + in_flight));
-        facc.on_feedback(
-            &Context {
-                sent,
-                acked,
-                ..at_micros(8.0)
-            },
-            ACK,
-        );
+        facc.on_feedback(&Context { sent, acked, ..at_micros(8.0) }, ACK);
         facc
     }
 
     #[test]
     fn the_backlog_steers_the_rate() {
-        let cases = [
-            (40_000, -0.007, 22.6375),
-            (125_000, 0.0, 12.5),
-            (28_000, 0.0026, 25.8775),
-        ];
+        let cases = [(40_000, -0.007, 22.6375), (125_000, 0.0, 12.5), (28_000, 0.0026, 25.8775)];
         for (in_flight, integral, rate) in cases {
             let facc = after_one_interval(true, in_flight);
             assert_near(facc.integral, integral);
@@ -200,19 +165,10 @@ mod tests {
     #[test]
     fn a_pause_between_messages_is_not_taken_for_a_slow_network() {
         let mut facc = after_one_interval(true, 28_000);
-        facc.on_feedback(
-            &Context {
-                now: at_micros(16.0).now,
-                ..progressed(53_000, 53_000)
-            },
-            ACK,
-        );
+        facc.on_feedback(&Context { now: at_micros(16.0).now, ..progressed(53_000, 53_000) }, ACK);
         facc.on_feedback(&at_micros(1000.0), ONE_OF_FOUR);
         facc.on_feedback(
-            &Context {
-                now: at_micros(1001.0).now,
-                ..progressed(90_000, 60_000)
-            },
+            &Context { now: at_micros(1001.0).now, ..progressed(90_000, 60_000) },
             ACK,
         );
         assert_gbps(facc.rate, 25.0);

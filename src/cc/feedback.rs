@@ -45,14 +45,8 @@ pub enum Signal {
 }
 
 impl Signal {
-    pub const ALL: [Self; 6] = [
-        Self::Rtt,
-        Self::Cnp,
-        Self::Echo,
-        Self::Int,
-        Self::Pint,
-        Self::Notice,
-    ];
+    pub const ALL: [Self; 6] =
+        [Self::Rtt, Self::Cnp, Self::Echo, Self::Int, Self::Pint, Self::Notice];
 
     pub fn as_str(self) -> &'static str {
         ["rtt", "cnp", "echo", "int", "pint", "notice"][self as usize]

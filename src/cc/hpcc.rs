@@ -26,13 +26,7 @@ pub struct Params {
 
 impl Default for Params {
     fn default() -> Self {
-        Self {
-            eta: Fraction(0.95),
-            max_stage: 0,
-            rate_ai: None,
-            fast_react: true,
-            min_rate: None,
-        }
+        Self { eta: Fraction(0.95), max_stage: 0, rate_ai: None, fast_react: true, min_rate: None }
     }
 }
 
@@ -66,19 +60,9 @@ pub(super) struct RateLaw {
 impl RateLaw {
     pub fn new(params: Params, path: &Path, rate: Rate) -> Self {
         // Probes bring the first reading two round trips later than ACKs would.
-        let blind = if path.is_chunked() {
-            path.link_rate / 2.0
-        } else {
-            path.link_rate
-        };
+        let blind = if path.is_chunked() { path.link_rate / 2.0 } else { path.link_rate };
         let rate = path.bound(rate.min(blind), params.min_rate);
-        Self {
-            params,
-            rate,
-            reference: rate,
-            stage: 0,
-            round: None,
-        }
+        Self { params, rate, reference: rate, stage: 0, round: None }
     }
 
     pub fn begin(&mut self, flow: &Context) {
@@ -94,15 +78,9 @@ impl RateLaw {
             return;
         }
         let multiplicative = utilisation >= *params.eta || self.stage >= params.max_stage;
-        let factor = if multiplicative {
-            *params.eta / utilisation.max(1e-3)
-        } else {
-            1.0
-        };
+        let factor = if multiplicative { *params.eta / utilisation.max(1e-3) } else { 1.0 };
         let increase = given_or(params.rate_ai, flow.path.link_rate / 100.0) * flow.weight;
-        self.rate = flow
-            .path
-            .bound(self.reference * factor + increase, params.min_rate);
+        self.rate = flow.path.bound(self.reference * factor + increase, params.min_rate);
         if round_ended {
             self.reference = self.rate;
             self.stage = if multiplicative { 0 } else { self.stage + 1 };
@@ -122,11 +100,7 @@ struct Hpcc {
 
 impl Hpcc {
     fn new(params: Params, path: &Path, rate: Rate) -> Self {
-        Self {
-            law: RateLaw::new(params, path, rate),
-            utilisation: 1.0,
-            previous: Vec::new(),
-        }
+        Self { law: RateLaw::new(params, path, rate), utilisation: 1.0, previous: Vec::new() }
     }
 
     /// The busiest hop's utilisation, and the time that the reading covers.
@@ -188,17 +162,10 @@ mod tests {
     fn samples_in_one_round_scale_the_same_reference() {
         let params = Params::published(REFERENCE.link_rate);
         let mut hpcc = Hpcc::new(params, &REFERENCE, REFERENCE.link_rate);
-        let expected = [
-            (0, 1.0, 100.0),
-            (1, 1.05, 90.5162),
-            (2, 1.095, 86.7980),
-            (2, 1.095, 86.7980),
-        ];
+        let expected =
+            [(0, 1.0, 100.0), (1, 1.05, 90.5162), (2, 1.095, 86.7980), (2, 1.095, 86.7980)];
         for (sample, utilisation, rate) in expected {
-            hpcc.on_feedback(
-                &progressed(100_000, 1000),
-                Feedback::Telemetry(&hop(sample)),
-            );
+            hpcc.on_feedback(&progressed(100_000, 1000), Feedback::Telemetry(&hop(sample)));
             assert_near(hpcc.utilisation, utilisation);
             assert_gbps(hpcc.limits(&REFERENCE).rate, rate);
         }
@@ -207,10 +174,7 @@ mod tests {
     #[test]
     fn max_stage_delays_the_claim_on_an_underused_path() {
         for (max_stage, rate) in [(0, 76.04), (5, 40.04)] {
-            let params = Params {
-                max_stage,
-                ..Params::published(REFERENCE.link_rate)
-            };
+            let params = Params { max_stage, ..Params::published(REFERENCE.link_rate) };
             let mut law = RateLaw::new(params, &REFERENCE, Rate::gbps(40.0));
             law.begin(&progressed(1000, 0));
             law.update(&progressed(1000, 0), 0.5);

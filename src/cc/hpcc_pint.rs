@@ -54,12 +54,9 @@ mod tests {
         let link_rate = REFERENCE.link_rate;
         let mut pint = Params::published(link_rate).start(&REFERENCE, link_rate);
         // The first sample begins a round, and the third ends it.
-        for (acked, digest, rate) in [
-            (1, 1.9, 100.0),
-            (2, 1.9, 50.04),
-            (11, 1.9, 50.04),
-            (12, 0.95, 50.08),
-        ] {
+        for (acked, digest, rate) in
+            [(1, 1.9, 100.0), (2, 1.9, 50.04), (11, 1.9, 50.04), (12, 0.95, 50.08)]
+        {
             pint.on_feedback(&progressed(acked + 9, acked), Feedback::Utilisation(digest));
             assert_gbps(pint.limits(&REFERENCE).rate, rate);
         }

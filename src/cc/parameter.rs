@@ -37,9 +37,7 @@ impl<'de, T: Deserialize<'de> + Default + PartialOrd> Deserialize<'de> for Posit
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         match T::deserialize(from)? {
             value if value > T::default() => Ok(Self(value)),
-            _ => Err(D::Error::custom(
-                "this is out of range: give a value above zero",
-            )),
+            _ => Err(D::Error::custom("this is out of range: give a value above zero")),
         }
     }
 }

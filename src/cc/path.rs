@@ -36,18 +36,13 @@ impl Path {
     /// [`Path::full_window`] in proportion to `rate`.
     #[inline]
     pub fn window_at(&self, rate: Rate) -> Bytes {
-        self.full_window()
-            .scale(rate / self.link_rate)
-            .max(Bytes::new(1))
+        self.full_window().scale(rate / self.link_rate).max(Bytes::new(1))
     }
 
     /// Keeps `rate` between `floor` and the link's. The default floor lets 1,000 flows share a link.
     #[inline]
     pub fn bound(&self, rate: Rate, floor: Option<super::Positive<Rate>>) -> Rate {
-        rate.clamp(
-            floor.map_or(self.link_rate * 0.001, |floor| *floor),
-            self.link_rate,
-        )
+        rate.clamp(floor.map_or(self.link_rate * 0.001, |floor| *floor), self.link_rate)
     }
 }
 
@@ -67,13 +62,7 @@ pub struct Context {
 impl Context {
     /// A flow of weight 1 that has sent nothing.
     pub fn new(now: Time, path: Path) -> Self {
-        Self {
-            now,
-            path,
-            sent: Bytes::ZERO,
-            acked: Bytes::ZERO,
-            weight: 1.0,
-        }
+        Self { now, path, sent: Bytes::ZERO, acked: Bytes::ZERO, weight: 1.0 }
     }
 
     #[inline]
@@ -94,18 +83,12 @@ pub struct Limits {
 impl Limits {
     /// A rate and no window.
     pub fn paced(rate: Rate) -> Self {
-        Self {
-            rate,
-            window: Bytes::MAX,
-        }
+        Self { rate, window: Bytes::MAX }
     }
 
     /// A rate, with a window in proportion.
     pub fn windowed(rate: Rate, path: &Path) -> Self {
-        Self {
-            rate,
-            window: path.window_at(rate),
-        }
+        Self { rate, window: path.window_at(rate) }
     }
 }
 
@@ -121,20 +104,12 @@ impl Marking {
     /// A gentle ramp. It starts above one chunk, so that a lone sender's bursts go unmarked.
     pub fn ramp(path: &Path) -> Self {
         let kmin = (path.bdp() / 2).max(path.chunk).max(path.mtu * 4);
-        Self {
-            kmin,
-            kmax: kmin * 10,
-            pmax: 0.1,
-        }
+        Self { kmin, kmax: kmin * 10, pmax: 0.1 }
     }
 
     /// Marks all above `threshold`.
     pub fn step(threshold: Bytes) -> Self {
-        Self {
-            kmin: threshold,
-            kmax: threshold,
-            pmax: 1.0,
-        }
+        Self { kmin: threshold, kmax: threshold, pmax: 1.0 }
     }
 }
 
@@ -146,9 +121,7 @@ pub struct Round {
 
 impl Round {
     pub fn begin(flow: &Context) -> Self {
-        Self {
-            began_at: flow.sent,
-        }
+        Self { began_at: flow.sent }
     }
 
     #[inline]

@@ -84,9 +84,7 @@ impl std::str::FromStr for super::Name {
     fn from_str(text: &str) -> Result<Self, UnknownAlgorithm> {
         let wanted = text.trim().to_lowercase().replace('_', "-");
         let found = Self::ALL.iter().find(|name| name.as_str() == wanted);
-        found
-            .copied()
-            .ok_or_else(|| UnknownAlgorithm(text.to_owned()))
+        found.copied().ok_or_else(|| UnknownAlgorithm(text.to_owned()))
     }
 }
 

@@ -65,19 +65,12 @@ const FAST_GROWTH: f64 = 0.5;
 
 impl Params {
     fn base_target(&self, path: &Path) -> Span {
-        given_or(
-            self.target,
-            path.base_rtt.scale(1.5) + path.chunk / 2 / path.link_rate,
-        )
+        given_or(self.target, path.base_rtt.scale(1.5) + path.chunk / 2 / path.link_rate)
     }
 
     fn target(&self, path: &Path, window: f64) -> Span {
-        let range = self
-            .fs_range
-            .unwrap_or(path.base_rtt + path.chunk / 2 / path.link_rate);
-        let largest = given_or(self.fs_max, path.full_window())
-            .max(path.mtu)
-            .as_f64();
+        let range = self.fs_range.unwrap_or(path.base_rtt + path.chunk / 2 / path.link_rate);
+        let largest = given_or(self.fs_max, path.full_window()).max(path.mtu).as_f64();
         let excess = |window: f64| (largest / window).sqrt() - 1.0;
         let share = excess(window) / excess(path.mtu.as_f64() * FS_MIN_PACKETS);
         self.base_target(path) + range.scale(share.clamp(0.0, 1.0))
@@ -120,11 +113,7 @@ impl Swift {
     fn on_rtt(&mut self, flow: &Context, rtt: Span, acked: f64) {
         let (params, path) = (&self.params, &flow.path);
         let empty = path.base_rtt + (params.base_target(path) - path.base_rtt).scale(EMPTY_QUEUE);
-        self.unqueued = if rtt < empty {
-            self.unqueued + acked
-        } else {
-            0.0
-        };
+        self.unqueued = if rtt < empty { self.unqueued + acked } else { 0.0 };
         self.rtt = rtt.max(path.base_rtt);
         // Flows settle at one target, so their windows settle in proportion to their weights.
         let target = params.target(path, self.window / flow.weight);
@@ -134,23 +123,16 @@ impl Swift {
             self.window *= 1.0 - (*params.beta * ((rtt - target) / rtt)).min(*params.max_mdf);
             self.last_cut = Some(flow.now);
         }
-        let smallest = path
-            .window_at(path.bound(Rate::ZERO, params.min_rate))
-            .as_f64();
-        self.window = self
-            .window
-            .max(smallest)
-            .min(path.full_window().as_f64() * MAX_WINDOW);
+        let smallest = path.window_at(path.bound(Rate::ZERO, params.min_rate)).as_f64();
+        self.window = self.window.max(smallest).min(path.full_window().as_f64() * MAX_WINDOW);
     }
 }
 
 impl Algorithm for Swift {
     fn on_feedback(&mut self, flow: &Context, feedback: Feedback<'_>) {
         if let Feedback::Ack { rtt } = feedback {
-            let acked = self
-                .acked
-                .replace(flow.acked)
-                .map_or(flow.path.mtu, |was| flow.acked - was);
+            let acked =
+                self.acked.replace(flow.acked).map_or(flow.path.mtu, |was| flow.acked - was);
             if let Some(rtt) = rtt {
                 self.on_rtt(flow, rtt, acked.as_f64());
             }
@@ -160,10 +142,7 @@ impl Algorithm for Swift {
     fn limits(&self, path: &Path) -> Limits {
         let window = Bytes::from_f64(self.window).max(Bytes::new(1));
         let headers = wire_bytes(path.mtu, path.mtu) / path.mtu;
-        Limits {
-            rate: path.bound(window / self.rtt * headers, self.params.min_rate),
-            window,
-        }
+        Limits { rate: path.bound(window / self.rtt * headers, self.params.min_rate), window }
     }
 }
 
@@ -178,35 +157,20 @@ mod tests {
             fs_range: Some(Span::micros(100)),
             ..Params::default()
         };
-        Swift {
-            window: packets * 1000.0,
-            ..Swift::new(params, &REFERENCE, REFERENCE.link_rate)
-        }
+        Swift { window: packets * 1000.0, ..Swift::new(params, &REFERENCE, REFERENCE.link_rate) }
     }
 
     fn ack(swift: &mut Swift, now_us: f64, rtt_us: u64) {
         let acked = swift.acked.unwrap_or_default() + REFERENCE.mtu;
         let rtt = Some(Span::micros(rtt_us));
-        swift.on_feedback(
-            &Context {
-                acked,
-                ..at_micros(now_us)
-            },
-            Feedback::Ack { rtt },
-        );
+        swift.on_feedback(&Context { acked, ..at_micros(now_us) }, Feedback::Ack { rtt });
     }
 
     #[test]
     fn small_windows_get_a_higher_target() {
         for (packets, target) in [(100.0, 20.0), (25.0, 23.2655), (1.0, 49.3899), (0.1, 120.0)] {
             let swift = textbook(packets);
-            assert_near(
-                swift
-                    .params
-                    .target(&REFERENCE, swift.window)
-                    .as_micros_f64(),
-                target,
-            );
+            assert_near(swift.params.target(&REFERENCE, swift.window).as_micros_f64(), target);
         }
     }
 

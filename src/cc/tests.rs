@@ -19,19 +19,12 @@ pub fn at_micros(now: f64) -> Context {
 }
 
 pub fn progressed(sent: u64, acked: u64) -> Context {
-    Context {
-        sent: Bytes::new(sent),
-        acked: Bytes::new(acked),
-        ..at_micros(0.0)
-    }
+    Context { sent: Bytes::new(sent), acked: Bytes::new(acked), ..at_micros(0.0) }
 }
 
 #[track_caller]
 pub fn assert_near(actual: f64, expected: f64) {
-    assert!(
-        (actual - expected).abs() <= 2e-6 * expected.abs(),
-        "{actual} is not {expected}"
-    );
+    assert!((actual - expected).abs() <= 2e-6 * expected.abs(), "{actual} is not {expected}");
 }
 
 #[track_caller]
@@ -42,13 +35,7 @@ pub fn assert_gbps(actual: Rate, expected: f64) {
 #[test]
 fn names_parse_in_any_case_and_errors_list_them() {
     assert_eq!(" HPCC_pint".parse(), Ok(Name::HpccPint));
-    assert!(
-        "bbr"
-            .parse::<Name>()
-            .unwrap_err()
-            .to_string()
-            .contains("dcqcn, dctcp")
-    );
+    assert!("bbr".parse::<Name>().unwrap_err().to_string().contains("dcqcn, dctcp"));
 }
 
 #[test]
@@ -62,10 +49,7 @@ fn parameters_out_of_range_are_refused() {
 #[test]
 fn parameters_survive_a_round_trip() {
     let params = Params::published(Rate::gbps(25.0));
-    assert_eq!(
-        toml::from_str(&toml::to_string(&params).unwrap()),
-        Ok(params)
-    );
+    assert_eq!(toml::from_str(&toml::to_string(&params).unwrap()), Ok(params));
 }
 
 /// From zero to absurd, evenly over the orders of magnitude.

@@ -117,11 +117,7 @@ impl Timely {
         let rate = if rtt < t_low || (rtt <= t_high && gradient <= 0.0 && !params.patched) {
             self.increases = increases.saturating_add(1);
             let hyper = increases >= INCREASES_BEFORE_HYPER;
-            let step = if hyper {
-                given_or(params.rate_hai, delta * 5.0)
-            } else {
-                delta
-            };
+            let step = if hyper { given_or(params.rate_hai, delta * 5.0) } else { delta };
             self.rate + step * flow.weight
         } else if rtt > t_high {
             self.rate * (1.0 - *params.beta * (1.0 - t_high / rtt))
@@ -149,11 +145,7 @@ impl Algorithm for Timely {
     fn limits(&self, path: &Path) -> Limits {
         Limits {
             rate: self.rate.min(path.link_rate),
-            window: if self.params.window {
-                path.full_window().scale(1.5)
-            } else {
-                Bytes::MAX
-            },
+            window: if self.params.window { path.full_window().scale(1.5) } else { Bytes::MAX },
         }
     }
 }
@@ -165,10 +157,7 @@ mod tests {
 
     /// The rate that 50 Gb/s becomes after one round for each RTT.
     fn rate_after(patched: bool, rtts_us: &[f64]) -> Rate {
-        let params = Params {
-            patched,
-            ..Params::published(REFERENCE.link_rate)
-        };
+        let params = Params { patched, ..Params::published(REFERENCE.link_rate) };
         let mut timely = Timely::new(params, &REFERENCE, Rate::gbps(50.0));
         for (round, rtt) in (1..).zip(rtts_us) {
             let rtt = Some(Span::from_secs_f64(rtt * 1e-6));
@@ -189,10 +178,7 @@ mod tests {
     #[test]
     fn the_patched_law_blends_by_gradient() {
         for (gradient, rate) in [(-0.25, 50.1), (0.0, 49.85), (0.25, 49.6)] {
-            assert_gbps(
-                rate_after(true, &[100.0 - gradient * 20.0 / 0.875, 100.0]),
-                rate,
-            );
+            assert_gbps(rate_after(true, &[100.0 - gradient * 20.0 / 0.875, 100.0]), rate);
         }
         assert_gbps(rate_after(true, &[62.5, 62.5]), 50.0);
     }

@@ -25,15 +25,7 @@ pub enum Error {
 pub fn devices(run_dir: &Path) -> Vec<String> {
     let entries = std::fs::read_dir(run_dir).into_iter().flatten().flatten();
     let mut devices: Vec<String> = entries
-        .filter_map(|entry| {
-            Some(
-                entry
-                    .file_name()
-                    .to_str()?
-                    .strip_suffix(".sock")?
-                    .to_owned(),
-            )
-        })
+        .filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".sock")?.to_owned()))
         .collect();
     devices.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
     devices

@@ -103,26 +103,14 @@ impl Config {
 
     pub fn from_document(document: &Document) -> Result<Self, Error> {
         let config: Self = document.parse()?;
-        config
-            .check()
-            .map_err(|invalid| document.explain(invalid))?;
+        config.check().map_err(|invalid| document.explain(invalid))?;
         Ok(config)
     }
 
     /// The part that `rocecc set` can override.
     pub fn settings(&self) -> Settings {
-        let Self {
-            cc,
-            max_rate,
-            observe_only,
-            ..
-        } = *self;
-        Settings {
-            cc,
-            max_rate,
-            observe_only,
-            policy: self.policy.clone(),
-        }
+        let Self { cc, max_rate, observe_only, .. } = *self;
+        Settings { cc, max_rate, observe_only, policy: self.policy.clone() }
     }
 
     /// Why no device can have `signal` under this config, if that is so.
@@ -134,10 +122,7 @@ impl Config {
 
     /// Refuses an algorithm that would run blind.
     pub fn check_cc(&self, cc: cc::Name) -> Result<(), String> {
-        match cc
-            .signal()
-            .and_then(|signal| Some((signal, self.rules_out(signal)?)))
-        {
+        match cc.signal().and_then(|signal| Some((signal, self.rules_out(signal)?))) {
             Some((signal, reason)) => {
                 Err(format!("{cc} needs the signal `{signal}`, but {reason}"))
             }
@@ -146,8 +131,7 @@ impl Config {
     }
 
     fn check(&self) -> Result<(), Invalid> {
-        self.check_cc(self.cc)
-            .map_err(|reason| Invalid::new("cc", reason))?;
+        self.check_cc(self.cc).map_err(|reason| Invalid::new("cc", reason))?;
         if let Some(rate) = self.link_rate {
             within("link_rate", rate, Rate::mbps(1.0)..=Rate::gbps(12_800.0))?;
         }
@@ -161,26 +145,18 @@ impl Config {
         within("dilation", self.dilation, 1.0..=1e6)?;
         within("max_workload_labels", self.max_workload_labels, 0..=1000)?;
         within("max_flows_per_user", self.max_flows_per_user, 1..=1 << 20)?;
-        within(
-            "max_connections_per_user",
-            self.max_connections_per_user,
-            1..=16_384,
-        )?;
+        within("max_connections_per_user", self.max_connections_per_user, 1..=16_384)?;
         for (key, len, most) in [
             ("switches", self.switches.len(), MAX_ADDRESSES),
             ("peers", self.peers.len(), MAX_ADDRESSES),
             ("policy", self.policy.len(), MAX_RULES),
         ] {
             if len > most {
-                return Err(Invalid::new(
-                    key,
-                    format!("has {len} entries; allowed: up to {most}"),
-                ));
+                return Err(Invalid::new(key, format!("has {len} entries; allowed: up to {most}")));
             }
         }
         for (index, rule) in self.policy.iter().enumerate() {
-            rule.check()
-                .map_err(|problem| Invalid::new(format!("policy.{index}"), problem))?;
+            rule.check().map_err(|problem| Invalid::new(format!("policy.{index}"), problem))?;
         }
         Ok(())
     }
@@ -200,10 +176,7 @@ impl<'de> Deserialize<'de> for Config {
 
             fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<Config, A::Error> {
                 let mut params = cc::Params::default();
-                let own = OwnKeys {
-                    entries,
-                    params: &mut params,
-                };
+                let own = OwnKeys { entries, params: &mut params };
                 let config = Config::deserialize(de::value::MapAccessDeserializer::new(own))?;
                 Ok(Config { params, ..config })
             }
@@ -256,10 +229,7 @@ impl<'de, K: DeserializeSeed<'de>> DeserializeSeed<'de> for KeySeed<'_, K> {
         if let Ok(name) = key.parse() {
             return Ok(Key::Algorithm(name));
         }
-        let seed = self
-            .0
-            .take()
-            .ok_or_else(|| de::Error::custom("a key was read twice"))?;
+        let seed = self.0.take().ok_or_else(|| de::Error::custom("a key was read twice"))?;
         seed.deserialize(key.into_deserializer()).map(Key::Own)
     }
 }

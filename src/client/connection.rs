@@ -54,11 +54,7 @@ impl Connection {
     pub fn flush(&mut self) -> io::Result<()> {
         while !self.outbox.is_empty() {
             // The host program may not ignore SIGPIPE.
-            match send(
-                self.stream.as_raw_fd(),
-                self.outbox.as_slices().0,
-                MsgFlags::MSG_NOSIGNAL,
-            ) {
+            match send(self.stream.as_raw_fd(), self.outbox.as_slices().0, MsgFlags::MSG_NOSIGNAL) {
                 Ok(sent) => drop(self.outbox.drain(..sent)),
                 Err(Errno::EAGAIN | Errno::EINTR) if self.outbox.len() <= MAX_OUTBOX => break,
                 Err(errno) => return Err(errno.into()),
@@ -106,9 +102,7 @@ impl Connection {
         for control in message.cmsgs()? {
             if let ControlMessageOwned::ScmRights(received) = control {
                 // SAFETY: the kernel has just opened these for this process, and nothing else has them.
-                let owned = received
-                    .into_iter()
-                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
+                let owned = received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) });
                 self.descriptors.extend(owned);
             }
         }

@@ -21,20 +21,10 @@ impl Flows {
     pub fn insert(&mut self, registration: Registration) -> FlowId {
         let last = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
-            FlowId {
-                slot: self.slots.len() as u32 - 1,
-                generation: 0,
-            }
+            FlowId { slot: self.slots.len() as u32 - 1, generation: 0 }
         });
-        let id = FlowId {
-            generation: last.generation.checked_add(1).unwrap_or(1),
-            ..last
-        };
-        self.slots[id.slot as usize] = Some(Flow {
-            id,
-            registration,
-            grant: None,
-        });
+        let id = FlowId { generation: last.generation.checked_add(1).unwrap_or(1), ..last };
+        self.slots[id.slot as usize] = Some(Flow { id, registration, grant: None });
         id
     }
 
@@ -50,10 +40,7 @@ impl Flows {
 
     #[inline]
     pub fn get_mut(&mut self, id: FlowId) -> Option<&mut Flow> {
-        self.slots
-            .get_mut(id.slot as usize)?
-            .as_mut()
-            .filter(|flow| flow.id == id)
+        self.slots.get_mut(id.slot as usize)?.as_mut().filter(|flow| flow.id == id)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Flow> {

@@ -29,18 +29,11 @@ fn user_and_program() -> String {
     let user = User::from_uid(uid).ok().flatten();
     let user = user.map_or_else(|| uid.to_string(), |user| user.name);
     let program = std::env::current_exe().unwrap_or_default();
-    format!(
-        "{user}/{}",
-        program.file_name().unwrap_or_default().display()
-    )
+    format!("{user}/{}", program.file_name().unwrap_or_default().display())
 }
 
 /// A name that is safe to print on a terminal or in a log.
 pub fn clean_job_name(name: &str) -> String {
     let printable = |c: char| if c.is_control() { '?' } else { c };
-    name.trim()
-        .chars()
-        .take(MAX_JOB_NAME)
-        .map(printable)
-        .collect()
+    name.trim().chars().take(MAX_JOB_NAME).map(printable).collect()
 }

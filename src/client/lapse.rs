@@ -18,14 +18,8 @@ const DOUBLINGS: f64 = 10.0;
 
 /// The factor by which limits have grown after `silence`. It ends at infinity.
 pub(super) fn lift(silence: Duration) -> f64 {
-    let doublings = silence
-        .saturating_sub(GRACE)
-        .div_duration_f64(DOUBLING_TIME);
-    if doublings < DOUBLINGS {
-        doublings.exp2()
-    } else {
-        f64::INFINITY
-    }
+    let doublings = silence.saturating_sub(GRACE).div_duration_f64(DOUBLING_TIME);
+    if doublings < DOUBLINGS { doublings.exp2() } else { f64::INFINITY }
 }
 
 #[cold]
@@ -34,12 +28,7 @@ pub(super) fn lifted(grant: Grant, lift: f64) -> Grant {
         return Grant::UNLIMITED;
     }
     let (rate, window) = (grant.rate * lift, grant.window.scale(lift));
-    Grant {
-        rate,
-        window,
-        not_before: Time::ZERO,
-        ..grant
-    }
+    Grant { rate, window, not_before: Time::ZERO, ..grant }
 }
 
 #[cfg(test)]

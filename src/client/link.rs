@@ -21,12 +21,7 @@ impl Link {
     pub fn new(descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let [memory, doorbell] = descriptors.try_into().or(Err(io::ErrorKind::InvalidData))?;
         let memory = ClientMemory::open(memory)?;
-        Ok(Self {
-            memory,
-            doorbell,
-            held: Vec::new(),
-            waiting: VecDeque::new(),
-        })
+        Ok(Self { memory, doorbell, held: Vec::new(), waiting: VecDeque::new() })
     }
 
     #[inline]

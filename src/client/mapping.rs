@@ -29,10 +29,7 @@ unsafe impl Send for Mapping {}
 impl Mapping {
     /// Zeroed memory, and the descriptor by which another process maps it.
     pub fn create(lines: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = memfd_create(
-            c"rocecc",
-            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
-        )?;
+        let file = memfd_create(c"rocecc", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         ftruncate(&file, (lines * size_of::<Line>()) as libc::off_t)?;
         let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
         fcntl(&file, FcntlArg::F_ADD_SEALS(seals))?;
@@ -49,10 +46,7 @@ impl Mapping {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel chooses the address, so nothing is mapped over.
         let start = unsafe { mmap(None, len, access, MapFlags::MAP_SHARED, file, 0) }?;
-        Ok(Self {
-            start: start.cast(),
-            lines,
-        })
+        Ok(Self { start: start.cast(), lines })
     }
 
     #[inline]

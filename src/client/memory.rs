@@ -105,10 +105,7 @@ impl DaemonMemory {
     /// The memory, and the descriptor to hand to the client.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::create(LINES)?;
-        let memory = Self {
-            layout: Layout(mapping),
-            consumed: 0,
-        };
+        let memory = Self { layout: Layout(mapping), consumed: 0 };
         memory.layout.line(HEADER)[SIGNATURE].store(EXPECTED_SIGNATURE, Relaxed);
         memory.set_cap(Rate::UNLIMITED);
         memory.set_traffic_class(None);
@@ -159,10 +156,7 @@ impl DaemonMemory {
     #[inline]
     fn waiting(&self) -> Option<FlowId> {
         let word = self.layout.entry(self.consumed)[0].load(Acquire);
-        let flow = FlowId {
-            slot: u32::from((word >> 32) as u16),
-            generation: word as u32,
-        };
+        let flow = FlowId { slot: u32::from((word >> 32) as u16), generation: word as u32 };
         (word == label(self.consumed, flow)).then_some(flow)
     }
 
@@ -204,15 +198,9 @@ impl ClientMemory {
         let mapping = Mapping::open(file)?;
         let lines = mapping.lines();
         if lines.len() != LINES || lines[HEADER][SIGNATURE].load(Relaxed) != EXPECTED_SIGNATURE {
-            return Err(io::Error::other(
-                "the daemon's memory has another protocol version",
-            ));
+            return Err(io::Error::other("the daemon's memory has another protocol version"));
         }
-        Ok(Self {
-            layout: Layout(mapping),
-            produced: 0,
-            consumed: 0,
-        })
+        Ok(Self { layout: Layout(mapping), produced: 0, consumed: 0 })
     }
 
     pub fn heartbeat(&self) -> u64 {
@@ -225,10 +213,7 @@ impl ClientMemory {
     }
 
     pub fn traffic_class(&self) -> Option<u8> {
-        self.layout.line(HEADER)[TRAFFIC_CLASS]
-            .load(Relaxed)
-            .try_into()
-            .ok()
+        self.layout.line(HEADER)[TRAFFIC_CLASS].load(Relaxed).try_into().ok()
     }
 
     pub fn starting_grant(&self) -> Grant {

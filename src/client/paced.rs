@@ -44,13 +44,7 @@ pub struct Options {
 impl Options {
     /// With the job and the run folder that the environment names.
     pub fn new(device: impl Into<String>, clock: Clock) -> Self {
-        Self {
-            device: device.into(),
-            clock,
-            job: job_name(),
-            cc: None,
-            run_dir: run_dir(),
-        }
+        Self { device: device.into(), clock, job: job_name(), cc: None, run_dir: run_dir() }
     }
 }
 
@@ -65,14 +59,8 @@ pub enum State {
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Paced {
-                cc,
-                observe_only: false,
-            } => write!(f, "paced by {cc}"),
-            Self::Paced {
-                cc,
-                observe_only: true,
-            } => write!(f, "observed by {cc}, not delayed"),
+            Self::Paced { cc, observe_only: false } => write!(f, "paced by {cc}"),
+            Self::Paced { cc, observe_only: true } => write!(f, "observed by {cc}, not delayed"),
             Self::Unpaced(reason) => write!(f, "unpaced: {reason}"),
         }
     }
@@ -121,10 +109,7 @@ impl Client {
             && let Some(left) = give_up.checked_sub(monotonic())
         {
             let timeout = PollTimeout::try_from(left + FLUSH_WAIT).unwrap_or(PollTimeout::ZERO);
-            let _ = poll(
-                &mut [PollFd::new(connection.as_fd(), PollFlags::POLLIN)],
-                timeout,
-            );
+            let _ = poll(&mut [PollFd::new(connection.as_fd(), PollFlags::POLLIN)], timeout);
             client.maintain(clock.now());
         }
         client
@@ -146,8 +131,7 @@ impl Client {
     /// The class to connect a QP with: the daemon's choice if it has one, else `own`.
     pub fn traffic_class(&self, own: u8) -> u8 {
         let link = self.link.as_ref().filter(|_| self.lift == 1.0);
-        link.and_then(|link| link.memory.traffic_class())
-            .unwrap_or(own)
+        link.and_then(|link| link.memory.traffic_class()).unwrap_or(own)
     }
 
     /// Call it after RTR, at both ends. Flows beyond [`MAX_FLOWS`] are unpaced.
@@ -184,20 +168,13 @@ impl Client {
         };
         flow.grant = link.memory.grant(id).or(flow.grant);
         let grant = flow.grant.unwrap_or_else(|| link.memory.starting_grant());
-        if self.lift == 1.0 {
-            grant
-        } else {
-            lifted(grant, self.lift)
-        }
+        if self.lift == 1.0 { grant } else { lifted(grant, self.lift) }
     }
 
     /// The most payload that all of this client's flows may send.
     #[inline]
     pub fn cap(&self) -> Rate {
-        let cap = self
-            .link
-            .as_ref()
-            .map_or(Rate::UNLIMITED, |link| link.memory.cap());
+        let cap = self.link.as_ref().map_or(Rate::UNLIMITED, |link| link.memory.cap());
         cap * self.lift
     }
 
@@ -240,11 +217,7 @@ impl Client {
         if let Some(link) = &self.link {
             link.memory.mark_awake();
         }
-        if readable {
-            self.maintain(now)
-        } else {
-            self.service(now)
-        }
+        if readable { self.maintain(now) } else { self.service(now) }
     }
 
     /// The descriptor to sleep on, the same across reconnections. `None` if the process had none
@@ -302,21 +275,11 @@ impl Client {
     }
 
     fn dial(&mut self) -> io::Result<()> {
-        let Options {
-            run_dir,
-            device,
-            job,
-            cc,
-            clock,
-        } = &self.options;
+        let Options { run_dir, device, job, cc, clock } = &self.options;
         let poller = self.poller.as_ref().ok_or(nix::Error::EMFILE)?;
         let mut connection = Connection::open(&socket_path(run_dir, device))?;
         poller.add(&connection, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        let join = Join {
-            job: clean_job_name(job),
-            cc: *cc,
-            dilation: clock.dilation(),
-        };
+        let join = Join { job: clean_job_name(job), cc: *cc, dilation: clock.dilation() };
         connection.queue(&Greeting::new(Request::Join(join)));
         self.connection = Some(connection);
         self.state = State::Unpaced("the daemon has not answered".into());

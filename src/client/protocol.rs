@@ -48,10 +48,7 @@ pub struct Greeting<R = Request> {
 
 impl Greeting {
     pub fn new(request: Request) -> Self {
-        Self {
-            version: VERSION,
-            request,
-        }
+        Self { version: VERSION, request }
     }
 
     /// The request in `line`, or the reason to refuse it.
@@ -59,9 +56,7 @@ impl Greeting {
         let unreadable = |error| format!("unreadable request: {error}");
         let Greeting { version, request } = serde_json::from_slice(line).map_err(unreadable)?;
         if version != VERSION {
-            return Err(format!(
-                "the daemon speaks protocol version {VERSION}, not {version}"
-            ));
+            return Err(format!("the daemon speaks protocol version {VERSION}, not {version}"));
         }
         serde_json::from_value(request).map_err(unreadable)
     }

@@ -36,9 +36,7 @@ impl FromStr for Cap {
         }
         let rate: Rate = text.parse().map_err(|error| format!("{error}, or none"))?;
         if rate < RATE_FLOOR {
-            return Err(format!(
-                "{rate} is too low; allowed: {RATE_FLOOR} or more, or none"
-            ));
+            return Err(format!("{rate} is too low; allowed: {RATE_FLOOR} or more, or none"));
         }
         Ok(Self(rate))
     }
@@ -46,11 +44,7 @@ impl FromStr for Cap {
 
 impl fmt::Display for Cap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == Self::NONE {
-            f.pad("none")
-        } else {
-            self.0.fmt(f)
-        }
+        if *self == Self::NONE { f.pad("none") } else { self.0.fmt(f) }
     }
 }
 
@@ -97,9 +91,7 @@ impl FromStr for Weight {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let number = text.trim().parse::<f64>();
-        number
-            .map_err(|_| format!("not a number; {}", Self::ALLOWED))?
-            .try_into()
+        number.map_err(|_| format!("not a number; {}", Self::ALLOWED))?.try_into()
     }
 }
 
@@ -153,18 +145,12 @@ impl Rule {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let join = |parts: &[Option<String>]| {
-            parts
-                .iter()
-                .flatten()
-                .cloned()
-                .collect::<Vec<_>>()
-                .join(", ")
+            parts.iter().flatten().cloned().collect::<Vec<_>>().join(", ")
         };
         let selectors = join(&[
             self.job.as_ref().map(|job| format!("job {job}")),
             self.user.as_ref().map(|user| format!("user {user}")),
-            self.traffic_class
-                .map(|class| format!("traffic class {class}")),
+            self.traffic_class.map(|class| format!("traffic class {class}")),
         ]);
         let effects = join(&[
             self.weight.map(|weight| format!("weight {}", weight.0)),
@@ -186,15 +172,9 @@ pub struct Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mode = if self.observe_only {
-            "observing only"
-        } else {
-            "enforcing"
-        };
+        let mode = if self.observe_only { "observing only" } else { "enforcing" };
         write!(f, "{}, {mode}, max rate {}", self.cc, self.max_rate)?;
-        self.policy
-            .iter()
-            .try_for_each(|rule| write!(f, "; {rule}"))
+        self.policy.iter().try_for_each(|rule| write!(f, "; {rule}"))
     }
 }
 

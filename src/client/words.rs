@@ -38,9 +38,7 @@ pub(super) fn to_rate(word: u64) -> Rate {
 
 #[inline]
 pub(super) fn from_progress(progress: &Progress) -> [u64; 7] {
-    let (rtt, size) = progress
-        .sample
-        .map_or((0, 0), |s| (s.rtt.ticks(), s.size.get()));
+    let (rtt, size) = progress.sample.map_or((0, 0), |s| (s.rtt.ticks(), s.size.get()));
     [
         progress.sent.get(),
         progress.acked.get(),
@@ -61,9 +59,6 @@ pub(super) fn to_progress(words: [u64; 7]) -> Progress {
         backlog: Bytes::new(backlog),
         throttled: Span::from_ticks(throttled),
         late_samples,
-        sample: (rtt != 0).then(|| Sample {
-            rtt: Span::from_ticks(rtt),
-            size: Bytes::new(size),
-        }),
+        sample: (rtt != 0).then(|| Sample { rtt: Span::from_ticks(rtt), size: Bytes::new(size) }),
     }
 }

@@ -24,11 +24,7 @@ pub struct Paths {
 
 impl Paths {
     pub fn new(spread: Spread, count: usize) -> Self {
-        Self {
-            spread,
-            count: count.max(1),
-            next: 0,
-        }
+        Self { spread, count: count.max(1), next: 0 }
     }
 
     /// The connection for the next piece, or `None` if it should wait. `has_room` says whether a
@@ -57,10 +53,6 @@ impl FromStr for Spread {
 
 impl fmt::Display for Spread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if *self == Self::Even {
-            "even"
-        } else {
-            "adaptive"
-        })
+        f.pad(if *self == Self::Even { "even" } else { "adaptive" })
     }
 }

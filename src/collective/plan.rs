@@ -48,11 +48,7 @@ impl Plan {
         let (size, parts) = (count * element, schedule.parts(ranks));
         // Several pieces per path keep each busy while one is combined, and let a fast path take
         // more of them than a slow one.
-        let (wanted, shortest) = if paths > 1 {
-            (8 * paths, 2 * PACKET)
-        } else {
-            (4, 4 * PACKET)
-        };
+        let (wanted, shortest) = if paths > 1 { (8 * paths, 2 * PACKET) } else { (4, 4 * PACKET) };
         let mut piece = (size / parts).div_ceil(wanted).clamp(shortest, MAX_PIECE);
         let mut most_lanes = (8 * paths).clamp(32, MAX_LANES);
         if schedule == Schedule::Doubling {
@@ -63,25 +59,12 @@ impl Plan {
         let block = (piece.next_multiple_of(PACKET) * parts).min(size);
         let blocks = size.div_ceil(block.max(1));
         let lanes = blocks.div_ceil(blocks.div_ceil(most_lanes).max(1));
-        Self {
-            steps: schedule.steps(ranks),
-            schedule,
-            ranks,
-            lanes,
-            blocks,
-            block,
-            size,
-            element,
-        }
+        Self { steps: schedule.steps(ranks), schedule, ranks, lanes, blocks, block, size, element }
     }
 
     /// The scratch bytes that each rank needs.
     pub fn scratch(&self) -> usize {
-        let copies = if self.schedule == Schedule::Doubling {
-            2
-        } else {
-            1
-        };
+        let copies = if self.schedule == Schedule::Doubling { 2 } else { 1 };
         copies * self.schedule.areas(self.ranks) * self.lanes * self.block
     }
 

@@ -65,14 +65,7 @@ pub struct Run {
 impl Run {
     pub fn new(plan: Plan, rank: usize) -> Self {
         let (lanes, arrived, actions) = Default::default();
-        let mut run = Self {
-            plan: plan.clone(),
-            rank,
-            lanes,
-            arrived,
-            actions,
-            unfinished: 0,
-        };
+        let mut run = Self { plan: plan.clone(), rank, lanes, arrived, actions, unfinished: 0 };
         run.restart(plan);
         run
     }
@@ -81,14 +74,9 @@ impl Run {
     pub fn restart(&mut self, plan: Plan) {
         self.actions.clear();
         self.arrived.clear();
-        self.arrived
-            .resize((plan.lanes * plan.steps).div_ceil(64), 0);
+        self.arrived.resize((plan.lanes * plan.steps).div_ceil(64), 0);
         self.lanes.clear();
-        self.lanes.extend((0..plan.lanes).map(|block| Lane {
-            block,
-            step: 0,
-            has_sent: false,
-        }));
+        self.lanes.extend((0..plan.lanes).map(|block| Lane { block, step: 0, has_sent: false }));
         self.unfinished = plan.blocks;
         self.plan = plan;
         (0..self.lanes.len()).for_each(|lane| self.advance(lane));
@@ -116,18 +104,9 @@ impl Run {
 
     /// The peer whose piece is the most overdue.
     pub fn waiting_for(&self) -> Option<usize> {
-        let open = self
-            .lanes
-            .iter()
-            .filter(|lane| lane.block < self.plan.blocks);
+        let open = self.lanes.iter().filter(|lane| lane.block < self.plan.blocks);
         let lane = open.min_by_key(|lane| (lane.block / self.lanes.len(), lane.step))?;
-        Some(
-            self.plan
-                .schedule
-                .step(self.rank, self.plan.ranks, lane.step)
-                .receive?
-                .peer,
-        )
+        Some(self.plan.schedule.step(self.rank, self.plan.ranks, lane.step).receive?.peer)
     }
 
     fn advance(&mut self, index: usize) {
@@ -135,14 +114,10 @@ impl Run {
             let block = self.lanes[index].block;
             if self.lanes[index].step == self.plan.steps {
                 if self.plan.ranks == 1 {
-                    self.actions
-                        .push_back(Action::Copy(self.plan.block_bytes(block)));
+                    self.actions.push_back(Action::Copy(self.plan.block_bytes(block)));
                 }
-                self.lanes[index] = Lane {
-                    block: block + self.lanes.len(),
-                    step: 0,
-                    has_sent: false,
-                };
+                self.lanes[index] =
+                    Lane { block: block + self.lanes.len(), step: 0, has_sent: false };
                 self.unfinished -= 1;
             } else if self.take_step(index) {
                 self.lanes[index].step += 1;
@@ -183,12 +158,7 @@ impl Run {
         *word &= !bit;
         if let Some(area) = step.area {
             let landed_at = plan.landing(area, index, bytes.start);
-            let combine = Combine {
-                bytes,
-                own: part.own,
-                landed_at,
-                completes: step.completes,
-            };
+            let combine = Combine { bytes, own: part.own, landed_at, completes: step.completes };
             self.actions.push_back(Action::Combine(combine));
         }
         true

@@ -84,11 +84,7 @@ impl Schedule {
         let depth = members.iter().map(Vec::len).max()? - 1;
         Some(match members.len() {
             1 => Self::Ring,
-            _ => Self::Hierarchical(Arc::new(Clusters {
-                members,
-                places,
-                depth,
-            })),
+            _ => Self::Hierarchical(Arc::new(Clusters { members, places, depth })),
         })
     }
 
@@ -108,11 +104,7 @@ impl Schedule {
     /// The ranks that `rank` sends to or receives from.
     pub fn peers(&self, rank: usize, ranks: usize) -> BTreeSet<usize> {
         let steps = (0..self.steps(ranks)).map(|index| self.step(rank, ranks, index));
-        steps
-            .flat_map(|step| [step.send, step.receive])
-            .flatten()
-            .map(|it| it.peer)
-            .collect()
+        steps.flat_map(|step| [step.send, step.receive]).flatten().map(|it| it.peer).collect()
     }
 
     pub(super) fn steps(&self, ranks: usize) -> usize {
@@ -151,12 +143,7 @@ impl Schedule {
 }
 
 fn whole(peer: usize, own: Source) -> Option<Transfer> {
-    Some(Transfer {
-        peer,
-        index: 0,
-        of: 1,
-        own,
-    })
+    Some(Transfer { peer, index: 0, of: 1, own })
 }
 
 /// A rank passes on the part that it received a step earlier.
@@ -165,18 +152,8 @@ fn ring_step(rank: usize, ranks: usize, step: usize, own: Source) -> Step {
     let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
     let sent = if step == 0 { own } else { Source::Output };
     Step {
-        send: Some(Transfer {
-            peer: next,
-            index: part(step),
-            of: ranks,
-            own: sent,
-        }),
-        receive: Some(Transfer {
-            peer: previous,
-            index: part(step + 1),
-            of: ranks,
-            own,
-        }),
+        send: Some(Transfer { peer: next, index: part(step), of: ranks, own: sent }),
+        receive: Some(Transfer { peer: previous, index: part(step + 1), of: ranks, own }),
         area: (step + 1 < ranks).then_some(0),
         completes: step + 2 == ranks,
     }
@@ -196,18 +173,9 @@ fn doubling_step(rank: usize, ranks: usize, step: usize) -> Step {
             completes: false,
         },
         Some(round) if round < rounds => {
-            let own = if round == 0 && !has_extra {
-                Source::Input
-            } else {
-                Source::Output
-            };
+            let own = if round == 0 && !has_extra { Source::Input } else { Source::Output };
             let swap = whole(rank ^ (1 << round), own).filter(|_| !is_extra);
-            Step {
-                send: swap,
-                receive: swap,
-                area,
-                completes: round + 1 == rounds,
-            }
+            Step { send: swap, receive: swap, area, completes: round + 1 == rounds }
         }
         Some(_) => Step {
             send: partner(has_extra, Source::Output),
@@ -221,11 +189,7 @@ impl Clusters {
     fn step(&self, rank: usize, step: usize) -> Step {
         let (cluster, place) = self.places[rank];
         let chain = &self.members[cluster];
-        let own = if place + 1 == chain.len() {
-            Source::Input
-        } else {
-            Source::Output
-        };
+        let own = if place + 1 == chain.len() { Source::Input } else { Source::Output };
         // The link between places `far - 1` and `far` of each chain that is that long.
         let towards_first = |far: usize, own| (place == far).then(|| whole(chain[far - 1], own))?;
         let towards_last = |far, own| whole(*chain.get(far).filter(|_| place + 1 == far)?, own);
@@ -233,31 +197,15 @@ impl Clusters {
         if step < self.depth {
             let far = self.depth - step;
             let (send, receive) = (towards_first(far, own), towards_last(far, Source::Input));
-            Step {
-                send,
-                receive,
-                area: Some(1),
-                completes: false,
-            }
+            Step { send, receive, area: Some(1), completes: false }
         } else if step >= self.depth + ring_steps {
             let far = step - self.depth - ring_steps + 1;
             let (send, receive) = (towards_last(far, Source::Output), towards_first(far, own));
-            Step {
-                send,
-                receive,
-                ..Step::default()
-            }
+            Step { send, receive, ..Step::default() }
         } else if place == 0 {
             let ring = ring_step(cluster, self.members.len(), step - self.depth, own);
-            let to_rank = |it: Transfer| Transfer {
-                peer: self.members[it.peer][0],
-                ..it
-            };
-            Step {
-                send: ring.send.map(to_rank),
-                receive: ring.receive.map(to_rank),
-                ..ring
-            }
+            let to_rank = |it: Transfer| Transfer { peer: self.members[it.peer][0], ..it };
+            Step { send: ring.send.map(to_rank), receive: ring.receive.map(to_rank), ..ring }
         } else {
             Step::default()
         }

@@ -16,11 +16,7 @@ struct Rank {
 
 impl Rank {
     fn own(&self, source: Source) -> &[u8] {
-        if source == Source::Input && !self.in_place {
-            &self.input
-        } else {
-            &self.output
-        }
+        if source == Source::Input && !self.in_place { &self.input } else { &self.output }
     }
 
     fn act(&mut self, ranks: u32, mut send: impl FnMut(Piece)) {
@@ -36,12 +32,7 @@ impl Rank {
                     }
                     send(piece);
                 }
-                Action::Combine(Combine {
-                    bytes,
-                    own,
-                    landed_at,
-                    completes,
-                }) => {
+                Action::Combine(Combine { bytes, own, landed_at, completes }) => {
                     let divisor = if completes { ranks } else { 1 };
                     let own = self.own(own)[bytes.clone()].to_vec();
                     let landed = &self.scratch[landed_at..][..own.len()];
@@ -57,23 +48,14 @@ impl Rank {
 fn average(schedule: Schedule, count: usize, ranks: usize, paths: usize, seed: u64) -> usize {
     let plan = Plan::new(schedule.clone(), ranks, count, 4, paths);
     let mut random = rand_pcg::Pcg64::seed_from_u64(seed);
-    let inputs: Vec<Vec<u32>> = (0..ranks)
-        .map(|_| {
-            (0..count)
-                .map(|_| random.random_range(0..1 << 20))
-                .collect()
-        })
-        .collect();
+    let inputs: Vec<Vec<u32>> =
+        (0..ranks).map(|_| (0..count).map(|_| random.random_range(0..1 << 20)).collect()).collect();
     let in_place = seed.is_multiple_of(2);
     let mut all: Vec<Rank> = (inputs.iter().enumerate())
         .map(|(rank, input)| Rank {
             run: Run::new(plan.clone(), rank),
             input: input.as_bytes().to_vec(),
-            output: if in_place {
-                input.as_bytes().to_vec()
-            } else {
-                vec![0xee; 4 * count]
-            },
+            output: if in_place { input.as_bytes().to_vec() } else { vec![0xee; 4 * count] },
             scratch: vec![0xdd; plan.scratch()],
             in_place,
         })
@@ -98,13 +80,9 @@ fn average(schedule: Schedule, count: usize, ranks: usize, paths: usize, seed: u
         assert!(peer.run.arrived(piece.label));
         peer.act(ranks as u32, |next| flying.push((piece.peer, next)));
     }
-    let expected: Vec<u32> = (0..count)
-        .map(|at| inputs.iter().map(|it| it[at]).sum::<u32>() / ranks as u32)
-        .collect();
-    assert!(
-        all.iter()
-            .all(|rank| rank.run.is_done() && rank.output == expected.as_bytes())
-    );
+    let expected: Vec<u32> =
+        (0..count).map(|at| inputs.iter().map(|it| it[at]).sum::<u32>() / ranks as u32).collect();
+    assert!(all.iter().all(|rank| rank.run.is_done() && rank.output == expected.as_bytes()));
     sent.into_iter().max().unwrap()
 }
 
@@ -131,17 +109,8 @@ fn lanes_are_reused_so_that_scratch_stays_bounded() {
     let count = 7_000_003;
     assert!(Plan::new(Schedule::Ring, 3, count, 4, 1).blocks > 32);
     let sent = average(Schedule::Ring, count, 3, 1, 2);
-    assert!(
-        sent.abs_diff(4 * count * 4 / 3) < 16,
-        "the ring sends 2(n-1)/n of the vector"
-    );
-    average(
-        Schedule::hierarchical(vec![vec![0, 2], vec![1]]).unwrap(),
-        count,
-        3,
-        1,
-        2,
-    );
+    assert!(sent.abs_diff(4 * count * 4 / 3) < 16, "the ring sends 2(n-1)/n of the vector");
+    average(Schedule::hierarchical(vec![vec![0, 2], vec![1]]).unwrap(), count, 3, 1, 2);
     assert!(Plan::new(Schedule::Ring, 8, 1 << 32, 4, 1).scratch() <= 64 << 20);
 }
 
@@ -155,12 +124,8 @@ fn small_vectors_take_the_fewest_steps() {
 
 #[test]
 fn clusters_must_partition_the_ranks() {
-    for clusters in [
-        vec![],
-        vec![vec![0], vec![]],
-        vec![vec![0], vec![0]],
-        vec![vec![0], vec![2]],
-    ] {
+    for clusters in [vec![], vec![vec![0], vec![]], vec![vec![0], vec![0]], vec![vec![0], vec![2]]]
+    {
         assert_eq!(Schedule::hierarchical(clusters), None);
     }
 }

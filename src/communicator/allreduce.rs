@@ -86,10 +86,7 @@ impl Collectives {
             is_odd: false,
             scratch: [None, None, None],
             early: Vec::new(),
-            run: Run::new(
-                Plan::new(Schedule::Ring, group.ranks(), 0, 1, paths),
-                group.rank(),
-            ),
+            run: Run::new(Plan::new(Schedule::Ring, group.ranks(), 0, 1, paths), group.rank()),
             spare: None,
         }
     }
@@ -103,17 +100,9 @@ impl Communicator {
         let buffer =
             Buffer::new(&self.device, bytes).map_err(|error| group.abort(&error.into()))?;
         let offers: Vec<_> = peers.keys().map(|&peer| (peer, buffer.remote())).collect();
-        let twins = peers
-            .keys()
-            .copied()
-            .zip(group.exchange(&offers)?)
-            .collect();
+        let twins = peers.keys().copied().zip(group.exchange(&offers)?).collect();
         self.collectives.allocations += 1;
-        Ok(Shared {
-            buffer,
-            twins,
-            serial: self.collectives.allocations,
-        })
+        Ok(Shared { buffer, twins, serial: self.collectives.allocations })
     }
 
     /// Reduces a whole buffer in place.
@@ -124,12 +113,7 @@ impl Communicator {
     ) -> Result<(), Error> {
         let count = values.len() / size_of::<T>();
         self.allreduce_with(
-            &Reduction {
-                count,
-                data: T::TYPE,
-                operation,
-                schedule: None,
-            },
+            &Reduction { count, data: T::TYPE, operation, schedule: None },
             None,
             values,
         )
@@ -144,12 +128,7 @@ impl Communicator {
         let (count, spare) = (values.len(), self.collectives.spare.take());
         let mut spare = self.at_least(spare, size_of_val(values))?;
         spare.elements_mut()[..count].copy_from_slice(values);
-        let reduction = Reduction {
-            count,
-            data: T::TYPE,
-            operation,
-            schedule: None,
-        };
+        let reduction = Reduction { count, data: T::TYPE, operation, schedule: None };
         self.allreduce_with(&reduction, None, &mut spare)?;
         values.copy_from_slice(&spare.elements()[..count]);
         self.collectives.spare = Some(spare);
@@ -168,11 +147,7 @@ impl Communicator {
         let wanted = reduction.schedule.clone();
         let wanted = wanted.unwrap_or_else(|| Schedule::for_size(size, self.ranks()));
         let fallback = connected.first().filter(|_| reduction.schedule.is_none());
-        let found = connected
-            .iter()
-            .find(|it| **it == wanted)
-            .or(fallback)
-            .cloned();
+        let found = connected.iter().find(|it| **it == wanted).or(fallback).cloned();
         found.ok_or_else(|| {
             Error::Usage(format!("the ranks are not connected for {}", wanted.name()))
         })
@@ -192,9 +167,7 @@ impl Communicator {
         input: Option<&Buffer>,
         output: &mut Shared,
     ) -> Result<(), Error> {
-        let room = output
-            .len()
-            .min(input.map_or(usize::MAX, |input| input.len()));
+        let room = output.len().min(input.map_or(usize::MAX, |input| input.len()));
         if reduction.count > room / reduction.data.size() {
             let Reduction { count, data, .. } = reduction;
             let error =
@@ -208,30 +181,14 @@ impl Communicator {
         self.reserve(&plan)?;
         let (ranks, state) = (self.ranks() as u32, &mut self.collectives);
         state.is_odd ^= true;
-        let turn = if plan.frees_scratch() {
-            2
-        } else {
-            usize::from(state.is_odd)
-        };
+        let turn = if plan.frees_scratch() { 2 } else { usize::from(state.is_odd) };
         let Some(scratch) = &mut state.scratch[turn] else {
             return Ok(());
         };
-        let kernel = |divisor| {
-            Kernel::new(
-                state.instructions,
-                reduction.data,
-                reduction.operation,
-                divisor,
-            )
-        };
+        let kernel =
+            |divisor| Kernel::new(state.instructions, reduction.data, reduction.operation, divisor);
         let mark = MAX_TAG | if state.is_odd { ODD } else { 0 } | checksum(reduction, output, turn);
-        let mut call = Call {
-            input,
-            output,
-            scratch,
-            kernels: [kernel(1), kernel(ranks)],
-            mark,
-        };
+        let mut call = Call { input, output, scratch, kernels: [kernel(1), kernel(ranks)], mark };
         state.run.restart(plan);
         self.transport.pieces.extend(state.early.drain(..));
         call.run(&mut state.run, &mut self.transport, &mut state.early)
@@ -239,21 +196,12 @@ impl Communicator {
 
     fn plan(&self, reduction: &Reduction) -> Result<Plan, Error> {
         let (schedule, paths) = (self.schedule_for(reduction)?, self.collectives.paths);
-        Ok(Plan::new(
-            schedule,
-            self.ranks(),
-            reduction.count,
-            reduction.data.size(),
-            paths,
-        ))
+        Ok(Plan::new(schedule, self.ranks(), reduction.count, reduction.data.size(), paths))
     }
 
     fn reserve(&mut self, plan: &Plan) -> Result<(), Error> {
         for turn in if plan.frees_scratch() { 2..3 } else { 0..2 } {
-            if self.collectives.scratch[turn]
-                .as_ref()
-                .is_none_or(|it| it.len() < plan.scratch())
-            {
+            if self.collectives.scratch[turn].as_ref().is_none_or(|it| it.len() < plan.scratch()) {
                 let old = self.collectives.scratch[turn].take();
                 self.collectives.scratch[turn] = Some(self.at_least(old, plan.scratch())?);
             }
@@ -273,19 +221,8 @@ impl Communicator {
 }
 
 fn checksum(reduction: &Reduction, output: &Shared, turn: usize) -> u32 {
-    let Reduction {
-        count,
-        data,
-        operation,
-        ..
-    } = *reduction;
-    let parts = [
-        count,
-        data as usize,
-        operation as usize,
-        output.serial as usize,
-        turn,
-    ];
+    let Reduction { count, data, operation, .. } = *reduction;
+    let parts = [count, data as usize, operation as usize, output.serial as usize, turn];
     let mix =
         |sum: u64, part| (sum.rotate_left(5) ^ part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (parts.into_iter().fold(1, mix) >> 34) as u32 & CHECKSUM
@@ -344,10 +281,7 @@ impl Call<'_> {
     }
 
     fn request(&mut self, piece: Piece) -> Request {
-        let own = self
-            .input
-            .filter(|_| piece.from == Source::Input)
-            .unwrap_or(self.output);
+        let own = self.input.filter(|_| piece.from == Source::Input).unwrap_or(self.output);
         let (twin, offset) = match piece.to {
             Target::Scratch(offset) => (self.scratch.at(piece.peer), offset),
             Target::Output => (self.output.at(piece.peer), piece.bytes.start),
@@ -360,28 +294,12 @@ impl Call<'_> {
             }
             None => (own.memory(), piece.bytes, Purpose::Lent),
         };
-        let (to, immediate) = (
-            twin.unwrap_or_default().offset(offset),
-            Some(self.mark | piece.label),
-        );
-        Request {
-            memory: memory.clone(),
-            range,
-            to,
-            immediate,
-            purpose,
-        }
+        let (to, immediate) =
+            (twin.unwrap_or_default().offset(offset), Some(self.mark | piece.label));
+        Request { memory: memory.clone(), range, to, immediate, purpose }
     }
 
-    fn combine(
-        &mut self,
-        Combine {
-            bytes,
-            own,
-            landed_at,
-            completes,
-        }: Combine,
-    ) {
+    fn combine(&mut self, Combine { bytes, own, landed_at, completes }: Combine) {
         let kernel = &self.kernels[usize::from(completes)];
         let landed = &self.scratch[landed_at..][..bytes.len()];
         match self.input.filter(|_| own == Source::Input) {

@@ -80,23 +80,13 @@ impl ConditionalAllreduce {
             let slots = || Buffer::new(communicator.device(), (ahead as usize + 1) * Note::BYTES);
             lines.insert(
                 peer,
-                Line {
-                    inbox: slots()?,
-                    outbox: slots()?,
-                    twin: Remote::default(),
-                    next: 0,
-                },
+                Line { inbox: slots()?, outbox: slots()?, twin: Remote::default(), next: 0 },
             );
         }
-        let offers: Vec<_> = lines
-            .iter()
-            .map(|(&peer, line)| (peer, line.inbox.remote()))
-            .collect();
+        let offers: Vec<_> =
+            lines.iter().map(|(&peer, line)| (peer, line.inbox.remote())).collect();
         let twins = communicator.group().exchange(&offers)?;
-        lines
-            .values_mut()
-            .zip(twins)
-            .for_each(|(line, twin)| line.twin = twin);
+        lines.values_mut().zip(twins).for_each(|(line, twin)| line.twin = twin);
         Ok(Self { protocol, lines })
     }
 
@@ -125,9 +115,7 @@ impl ConditionalAllreduce {
         answer: impl Fn(&mut Conditional) -> Option<T>,
     ) -> Result<T, Error> {
         let clock = communicator.clock();
-        let patience = clock
-            .to_fabric(communicator.group().timeout())
-            .max(Span::secs(5));
+        let patience = clock.to_fabric(communicator.group().timeout()).max(Span::secs(5));
         self.send_notes(communicator)?;
         loop {
             if let Some(answer) = answer(&mut self.protocol) {
@@ -163,10 +151,7 @@ impl ConditionalAllreduce {
             let range = line.next..line.next + Note::BYTES;
             line.next = range.end % line.outbox.len();
             line.outbox[range.clone()].copy_from_slice(&note.to_bytes());
-            let (to, tag) = (
-                line.twin.offset(range.start),
-                (range.start / Note::BYTES) as u32,
-            );
+            let (to, tag) = (line.twin.offset(range.start), (range.start / Note::BYTES) as u32);
             communicator.send(Message {
                 peer,
                 path: None,

@@ -42,25 +42,15 @@ impl Communicator {
             warnings: Vec::new(),
             transport: Transport::new(group, completions, pacing, setup.clock, setup.wait),
         };
-        this.start(setup, &options)
-            .map_err(|error| this.transport.group.abort(&error))?;
+        this.start(setup, &options).map_err(|error| this.transport.group.abort(&error))?;
         Ok(this)
     }
 
     fn start(&mut self, mut setup: Setup, options: &Options) -> Result<(), Error> {
-        let mtu = options
-            .mtu
-            .map_or(self.device.mtu(), |mtu| mtu.min(self.device.mtu()));
+        let mtu = options.mtu.map_or(self.device.mtu(), |mtu| mtu.min(self.device.mtu()));
         let offer = |(peer, qps): &(usize, Vec<QueuePair>)| {
             let qps = qps.iter().map(QueuePair::number).collect();
-            (
-                *peer,
-                Offer {
-                    gid: self.device.gid(),
-                    mtu,
-                    qps,
-                },
-            )
+            (*peer, Offer { gid: self.device.gid(), mtu, qps })
         };
         let offers: Vec<_> = setup.qps.iter().map(offer).collect();
         let answers = self.group().exchange(&offers)?;
@@ -69,10 +59,7 @@ impl Communicator {
             self.add_peer(
                 peer,
                 qps,
-                &Offer {
-                    mtu: mtu.min(answer.mtu),
-                    ..answer
-                },
+                &Offer { mtu: mtu.min(answer.mtu), ..answer },
                 &setup,
                 options,
             )?;
@@ -127,29 +114,14 @@ impl Communicator {
         setup: &Setup,
         options: &Options,
     ) -> Result<(), Error> {
-        let Transport {
-            links,
-            peers,
-            group,
-            ..
-        } = &mut self.transport;
+        let Transport { links, peers, group, .. } = &mut self.transport;
         let (first, mtu) = (links.len(), agreed.mtu);
         let labels = flow_labels(options, group.job_rank(group.rank()), group.job_rank(peer));
         for ((qp, &peer_qp), flow_label) in qps.into_iter().zip(&agreed.qps).zip(labels) {
             let (class, service_level) = (self.class, options.service_level);
-            let route = Route {
-                gid: agreed.gid,
-                class,
-                service_level,
-                flow_label,
-            };
+            let route = Route { gid: agreed.gid, class, service_level, flow_label };
             let retry = options.retry.dilated(setup.clock.dilation());
-            qp.connect(&Connection {
-                route,
-                peer_qp,
-                mtu,
-                retry,
-            })?;
+            qp.connect(&Connection { route, peer_qp, mtu, retry })?;
             let registration = Registration {
                 port: self.device.port().number,
                 gid: self.device.gid().0.octets(),
@@ -164,22 +136,14 @@ impl Communicator {
                 Wait::Sleep => setup.clock.to_fabric(WAKE_LATENESS),
                 _ => Span::ZERO,
             };
-            let config = pacer::Config {
-                mtu: mtu.bytes(),
-                slots: setup.sends,
-                wake_slack,
-            };
+            let config = pacer::Config { mtu: mtu.bytes(), slots: setup.sends, wake_slack };
             let link = Link::new(links.len(), peer, qp, mtu, registration, config);
             (0..setup.receives).try_for_each(|_| link.expect_immediate())?;
             links.push(link);
         }
         peers.insert(
             peer,
-            Peer::new(
-                peer,
-                first..links.len(),
-                Paths::new(options.spread, options.qps),
-            ),
+            Peer::new(peer, first..links.len(), Paths::new(options.spread, options.qps)),
         );
         Ok(())
     }
@@ -194,19 +158,11 @@ impl Communicator {
                 let Link { peer, mtu, .. } = self.transport.links[index];
                 let (memory, to) = (target.memory().clone(), target.at(peer).unwrap_or_default());
                 let range = 0..if is_full { mtu.get() } else { 1 };
-                let request = Request {
-                    memory,
-                    range,
-                    to,
-                    immediate: None,
-                    purpose: Purpose::Own,
-                };
-                self.transport
-                    .send(peer, Some(index % options.qps), request)?;
+                let request = Request { memory, range, to, immediate: None, purpose: Purpose::Own };
+                self.transport.send(peer, Some(index % options.qps), request)?;
             }
             self.transport.is_trying_mtu = is_full;
-            self.transport
-                .drive(clock.now() + wait, None, Transport::is_idle)?;
+            self.transport.drive(clock.now() + wait, None, Transport::is_idle)?;
             if let Some(link) = self.transport.links.iter().position(|link| !link.is_idle()) {
                 return Err(self
                     .transport
@@ -250,66 +206,30 @@ impl Setup {
         let client = options.paced.then(|| {
             let usual = client::Options::new(&device.port().device, clock);
             let job = options.job.clone().unwrap_or(usual.job.clone());
-            Client::connect(client::Options {
-                job,
-                cc: options.cc,
-                ..usual
-            })
+            Client::connect(client::Options { job, cc: options.cc, ..usual })
         });
         let own = options.traffic_class.0;
-        let class = TrafficClass(
-            client
-                .as_ref()
-                .map_or(own, |client| client.traffic_class(own)),
-        );
+        let class = TrafficClass(client.as_ref().map_or(own, |client| client.traffic_class(own)));
         let wait = match options.wait {
             Wait::Adaptive if !has_own_core || clock.dilation() > 1.0 => Wait::Sleep,
             asked => asked,
         };
-        let pacing = Pacing {
-            client,
-            cap: Cap::default(),
-            chunk: options.chunk,
-        };
-        Ok((
-            Self {
-                clock,
-                wait,
-                class,
-                sends,
-                receives: 2 * sends,
-                qps,
-            },
-            completions,
-            pacing,
-        ))
+        let pacing = Pacing { client, cap: Cap::default(), chunk: options.chunk };
+        Ok((Self { clock, wait, class, sends, receives: 2 * sends, qps }, completions, pacing))
     }
 }
 
 fn peers(group: &Group, options: &Options) -> Result<BTreeSet<usize>, Error> {
     let (rank, ranks) = (group.rank(), group.ranks());
     if !(1..=MAX_QPS).contains(&options.qps) {
-        return Err(Error::Usage(format!(
-            "QPs per peer must be from 1 to {MAX_QPS}"
-        )));
+        return Err(Error::Usage(format!("QPs per peer must be from 1 to {MAX_QPS}")));
     }
-    if options
-        .peers
-        .iter()
-        .any(|&peer| peer >= ranks || peer == rank)
-        || !options
-            .schedules
-            .iter()
-            .all(|schedule| schedule.fits(ranks))
+    if options.peers.iter().any(|&peer| peer >= ranks || peer == rank)
+        || !options.schedules.iter().all(|schedule| schedule.fits(ranks))
     {
-        return Err(Error::Usage(format!(
-            "peers and clusters must be other ranks below {ranks}"
-        )));
+        return Err(Error::Usage(format!("peers and clusters must be other ranks below {ranks}")));
     }
-    let scheduled = options
-        .schedules
-        .iter()
-        .flat_map(|schedule| schedule.peers(rank, ranks));
+    let scheduled = options.schedules.iter().flat_map(|schedule| schedule.peers(rank, ranks));
     Ok(scheduled.chain(options.peers.iter().copied()).collect())
 }
 
@@ -318,7 +238,5 @@ fn peers(group: &Group, options: &Options) -> Result<BTreeSet<usize>, Error> {
 fn flow_labels(options: &Options, rank: usize, peer: usize) -> impl Iterator<Item = u32> + use<> {
     let pair = (rank.min(peer) << 16 | rank.max(peer)) as u64;
     let drawn = rand_pcg::Pcg64::seed_from_u64(options.seed.rotate_left(32) ^ pair).next_u32();
-    options
-        .flow_label
-        .unwrap_or(1 + drawn % ((1 << 14) - 1 - MAX_QPS as u32))..
+    options.flow_label.unwrap_or(1 + drawn % ((1 << 14) - 1 - MAX_QPS as u32))..
 }

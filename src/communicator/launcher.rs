@@ -16,10 +16,7 @@ impl Variables {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0
-            .get(name)
-            .map(|value| value.trim())
-            .filter(|value| !value.is_empty())
+        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
     fn number(&self, name: &str) -> Result<Option<usize>, Error> {
@@ -101,20 +98,9 @@ const LAUNCHERS: [Launcher; 4] = [
 impl Launch {
     /// A rank that the user states.
     pub fn given(rank: usize, ranks: usize, source: &'static str, variables: &Variables) -> Self {
-        let master = variables
-            .get("ROCECC_MASTER")
-            .or(variables.get("MASTER_ADDR"));
-        let master = master
-            .or((ranks == 1).then_some("localhost"))
-            .map(str::to_owned);
-        Self {
-            rank,
-            ranks,
-            local_rank: 0,
-            source,
-            master,
-            instance: String::new(),
-        }
+        let master = variables.get("ROCECC_MASTER").or(variables.get("MASTER_ADDR"));
+        let master = master.or((ranks == 1).then_some("localhost")).map(str::to_owned);
+        Self { rank, ranks, local_rank: 0, source, master, instance: String::new() }
     }
 
     /// A lone rank if no launcher has left its variables.
@@ -141,21 +127,13 @@ impl Launcher {
         let mut launch = Launch::given(rank, ranks, self.name, variables);
         // With srun's PMI plugins the rank comes from PMI, but the rest from Slurm.
         let local_rank = variables.number(self.local_rank)?;
-        launch.local_rank = local_rank
-            .or(variables.number("SLURM_LOCALID")?)
-            .unwrap_or(0);
+        launch.local_rank = local_rank.or(variables.number("SLURM_LOCALID")?).unwrap_or(0);
         launch.instance = variables.get(self.instance).unwrap_or_default().to_owned();
         let is_one_host = variables.number(self.local_ranks)? == Some(ranks);
         // Under mpirun, only the helpers on other hosts are a step, and its list lacks the first.
-        let nodes = if local_rank.is_some() && self.name != "Slurm" {
-            "JOB"
-        } else {
-            "STEP"
-        };
-        launch.master = (launch
-            .master
-            .or(is_one_host.then(|| "localhost".to_owned())))
-        .or_else(|| first_host(variables.get(&format!("SLURM_{nodes}_NODELIST"))?));
+        let nodes = if local_rank.is_some() && self.name != "Slurm" { "JOB" } else { "STEP" };
+        launch.master = (launch.master.or(is_one_host.then(|| "localhost".to_owned())))
+            .or_else(|| first_host(variables.get(&format!("SLURM_{nodes}_NODELIST"))?));
         Ok(launch)
     }
 }
@@ -181,19 +159,10 @@ mod tests {
     use proptest::prelude::*;
 
     fn detect(environment: &str) -> Result<String, Error> {
-        let pairs = environment
-            .split_whitespace()
-            .filter_map(|pair| pair.split_once('='));
-        let it = Launch::detect(
-            &pairs
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
-        )?;
+        let pairs = environment.split_whitespace().filter_map(|pair| pair.split_once('='));
+        let it = Launch::detect(&pairs.map(|(name, value)| (name.into(), value.into())).collect())?;
         let master = it.master.unwrap_or_default();
-        Ok(format!(
-            "{} {}/{} local {} at {master}",
-            it.source, it.rank, it.ranks, it.local_rank
-        ))
+        Ok(format!("{} {}/{} local {} at {master}", it.source, it.rank, it.ranks, it.local_rank))
     }
 
     #[test]
@@ -206,26 +175,15 @@ mod tests {
         for (environment, expected) in [
             (batch.to_owned(), "no launcher 0/1 local 0 at localhost"),
             (step.to_owned(), "Slurm 5/8 local 1 at r1n007"),
-            (
-                format!("{step} PMI_RANK=5 PMI_SIZE=8"),
-                "PMI 5/8 local 1 at r1n007",
-            ),
+            (format!("{step} PMI_RANK=5 PMI_SIZE=8"), "PMI 5/8 local 1 at r1n007"),
             (format!("{step} {mpi}"), "Open MPI 3/4 local 3 at n08"),
-            (
-                format!("{mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"),
-                "Open MPI 3/4 local 3 at localhost",
-            ),
+            (format!("{mpi} OMPI_COMM_WORLD_LOCAL_SIZE=4"), "Open MPI 3/4 local 3 at localhost"),
             (mpi.to_owned(), "Open MPI 3/4 local 3 at "),
             (format!("{step} {torch}"), "torchrun 2/16 local 2 at head"),
         ] {
             assert_eq!(detect(&environment).unwrap(), expected);
         }
-        assert!(
-            detect("RANK=x WORLD_SIZE=2")
-                .unwrap_err()
-                .to_string()
-                .contains("RANK=\"x\"")
-        );
+        assert!(detect("RANK=x WORLD_SIZE=2").unwrap_err().to_string().contains("RANK=\"x\""));
         assert!(detect("PMIX_RANK=1").is_err());
     }
 

@@ -41,11 +41,7 @@ impl From<WorkId> for u64 {
 
 impl From<u64> for WorkId {
     fn from(id: u64) -> Self {
-        Self {
-            link: (id >> 2) as usize,
-            is_receive: id & 2 != 0,
-            ends_request: id & 1 != 0,
-        }
+        Self { link: (id >> 2) as usize, is_receive: id & 2 != 0, ends_request: id & 1 != 0 }
     }
 }
 
@@ -106,22 +102,14 @@ impl Link {
     pub fn register(&mut self, pacing: &mut Pacing) {
         self.pacer = Pacer::new(self.config);
         if let Some(client) = &mut pacing.client {
-            self.flow
-                .take()
-                .into_iter()
-                .for_each(|old| client.deregister(old));
+            self.flow.take().into_iter().for_each(|old| client.deregister(old));
             self.flow = Some(client.register(self.registration));
         }
     }
 
     pub fn expect_immediate(&self) -> Result<(), verbs::Error> {
         self.qp.expect_immediate(
-            WorkId {
-                link: self.index,
-                is_receive: true,
-                ends_request: false,
-            }
-            .into(),
+            WorkId { link: self.index, is_receive: true, ends_request: false }.into(),
         )
     }
 
@@ -146,14 +134,7 @@ impl Link {
     pub fn push(&mut self, request: Request, pacing: &mut Pacing) {
         let size = Bytes::new(request.range.len() as u64);
         let serial = self.completed + self.requests.len();
-        self.pacer.push(
-            serial,
-            Demand {
-                size,
-                splittable: true,
-                signalled: true,
-            },
-        );
+        self.pacer.push(serial, Demand { size, splittable: true, signalled: true });
         if self.is_idle() {
             self.report(pacing);
         }
@@ -165,21 +146,15 @@ impl Link {
     pub fn post(&mut self, now: Time, pacing: &mut Pacing) -> Result<(bool, Time), verbs::Error> {
         self.read_grant(pacing);
         let batch = &mut self.batch;
-        let next = self.pacer.poll(now, &mut pacing.cap, |serial, chunk| {
-            batch.push((*serial, chunk))
-        });
+        let next =
+            self.pacer.poll(now, &mut pacing.cap, |serial, chunk| batch.push((*serial, chunk)));
         let has_posted = !batch.is_empty();
         self.qp.post(batch.drain(..).map(|(serial, chunk)| {
             let request = &self.requests[serial - self.completed];
             let offset = chunk.offset.get() as usize;
             let start = request.range.start + offset;
             Write {
-                id: WorkId {
-                    link: self.index,
-                    is_receive: false,
-                    ends_request: chunk.last,
-                }
-                .into(),
+                id: WorkId { link: self.index, is_receive: false, ends_request: chunk.last }.into(),
                 from: &request.memory,
                 range: start..start + chunk.len.get() as usize,
                 to: request.to.offset(offset),

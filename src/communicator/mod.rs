@@ -130,15 +130,7 @@ impl Communicator {
 
     /// Queues a message, and returns at once. Leave its bytes alone until [`Event::Sent`].
     pub fn send(&mut self, message: Message) -> Result<(), Error> {
-        let Message {
-            peer,
-            path,
-            from,
-            range,
-            to,
-            tag,
-            id,
-        } = message;
+        let Message { peer, path, from, range, to, tag, id } = message;
         if tag >= MAX_TAG || from.get(range.clone()).is_none() {
             return Err(Error::Usage(format!(
                 "a message needs a tag below {MAX_TAG} and a range inside its buffer"
@@ -148,13 +140,7 @@ impl Communicator {
         self.transport.send(
             peer,
             path,
-            Request {
-                memory,
-                range,
-                to,
-                immediate: Some(tag),
-                purpose,
-            },
+            Request { memory, range, to, immediate: Some(tag), purpose },
         )
     }
 
@@ -162,8 +148,7 @@ impl Communicator {
     /// With a deadline in the past it only looks.
     pub fn wait(&mut self, deadline: Time) -> Result<Option<Event>, Error> {
         if self.transport.events.is_empty() {
-            self.transport
-                .drive(deadline, None, |it| !it.events.is_empty())?;
+            self.transport.drive(deadline, None, |it| !it.events.is_empty())?;
         }
         Ok(self.transport.events.pop_front())
     }

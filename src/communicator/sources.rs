@@ -16,43 +16,29 @@ pub struct Sources<'a> {
 
 impl<'a> Sources<'a> {
     pub fn new(variables: &'a Variables) -> Self {
-        let home = variables
-            .get("HOME")
-            .map(|home| PathBuf::from(home).join(".nccl.conf"));
+        let home = variables.get("HOME").map(|home| PathBuf::from(home).join(".nccl.conf"));
         let own = variables.get("NCCL_CONF_FILE").map(PathBuf::from).or(home);
         let read = |path: PathBuf| {
             let text = String::from_utf8_lossy(&std::fs::read(&path).ok()?).into_owned();
             Some((path, text))
         };
-        let files = own
-            .into_iter()
-            .chain(["/etc/nccl.conf".into()])
-            .filter_map(read)
-            .collect();
+        let files = own.into_iter().chain(["/etc/nccl.conf".into()]).filter_map(read).collect();
         Self::with_files(variables, files)
     }
 
     /// With these paths and texts in place of NCCL's files.
     pub fn with_files(variables: &'a Variables, files: Vec<(PathBuf, String)>) -> Self {
-        Self {
-            variables,
-            files,
-            used: BTreeMap::new(),
-        }
+        Self { variables, files, used: BTreeMap::new() }
     }
 
     pub fn filter(&mut self) -> Result<DeviceFilter, Error> {
-        Ok(self
-            .parsed("device", "IB_HCA", str::parse)?
-            .unwrap_or_default())
+        Ok(self.parsed("device", "IB_HCA", str::parse)?.unwrap_or_default())
     }
 
     pub fn gid(&mut self, index: Option<u8>) -> Result<GidPreference, Error> {
         self.number("RoCE version", "IB_ROCE_VERSION_NUM", 2..=2, None)?;
         Ok(GidPreference {
-            prefers_ipv6: self
-                .parsed("family", "IB_ADDR_FAMILY", is_ipv6)?
-                .unwrap_or(false),
+            prefers_ipv6: self.parsed("family", "IB_ADDR_FAMILY", is_ipv6)?.unwrap_or(false),
             range: self.parsed("range", "IB_ADDR_RANGE", str::parse)?,
             index: self.number("--gid-index", "IB_GID_INDEX", 0..=255, index)?,
         })
@@ -74,12 +60,8 @@ impl<'a> Sources<'a> {
             lines.into_iter().find_map(|(line, number)| {
                 let (key, value) = line.split('#').next()?.split_once('=')?;
                 let value = value.trim().trim_matches(['"', '\'']);
-                (key.trim().eq_ignore_ascii_case(name) && !value.is_empty()).then(|| {
-                    (
-                        value,
-                        format!("{name} in {}, line {number}", path.display()),
-                    )
-                })
+                (key.trim().eq_ignore_ascii_case(name) && !value.is_empty())
+                    .then(|| (value, format!("{name} in {}, line {number}", path.display())))
             })
         })
     }
@@ -90,9 +72,7 @@ impl<'a> Sources<'a> {
         suffix: &str,
         parse: impl Fn(&str) -> Result<T, E>,
     ) -> Result<Option<T>, Error> {
-        let found = ["ROCECC", "NCCL"]
-            .iter()
-            .find_map(|it| self.lookup(&format!("{it}_{suffix}")));
+        let found = ["ROCECC", "NCCL"].iter().find_map(|it| self.lookup(&format!("{it}_{suffix}")));
         // To NCCL, -1 means automatic.
         let Some((text, source)) = found.filter(|(text, _)| *text != "-1") else {
             return Ok(None);
@@ -116,17 +96,14 @@ impl<'a> Sources<'a> {
             return Ok(flag);
         }
         self.parsed(setting, suffix, |text| {
-            let hex = text
-                .to_lowercase()
-                .strip_prefix("0x")
-                .map(|it| u8::from_str_radix(it, 16));
+            let hex = text.to_lowercase().strip_prefix("0x").map(|it| u8::from_str_radix(it, 16));
             let number = hex.unwrap_or_else(|| text.parse()).ok();
-            number
-                .filter(|number| allowed.contains(number))
-                .ok_or_else(|| match (allowed.start(), allowed.end()) {
+            number.filter(|number| allowed.contains(number)).ok_or_else(|| {
+                match (allowed.start(), allowed.end()) {
                     (least, most) if least == most => format!("only {least} is supported"),
                     (least, most) => format!("give a number from {least} to {most}"),
-                })
+                }
+            })
         })
     }
 }

@@ -41,11 +41,7 @@ pub struct Peer {
 
 impl Peer {
     pub fn new(peer: usize, links: Range<usize>, paths: Paths) -> Self {
-        let report = LinkReport {
-            peer,
-            bytes: Bytes::ZERO,
-            busy: Span::ZERO,
-        };
+        let report = LinkReport { peer, bytes: Bytes::ZERO, busy: Span::ZERO };
         Self {
             links,
             paths,
@@ -124,38 +120,26 @@ impl Transport {
 
     pub fn pacing(&self) -> State {
         let client = self.pacing.client.as_ref();
-        client.map_or(
-            State::Unpaced("asked to bypass the daemon".into()),
-            |client| client.state(),
-        )
+        client.map_or(State::Unpaced("asked to bypass the daemon".into()), |client| client.state())
     }
 
     pub fn take_reports(&mut self) -> Vec<LinkReport> {
         let take = |peer: &mut Peer| {
-            let fresh = LinkReport {
-                bytes: Bytes::ZERO,
-                busy: Span::ZERO,
-                ..peer.report
-            };
+            let fresh = LinkReport { bytes: Bytes::ZERO, busy: Span::ZERO, ..peer.report };
             std::mem::replace(&mut peer.report, fresh)
         };
         self.peers.values_mut().map(take).collect()
     }
 
     fn link_to(&self, peer: usize, path: usize) -> Result<usize, Error> {
-        let link = self
-            .peers
-            .get(&peer)
-            .and_then(|peer| peer.links.clone().nth(path));
+        let link = self.peers.get(&peer).and_then(|peer| peer.links.clone().nth(path));
         link.ok_or_else(|| Error::Usage(format!("there is no connection {path} to rank {peer}")))
     }
 
     pub fn renew_flow(&mut self, peer: usize, path: usize) -> Result<(), Error> {
         let link = self.link_to(peer, path)?;
         if !self.links[link].is_idle() {
-            return Err(Error::Usage(
-                "only an idle connection can become a new flow".into(),
-            ));
+            return Err(Error::Usage("only an idle connection can become a new flow".into()));
         }
         self.links[link].register(&mut self.pacing);
         Ok(())
@@ -256,8 +240,7 @@ impl Transport {
             if has_posted {
                 // It goes to the back, so that links take turns under a shared cap.
                 self.backlogged.remove(place);
-                self.backlogged
-                    .extend(self.links[index].is_backlogged().then_some(index));
+                self.backlogged.extend(self.links[index].is_backlogged().then_some(index));
             } else {
                 place += 1;
             }
@@ -281,19 +264,16 @@ impl Transport {
                 let what = format!("a write failed with {}", completion.status);
                 return Err(self.broken(id.link, &what));
             } else if id.is_receive {
-                link.expect_immediate()
-                    .map_err(|error| self.group.abort(&error.into()))?;
+                link.expect_immediate().map_err(|error| self.group.abort(&error.into()))?;
                 match completion.immediate.unwrap_or_default() {
-                    tag @ ..MAX_TAG => self.events.push_back(Event::Arrived {
-                        peer: link.peer,
-                        tag,
-                    }),
+                    tag @ ..MAX_TAG => {
+                        self.events.push_back(Event::Arrived { peer: link.peer, tag })
+                    }
                     piece => self.pieces.push_back((link.peer, piece)),
                 }
             } else {
-                let stamped = completion
-                    .age
-                    .map(|age| (now - self.clock.to_fabric(age), Span::ZERO));
+                let stamped =
+                    completion.age.map(|age| (now - self.clock.to_fabric(age), Span::ZERO));
                 let (at, unwatched) = stamped.unwrap_or((now, unwatched));
                 if let Some(request) = link.complete(id, at, unwatched, &mut self.pacing) {
                     let peer = link.peer;
@@ -320,12 +300,7 @@ impl Transport {
 
     /// Ends the job because a link does not carry what it should.
     pub fn broken(&self, link: usize, what: &str) -> Error {
-        let Link {
-            peer,
-            mtu,
-            registration,
-            ..
-        } = &self.links[link];
+        let Link { peer, mtu, registration, .. } = &self.links[link];
         let (from, to) = (registration.address(), registration.peer_address());
         let problem = if self.is_trying_mtu {
             format!(
@@ -340,9 +315,7 @@ impl Transport {
             )
         };
         let peer = self.group.job_rank(*peer);
-        self.group.suspect(format!(
-            "from GID {from} to rank {peer} at GID {to}, {problem}"
-        ))
+        self.group.suspect(format!("from GID {from} to rank {peer} at GID {to}, {problem}"))
     }
 
     pub fn flush(&mut self) -> Result<(), Error> {
@@ -358,28 +331,19 @@ impl Transport {
         is_done: impl Fn(&Self) -> bool,
     ) -> Result<bool, Error> {
         // On a dilated fabric, a wait that suits a person is only a few round trips.
-        let patience = self
-            .clock
-            .to_fabric(self.group.timeout())
-            .max(Span::secs(1));
+        let patience = self.clock.to_fabric(self.group.timeout()).max(Span::secs(1));
         let mut began = None;
         loop {
             self.group.check()?;
             let now = self.collect()?;
-            let next_post = self
-                .post(now)
-                .map_err(|error| self.group.abort(&error.into()))?;
+            let next_post = self.post(now).map_err(|error| self.group.abort(&error.into()))?;
             let done = is_done(self);
             if done || now >= deadline {
                 return Ok(done);
             }
             let quiet_since = self.progressed_at.max(*began.get_or_insert(now));
             let is_due = expected.is_some() || !self.is_idle();
-            let stalls_at = if is_due {
-                quiet_since + patience
-            } else {
-                Time::NEVER
-            };
+            let stalls_at = if is_due { quiet_since + patience } else { Time::NEVER };
             if now >= stalls_at {
                 return Err(self.stalled(expected, patience));
             }
@@ -388,11 +352,7 @@ impl Transport {
             if self.wait == Wait::Spin || (self.wait == Wait::Adaptive && is_brief) {
                 // Soft-RoCE does its work in kernel threads, which need this core too.
                 self.group.while_waiting(std::thread::yield_now);
-            } else if !self
-                .completions
-                .arm()
-                .map_err(|error| self.group.abort(&error.into()))?
-            {
+            } else if !self.completions.arm().map_err(|error| self.group.abort(&error.into()))? {
                 // A shut window needs no word from the daemon: a completion will open it.
                 let (is_throttled, client) =
                     (next_post != Time::NEVER, self.pacing.client.as_mut());
@@ -416,8 +376,7 @@ impl Transport {
                 // A rank whose own writes are stuck knows more, so it gets to speak first.
                 std::thread::sleep(std::time::Duration::from_millis(500));
                 let peer = self.group.job_rank(expected.unwrap_or_default());
-                self.group
-                    .suspect(format!("nothing came from rank {peer} for {patience:.0}"))
+                self.group.suspect(format!("nothing came from rank {peer} for {patience:.0}"))
             }
         }
     }

@@ -28,21 +28,13 @@ pub(super) const WAKE_LATENESS: Duration = Duration::from_micros(20);
 /// The CPUs that this thread may run on.
 pub fn allowed_cpus() -> Vec<usize> {
     let allowed = sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap_or_default();
-    (0..CpuSet::count())
-        .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
-        .collect()
+    (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect()
 }
 
 /// Whether no more ranks are confined to this rank's CPUs than there are of those.
 pub(super) fn has_own_core(group: &mut Group) -> Result<bool, Error> {
-    let (host, cpus) = (
-        nix::unistd::gethostname().unwrap_or_default(),
-        allowed_cpus(),
-    );
-    let own = (
-        crc32fast::hash(host.as_encoded_bytes()),
-        cpus.first().copied(),
-    );
+    let (host, cpus) = (nix::unistd::gethostname().unwrap_or_default(), allowed_cpus());
+    let own = (crc32fast::hash(host.as_encoded_bytes()), cpus.first().copied());
     let all = group.all_gather(&own)?;
     let shares = |(host, first): &&(u32, Option<usize>)| {
         *host == own.0 && first.is_none_or(|first| cpus.contains(&first))
@@ -64,22 +56,13 @@ pub(super) fn sleep(
         static IS_PUNCTUAL: bool = nix::sys::prctl::set_timerslack(1).is_ok();
     }
     IS_PUNCTUAL.with(|_| ());
-    if client
-        .as_mut()
-        .is_some_and(|client| !client.sleep(is_throttled))
-    {
+    if client.as_mut().is_some_and(|client| !client.sleep(is_throttled)) {
         return;
     }
-    let until = client
-        .as_ref()
-        .map_or(until, |client| until.min(client.deadline()));
+    let until = client.as_ref().map_or(until, |client| until.min(client.deadline()));
     let daemon = client.as_ref().and_then(|client| client.fd());
-    let mut sources = [
-        completions.as_fd(),
-        group.ended(),
-        daemon.unwrap_or(group.ended()),
-    ]
-    .map(|source| PollFd::new(source, PollFlags::POLLIN));
+    let mut sources = [completions.as_fd(), group.ended(), daemon.unwrap_or(group.ended())]
+        .map(|source| PollFd::new(source, PollFlags::POLLIN));
     let timeout = clock.to_wall(until - clock.now()).into();
     // An interrupted sleep is only a short one.
     let _ = group.while_waiting(|| ppoll(&mut sources, Some(timeout), None));

@@ -68,9 +68,7 @@ fn level(cap: Rate, mut claims: Vec<Claim>) -> Rate {
 }
 
 fn tightest(policy: &Policy, device_cap: Rate) -> Rate {
-    policy
-        .cap
-        .map_or(device_cap, |(_, cap)| cap.min(device_cap))
+    policy.cap.map_or(device_cap, |(_, cap)| cap.min(device_cap))
 }
 
 fn review_period(flow: &Flow, device_cap: Rate) -> Span {
@@ -91,9 +89,7 @@ impl Caps {
     }
 
     fn group_level(&self, policy: &Policy) -> Rate {
-        let level = policy
-            .cap
-            .and_then(|(group, _)| self.group_levels.get(&group));
+        let level = policy.cap.and_then(|(group, _)| self.group_levels.get(&group));
         level.copied().unwrap_or(Rate::UNLIMITED)
     }
 
@@ -123,13 +119,7 @@ impl Caps {
     pub fn on_activity(&mut self, id: FlowId, flow: &mut Flow, device_cap: Rate, now: Time) {
         if !flow.usage.listed && tightest(&flow.spec.policy, device_cap) < Rate::UNLIMITED {
             let (sent, throttled) = (flow.progress().sent, flow.progress().throttled);
-            flow.usage = Usage {
-                listed: true,
-                since: now,
-                sent,
-                throttled,
-                content_with: None,
-            };
+            flow.usage = Usage { listed: true, since: now, sent, throttled, content_with: None };
             self.active.insert(id);
             self.review_soon(now);
         }
@@ -146,19 +136,13 @@ impl Caps {
             return Vec::new();
         }
         let reviewed: Vec<FlowId> = self.active.iter().copied().collect();
-        self.active.retain(|&id| {
-            flows[id]
-                .as_mut()
-                .is_some_and(|flow| measure(flow, device_cap, now))
-        });
+        self.active
+            .retain(|&id| flows[id].as_mut().is_some_and(|flow| measure(flow, device_cap, now)));
         let active = || self.active.iter().filter_map(|&id| flows[id].as_ref());
         let claim = |flow: &Flow, level: Rate| {
             let weight = flow.spec.policy.weight;
             let demand = flow.usage.content_with.unwrap_or(flow.desired_rate());
-            Claim {
-                weight,
-                demand: demand.min(level * weight),
-            }
+            Claim { weight, demand: demand.min(level * weight) }
         };
 
         let mut groups: BTreeMap<usize, (Rate, Vec<Claim>)> = BTreeMap::new();
@@ -171,19 +155,15 @@ impl Caps {
                     .push(claim(flow, Rate::UNLIMITED));
             }
         }
-        self.group_levels = groups
-            .into_iter()
-            .map(|(group, (cap, claims))| (group, level(cap, claims)))
-            .collect();
+        self.group_levels =
+            groups.into_iter().map(|(group, (cap, claims))| (group, level(cap, claims))).collect();
         let claims = active().map(|flow| claim(flow, self.group_level(&flow.spec.policy)));
         self.device_level = level(device_cap, claims.collect());
 
         let period = active().map(|flow| review_period(flow, device_cap)).min();
         let least = REVIEW_GAP_PER_FLOW * self.active.len() as u64;
-        (self.reviewed_at, self.deadline) = (
-            now,
-            period.map_or(Time::NEVER, |period| now + period.max(least)),
-        );
+        (self.reviewed_at, self.deadline) =
+            (now, period.map_or(Time::NEVER, |period| now + period.max(least)));
         reviewed
     }
 }

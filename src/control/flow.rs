@@ -138,9 +138,7 @@ impl Flow {
         self.derive_path(settings);
         if assumed {
             // Its first window was sized for a guess.
-            self.algorithm = settings
-                .params
-                .start(self.running, &self.path, self.path.link_rate);
+            self.algorithm = settings.params.start(self.running, &self.path, self.path.link_rate);
         }
     }
 
@@ -148,16 +146,8 @@ impl Flow {
         self.post_size = size.clamp(Bytes::new(1), LARGEST_POST);
         let chunk = settings.chunk.max(self.spec.mtu);
         // The pacer rounds a chunk to whole packets.
-        let large = if size > chunk + self.spec.mtu {
-            self.post_size
-        } else {
-            Bytes::ZERO
-        };
-        self.small_posts = if large * 2 < self.large_post {
-            self.small_posts + 1
-        } else {
-            0
-        };
+        let large = if size > chunk + self.spec.mtu { self.post_size } else { Bytes::ZERO };
+        self.small_posts = if large * 2 < self.large_post { self.small_posts + 1 } else { 0 };
         if large > self.large_post || self.small_posts > LARGE_POST_MEMORY {
             let rate = self.desired_rate();
             let doubled = large > self.large_post * 2;
@@ -184,11 +174,7 @@ impl Flow {
         }
         let (before, outstanding_before) = (self.progress, self.outstanding());
         let sent = report.sent.max(before.sent);
-        self.progress = Progress {
-            sent,
-            acked: report.acked.clamp(before.acked, sent),
-            ..*report
-        };
+        self.progress = Progress { sent, acked: report.acked.clamp(before.acked, sent), ..*report };
         Traffic {
             acked: self.progress.acked - before.acked,
             outstanding_before,
@@ -211,12 +197,7 @@ impl Flow {
 
     #[inline]
     pub fn acknowledge(&mut self, rtt: Option<Span>, now: Time) {
-        self.inform(
-            Feedback::Ack {
-                rtt: rtt.map(|rtt| rtt + self.large_post_time),
-            },
-            now,
-        );
+        self.inform(Feedback::Ack { rtt: rtt.map(|rtt| rtt + self.large_post_time) }, now);
     }
 
     #[inline]
@@ -246,21 +227,17 @@ impl Flow {
         let signal = self.remote_signal()?;
         let fell_back = self.running != self.wanted;
         let unheard = !settings.sees_packets && matches!(signal, Signal::Cnp | Signal::Echo);
-        self.probing
-            .is_due(signal, fell_back, self.progress.sent, now)
-            .then(|| Probe {
-                wants: if unheard { Signal::Rtt } else { signal },
-                gap: self.algorithm.notification_gap(&self.path),
-                baseline: false,
-            })
+        self.probing.is_due(signal, fell_back, self.progress.sent, now).then(|| Probe {
+            wants: if unheard { Signal::Rtt } else { signal },
+            gap: self.algorithm.notification_gap(&self.path),
+            baseline: false,
+        })
     }
 
     /// Falls back if the signal has stopped, and then names it.
     #[inline]
     pub fn check_signal(&mut self, settings: &Settings, now: Time) -> Option<Signal> {
-        let signal = self
-            .remote_signal()
-            .filter(|_| self.running == self.wanted)?;
+        let signal = self.remote_signal().filter(|_| self.running == self.wanted)?;
         let rtt = self.rtt.unwrap_or_default().max(self.path.base_rtt);
         self.probing.is_lost(rtt, settings, now).then(|| {
             self.switch_to(Name::FALLBACK, settings);
@@ -280,11 +257,7 @@ impl Flow {
         if let Some(feedback) = reply.feedback.or(mark) {
             self.inform(feedback, now);
         }
-        if recovered {
-            Health::Recovered
-        } else {
-            Health::Unchanged
-        }
+        if recovered { Health::Recovered } else { Health::Unchanged }
     }
 
     /// The algorithm's limits, under a `cap` on payload.
@@ -292,11 +265,7 @@ impl Flow {
     pub fn grant(&self, cap: Rate, not_before: Time, settings: &Settings) -> Grant {
         let limits = self.algorithm.limits(&self.path);
         // `none` must not depend on the link rate being right.
-        let mut rate = if self.running == Name::None {
-            Rate::UNLIMITED
-        } else {
-            limits.rate
-        };
+        let mut rate = if self.running == Name::None { Rate::UNLIMITED } else { limits.rate };
         if cap < Rate::UNLIMITED {
             rate = rate.min(cap * self.header_factor());
         }

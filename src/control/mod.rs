@@ -119,12 +119,7 @@ impl Controller {
         });
         let peer = self.peers.attach((spec.peer, tenant), id, now);
         self.jobs.attach(spec.job, id);
-        self.flows[id] = Some(Flow::new(
-            spec,
-            peer,
-            self.peers.base_rtt(peer),
-            &self.settings,
-        ));
+        self.flows[id] = Some(Flow::new(spec, peer, self.peers.base_rtt(peer), &self.settings));
         self.publish(id, now);
         id
     }
@@ -155,24 +150,17 @@ impl Controller {
             return;
         };
         if let Some(sample) = progress.sample {
-            self.peers
-                .observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
+            self.peers.observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
         }
         let traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
         self.port_loop.count(traffic.acked);
-        flow.boost.phase_progress = self.jobs.on_traffic(
-            flow.spec.job,
-            &traffic,
-            &self.settings,
-            now,
-            &mut self.outputs,
-        );
+        flow.boost.phase_progress =
+            self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
         if !traffic.acked.is_zero() {
             flow.acknowledge(progress.sample.map(|sample| sample.rtt), now);
         }
         self.peers.keep_fresh(flow.peer, now);
-        self.caps
-            .on_activity(id, flow, self.port_loop.limit(&self.settings), now);
+        self.caps.on_activity(id, flow, self.port_loop.limit(&self.settings), now);
         self.publish(id, now);
         self.publish_regated(now);
     }
@@ -210,20 +198,14 @@ impl Controller {
 
     /// What another daemon announced. False if it is malformed.
     pub fn on_announcement(&mut self, bytes: &[u8], now: Time) -> bool {
-        let understood = self
-            .jobs
-            .on_announcement(bytes, &self.settings, now, &mut self.outputs);
+        let understood = self.jobs.on_announcement(bytes, &self.settings, now, &mut self.outputs);
         self.publish_regated(now);
         understood
     }
 
     /// [`Time::NEVER`] while every flow is idle and recovered.
     pub fn deadline(&mut self) -> Time {
-        let others = self
-            .caps
-            .deadline()
-            .min(self.peers.deadline())
-            .min(self.jobs.deadline());
+        let others = self.caps.deadline().min(self.peers.deadline()).min(self.jobs.deadline());
         self.timers.earliest().min(others)
     }
 
@@ -276,9 +258,7 @@ impl Controller {
 
     #[inline]
     fn decide(&self, flow: &Flow) -> Grant {
-        let cap = self
-            .caps
-            .share(&flow.spec.policy, self.port_loop.limit(&self.settings));
+        let cap = self.caps.share(&flow.spec.policy, self.port_loop.limit(&self.settings));
         flow.grant(cap, self.jobs.gate(flow.spec.job), &self.settings)
     }
 
@@ -294,8 +274,7 @@ impl Controller {
             self.outputs.push_back(Output::Probe(id, probe));
         }
         // Later than now, whatever an algorithm says, or `on_timer` would never end.
-        self.timers
-            .set(id, flow.deadline().max(now + Span::from_ticks(1)));
+        self.timers.set(id, flow.deadline().max(now + Span::from_ticks(1)));
         let Some(flow) = &self.flows[id] else { return };
         let grant = match self.settings.observe_only {
             true => Grant::unlimited(self.settings.link_rate),

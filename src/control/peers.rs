@@ -75,11 +75,7 @@ impl Peer {
 
 impl Peers {
     pub fn attach(&mut self, address: Address, flow: FlowId, now: Time) -> PeerId {
-        let id = self
-            .by_address
-            .get(&address)
-            .copied()
-            .unwrap_or_else(|| self.insert(address));
+        let id = self.by_address.get(&address).copied().unwrap_or_else(|| self.insert(address));
         self.unused.remove(&id);
         let peer = &mut self.peers[id];
         peer.flows.insert(flow);
@@ -90,15 +86,12 @@ impl Peers {
     }
 
     fn insert(&mut self, address: Address) -> PeerId {
-        let reused = (self.peers.len() >= REMEMBERED)
-            .then(|| self.unused.pop_first())
-            .flatten();
+        let reused = (self.peers.len() >= REMEMBERED).then(|| self.unused.pop_first()).flatten();
         let id = reused.unwrap_or(self.peers.len());
         match self.peers.get_mut(id) {
-            Some(old) => drop(
-                self.by_address
-                    .remove(&std::mem::replace(old, Peer::new(address)).address),
-            ),
+            Some(old) => {
+                drop(self.by_address.remove(&std::mem::replace(old, Peer::new(address)).address))
+            }
             None => self.peers.push(Peer::new(address)),
         }
         self.by_address.insert(address, id);
@@ -115,12 +108,8 @@ impl Peers {
 
     fn measure(&mut self, id: PeerId, now: Time) {
         let peer = &mut self.peers[id];
-        (
-            peer.measured_at,
-            peer.least_lately,
-            peer.probes_sent,
-            peer.answers,
-        ) = (now, Span::MAX, 0, 0);
+        (peer.measured_at, peer.least_lately, peer.probes_sent, peer.answers) =
+            (now, Span::MAX, 0, 0);
         self.probe_timers.set(id, now);
     }
 
@@ -184,10 +173,7 @@ impl Peers {
             let seed =
                 settings.seed.rotate_left(32) ^ (id as u64) << 8 ^ u64::from(peer.probes_sent);
             let jitter = rand_pcg::Pcg32::seed_from_u64(seed).random_range(0.5..1.0);
-            let gap = flow
-                .path()
-                .base_rtt
-                .scale(jitter * f64::from(1 << peer.probes_sent));
+            let gap = flow.path().base_rtt.scale(jitter * f64::from(1 << peer.probes_sent));
             self.probe_timers.set(id, now + gap);
         }
         Some(flow_id)

@@ -34,8 +34,7 @@ impl PortLoop {
     /// The cap on the device's payload: this loop's or the operator's.
     #[inline]
     pub fn limit(&self, settings: &Settings) -> Rate {
-        self.limit
-            .map_or(settings.max_rate, |limit| limit.min(settings.max_rate))
+        self.limit.map_or(settings.max_rate, |limit| limit.min(settings.max_rate))
     }
 
     /// Ends a period. True if the limit changed.
@@ -46,22 +45,15 @@ impl PortLoop {
         };
         // With no traffic of ours, the CNPs were for someone else.
         let notified = cnps > 0 && !acked.is_zero();
-        self.notified_periods = if notified {
-            self.notified_periods.saturating_add(1)
-        } else {
-            0
-        };
+        self.notified_periods = if notified { self.notified_periods.saturating_add(1) } else { 0 };
         let before = self.limit;
         if self.notified_periods >= PERSISTENCE {
             // From the limit, not from the average rate, which a bursty job keeps far below it.
-            let from = before
-                .unwrap_or(link_rate)
-                .min((acked / (now - since)) * 4.0);
+            let from = before.unwrap_or(link_rate).min((acked / (now - since)) * 4.0);
             self.limit = Some((from * CUT).max(link_rate * FLOOR));
         } else if !notified {
-            self.limit = before
-                .map(|limit| limit + link_rate * STEP)
-                .filter(|limit| *limit < link_rate);
+            self.limit =
+                before.map(|limit| limit + link_rate * STEP).filter(|limit| *limit < link_rate);
         }
         self.limit != before
     }

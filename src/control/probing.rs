@@ -17,11 +17,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub(super) const BASELINE: Self = Self {
-        wants: Signal::Rtt,
-        gap: Span::ZERO,
-        baseline: true,
-    };
+    pub(super) const BASELINE: Self = Self { wants: Signal::Rtt, gap: Span::ZERO, baseline: true };
 }
 
 /// A probe's answer.
@@ -84,9 +80,8 @@ impl Probing {
             return false;
         }
         // Carry the remainder, so that the spacing does not round up to whole chunks.
-        let remainder = self
-            .probed_at
-            .map_or(Bytes::ZERO, |at| (sent - at - spacing).min(spacing / 2));
+        let remainder =
+            self.probed_at.map_or(Bytes::ZERO, |at| (sent - at - spacing).min(spacing / 2));
         self.probed_at = Some(sent - remainder);
         if self.unserved == 0 || self.unserved == 1 {
             // The first probe goes at registration, perhaps long before any traffic.
@@ -119,9 +114,6 @@ impl Probing {
             Signal::Cnp => Feedback::Cnp,
             _ => Feedback::Marked(covered.max(SAMPLE_SPACING)),
         };
-        (
-            self.unserved == 0,
-            (self.samples_marks && reply.marked).then_some(mark),
-        )
+        (self.unserved == 0, (self.samples_marks && reply.marked).then_some(mark))
     }
 }

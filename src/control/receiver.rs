@@ -46,11 +46,7 @@ impl Receiver {
 
     /// When a held notification is due, or [`Time::NEVER`].
     pub fn deadline(&self) -> Time {
-        if self.owing {
-            self.quiet_until
-        } else {
-            Time::NEVER
-        }
+        if self.owing { self.quiet_until } else { Time::NEVER }
     }
 
     pub fn on_timer(&mut self, now: Time) -> Option<Notification> {

@@ -74,9 +74,6 @@ pub struct Policy {
 
 impl Default for Policy {
     fn default() -> Self {
-        Self {
-            weight: 1.0,
-            cap: None,
-        }
+        Self { weight: 1.0, cap: None }
     }
 }

@@ -26,27 +26,14 @@ impl Rig {
     }
 
     fn running(cc: Name) -> Self {
-        Self::new(Settings {
-            cc,
-            ..Settings::new(LINK)
-        })
+        Self::new(Settings { cc, ..Settings::new(LINK) })
     }
 
     pub fn add(&mut self, job: &str, policy: Policy) -> FlowId {
         let job = self.controller.join(job, self.now);
         let peer = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
-        let id = self.controller.add(
-            FlowSpec {
-                job,
-                peer,
-                mtu: MTU,
-                cc: None,
-                policy,
-            },
-            self.now,
-        );
-        self.progress
-            .resize(self.progress.len().max(id + 1), Progress::default());
+        let id = self.controller.add(FlowSpec { job, peer, mtu: MTU, cc: None, policy }, self.now);
+        self.progress.resize(self.progress.len().max(id + 1), Progress::default());
         self.progress[id] = Progress::default();
         self.wait(Span::ZERO);
         id
@@ -59,26 +46,16 @@ impl Rig {
             self.controller.on_timer(self.now);
         }
         self.now = until;
-        self.seen
-            .extend(std::iter::from_fn(|| self.controller.pop_output()));
+        self.seen.extend(std::iter::from_fn(|| self.controller.pop_output()));
     }
 
     /// Reports that `size` more was sent and acknowledged.
     pub fn deliver(&mut self, id: FlowId, size: Bytes, rtt: Span, backlog: Bytes) {
         let before = self.progress[id];
-        let (sent, sample) = (
-            before.sent + size,
-            (!size.is_zero()).then_some(Sample { rtt, size }),
-        );
-        self.progress[id] = Progress {
-            sent,
-            acked: sent,
-            backlog,
-            sample,
-            ..before
-        };
-        self.controller
-            .on_progress(id, &self.progress[id], self.now);
+        let (sent, sample) =
+            (before.sent + size, (!size.is_zero()).then_some(Sample { rtt, size }));
+        self.progress[id] = Progress { sent, acked: sent, backlog, sample, ..before };
+        self.controller.on_progress(id, &self.progress[id], self.now);
         self.wait(Span::ZERO);
     }
 
@@ -86,19 +63,12 @@ impl Rig {
     fn stream(&mut self, ids: &[FlowId], rounds: u32, rtt: Span) {
         for _ in 0..rounds {
             self.wait(RTT);
-            ids.iter()
-                .for_each(|&id| self.deliver(id, MTU, rtt, Bytes::mib(1)));
+            ids.iter().for_each(|&id| self.deliver(id, MTU, rtt, Bytes::mib(1)));
         }
     }
 
     fn reply(&mut self, id: FlowId, served: Option<Signal>, marked: bool) {
-        let reply = Reply {
-            baseline: false,
-            round_trip: RTT,
-            served,
-            marked,
-            feedback: None,
-        };
+        let reply = Reply { baseline: false, round_trip: RTT, served, marked, feedback: None };
         self.controller.on_reply(id, &reply, self.now);
         self.wait(Span::ZERO);
     }
@@ -139,10 +109,7 @@ fn a_missing_signal_falls_back_and_its_return_recovers() {
             continue;
         };
         assert!(rig.seen.contains(&Output::FellBack(id, signal)), "{cc}");
-        assert_eq!(
-            (rig.status(id).cc, rig.status(id).missing_signal),
-            (Name::Swift, Some(signal))
-        );
+        assert_eq!((rig.status(id).cc, rig.status(id).missing_signal), (Name::Swift, Some(signal)));
         rig.reply(id, Some(signal), false);
         assert!(rig.seen.contains(&Output::Recovered(id)));
         assert_eq!(rig.status(id).cc, cc);
@@ -168,11 +135,7 @@ fn a_new_algorithm_takes_over_at_the_current_rate() {
         (0..2).for_each(|_| rig.controller.on_feedback(id, Feedback::Cnp, rig.now));
         rig.set(|settings| settings.cc = cc);
         assert_eq!(rig.status(id).cc, cc);
-        assert!(
-            (6.0..11.0).contains(&rig.grant(id).rate.as_gbps()),
-            "{cc}: {:?}",
-            rig.grant(id)
-        );
+        assert!((6.0..11.0).contains(&rig.grant(id).rate.as_gbps()), "{cc}: {:?}", rig.grant(id));
     }
 }
 
@@ -188,13 +151,7 @@ fn the_base_rtt_outlives_its_flows_and_only_probes_raise_it() {
     assert_eq!(rig.status(id).base_rtt, Some(RTT));
 
     let round_trip = RTT * 2 + MTU / LINK;
-    let reply = Reply {
-        baseline: true,
-        round_trip,
-        served: None,
-        marked: false,
-        feedback: None,
-    };
+    let reply = Reply { baseline: true, round_trip, served: None, marked: false, feedback: None };
     (0..6).for_each(|_| rig.controller.on_reply(id, &reply, rig.now));
     assert_eq!(rig.status(id).base_rtt, Some(RTT * 2));
 }
@@ -205,10 +162,7 @@ fn a_cap_is_shared_by_weight_and_an_idle_flow_leaves_its_share() {
     let [heavy, light] = [2.0, 1.0].map(|weight| rig.add("job", Policy { weight, cap: None }));
     rig.set(|settings| settings.max_rate = Rate::gbps(9.0));
     rig.stream(&[heavy, light], 100, RTT);
-    assert_eq!(
-        [rig.payload_gbps(heavy), rig.payload_gbps(light)],
-        [6.0, 3.0]
-    );
+    assert_eq!([rig.payload_gbps(heavy), rig.payload_gbps(light)], [6.0, 3.0]);
     rig.deliver(heavy, MTU, RTT, Bytes::ZERO);
     rig.stream(&[light], 100, RTT);
     assert_eq!(rig.payload_gbps(light), 9.0);
@@ -218,15 +172,9 @@ fn a_cap_is_shared_by_weight_and_an_idle_flow_leaves_its_share() {
 
 #[test]
 fn what_a_group_may_not_use_goes_to_the_others() {
-    let mut rig = Rig::new(Settings {
-        cc: Name::None,
-        max_rate: Rate::gbps(12.0),
-        ..Settings::new(LINK)
-    });
-    let capped = Policy {
-        weight: 1.0,
-        cap: Some((7, Rate::gbps(2.0))),
-    };
+    let mut rig =
+        Rig::new(Settings { cc: Name::None, max_rate: Rate::gbps(12.0), ..Settings::new(LINK) });
+    let capped = Policy { weight: 1.0, cap: Some((7, Rate::gbps(2.0))) };
     let ids = [capped, capped, Policy::default()].map(|policy| rig.add("job", policy));
     rig.stream(&ids, 200, RTT);
     assert_eq!(ids.map(|id| rig.payload_gbps(id)), [1.0, 1.0, 10.0]);
@@ -234,10 +182,7 @@ fn what_a_group_may_not_use_goes_to_the_others() {
 
 #[test]
 fn observing_decides_but_delays_nothing() {
-    let mut rig = Rig::new(Settings {
-        observe_only: true,
-        ..Settings::new(LINK)
-    });
+    let mut rig = Rig::new(Settings { observe_only: true, ..Settings::new(LINK) });
     let id = rig.add("job", Policy::default());
     rig.stream(&[id], 1, RTT);
     rig.stream(&[id], 50, RTT * 8);
@@ -277,11 +222,7 @@ fn the_port_loop_trims_a_port_that_stays_notified_and_then_lets_go() {
 #[test]
 fn idle_flows_need_no_timer() {
     for &cc in Name::ALL {
-        let mut rig = Rig::new(Settings {
-            cc,
-            max_rate: LINK,
-            ..Settings::new(LINK)
-        });
+        let mut rig = Rig::new(Settings { cc, max_rate: LINK, ..Settings::new(LINK) });
         let id = rig.add("job", Policy::default());
         rig.deliver(id, MTU, RTT, Bytes::ZERO);
         rig.controller.on_feedback(id, Feedback::Cnp, rig.now);
@@ -294,22 +235,12 @@ fn idle_flows_need_no_timer() {
 fn a_receiver_notifies_at_once_and_then_once_per_gap() {
     let (mut receiver, start) = (Receiver::default(), Time::ZERO + RTT);
     assert_eq!(receiver.on_mark(MTU, start), None);
-    receiver.subscribe(Probe {
-        wants: Signal::Echo,
-        gap: RTT,
-        baseline: false,
-    });
+    receiver.subscribe(Probe { wants: Signal::Echo, gap: RTT, baseline: false });
     assert_eq!(receiver.on_mark(MTU, start), Some(Notification::Echo(MTU)));
     assert_eq!(receiver.deadline(), Time::NEVER);
-    assert_eq!(
-        [receiver.on_mark(MTU, start), receiver.on_mark(MTU, start)],
-        [None, None]
-    );
+    assert_eq!([receiver.on_mark(MTU, start), receiver.on_mark(MTU, start)], [None, None]);
     assert_eq!(receiver.deadline(), start + RTT);
-    assert_eq!(
-        receiver.on_timer(start + RTT),
-        Some(Notification::Echo(MTU * 3))
-    );
+    assert_eq!(receiver.on_timer(start + RTT), Some(Notification::Echo(MTU * 3)));
 }
 
 proptest::proptest! {

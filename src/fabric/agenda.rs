@@ -37,9 +37,7 @@ impl Agenda {
         Self {
             now: 0,
             occupied: [0; WORDS],
-            entries: (0..SLOTS as u32)
-                .map(|value| Entry { value, next: NONE })
-                .collect(),
+            entries: (0..SLOTS as u32).map(|value| Entry { value, next: NONE }).collect(),
             free: NONE,
             distant: BinaryHeap::new(),
             next_distant: u64::MAX,
@@ -83,18 +81,13 @@ impl Agenda {
         }
         self.now = at;
         let slot = at as usize % SLOTS;
-        let Entry {
-            value: last,
-            next: first,
-        } = self.entries[slot];
+        let Entry { value: last, next: first } = self.entries[slot];
         let Entry { value: event, next } = self.entries[first as usize];
         self.entries[first as usize].next = self.free;
         self.free = first;
         let emptied = first == last;
-        self.entries[slot] = Entry {
-            value: select_unpredictable(emptied, slot as u32, last),
-            next,
-        };
+        self.entries[slot] =
+            Entry { value: select_unpredictable(emptied, slot as u32, last), next };
         self.occupied[slot / 64] ^= u64::from(emptied) << (slot % 64);
         Some(event)
     }
@@ -105,16 +98,12 @@ impl Agenda {
         let index = self.now as usize % SLOTS;
         let ahead = (self.occupied[index / 64] >> (index % 64)).trailing_zeros();
         let first = self.entries[(index + ahead as usize) % SLOTS].next;
-        self.entries
-            .get(first as usize)
-            .map_or(0, |entry| entry.value)
+        self.entries.get(first as usize).map_or(0, |entry| entry.value)
     }
 
     /// Moves the clock forward, but never past an event.
     pub fn advance(&mut self, to: u64) {
-        self.now = self
-            .now
-            .max(self.next_time().map_or(to, |next| next.min(to)));
+        self.now = self.now.max(self.next_time().map_or(to, |next| next.min(to)));
     }
 
     pub fn next_time(&self) -> Option<u64> {
@@ -142,10 +131,7 @@ impl Agenda {
     #[cold]
     fn grow(&mut self) {
         self.free = self.entries.len() as u32;
-        self.entries.push(Entry {
-            value: 0,
-            next: NONE,
-        });
+        self.entries.push(Entry { value: 0, next: NONE });
     }
 
     #[cold]

@@ -120,10 +120,7 @@ mod tests {
     fn pause_level(queues: usize) -> u64 {
         let mut pool = Pool::new(9_000_000);
         let mut accounts = vec![Account::default(); queues];
-        let allowance = Allowance {
-            headroom: 37_500,
-            shift: 3,
-        };
+        let allowance = Allowance { headroom: 37_500, shift: 3 };
         for turn in 0.. {
             let account = &mut accounts[turn % queues];
             if let Admission::AcceptAndPause = pool.admit(account, allowance, 100) {

@@ -19,11 +19,7 @@ pub struct Pfc {
 impl Default for Pfc {
     /// Feedback, in priority 6, must not wait behind a pause.
     fn default() -> Self {
-        Self {
-            lossless: 0b0011_1111,
-            min_headroom_factor: 0.0,
-            pauses_acks: true,
-        }
+        Self { lossless: 0b0011_1111, min_headroom_factor: 0.0, pauses_acks: true }
     }
 }
 

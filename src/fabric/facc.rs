@@ -38,18 +38,13 @@ impl Detector {
     /// A packet joins `queue` bytes. If its sender is due a notice, returns the number of flows.
     pub fn arrive(&mut self, now: Time, flow: u64, size: u32, queue: u64) -> Option<u32> {
         if now >= self.next_sweep {
-            self.flows
-                .retain(|_, share| share.queued > 0 || now - share.seen <= self.memory);
+            self.flows.retain(|_, share| share.queued > 0 || now - share.seen <= self.memory);
             self.next_sweep = now + self.memory / 4;
         }
         let mut count = self.flows.len() as u64;
         let share = self.flows.entry(flow).or_insert_with(|| {
             count += 1;
-            Share {
-                queued: 0,
-                seen: now,
-                next_notice: now,
-            }
+            Share { queued: 0, seen: now, next_notice: now }
         });
         share.queued += u64::from(size);
         share.seen = now;
@@ -70,10 +65,6 @@ impl Detector {
     }
 
     pub fn set_paused(&mut self, now: Time, paused: bool) {
-        self.victim_until = if paused {
-            Time::NEVER
-        } else {
-            now + self.memory
-        };
+        self.victim_until = if paused { Time::NEVER } else { now + self.memory };
     }
 }

@@ -24,9 +24,7 @@ impl<P: Packet> Fabric<P> {
     /// A packet's last bit reaches a switch.
     #[inline(always)]
     pub(super) fn reach_switch(&mut self, id: PacketId) {
-        let Slot {
-            header, ingress, ..
-        } = self.store.slots[id as usize];
+        let Slot { header, ingress, .. } = self.store.slots[id as usize];
         let switch = self.routes.peer(ingress);
         let Some(egress) = self.routes.next_hop(switch, &header.tuple) else {
             return self.discard(id);
@@ -47,9 +45,7 @@ impl<P: Packet> Fabric<P> {
                     && self.spares_acks
                     && self.lossless >> class & 1 != 0 =>
             {
-                self.ports[ingress as usize].lanes[class]
-                    .account
-                    .overdraw(size);
+                self.ports[ingress as usize].lanes[class].account.overdraw(size);
             }
             Admission::Drop => {
                 self.ports[egress as usize].stats.drops += 1;
@@ -73,12 +69,7 @@ impl<P: Packet> Fabric<P> {
         if let Some(flows) = detector.arrive(now, header.flow(), header.size, queue) {
             port.stats.notices += 1;
             let (switch, rate) = (port.stats.node, port.stats.rate);
-            self.outbox.push_back(Event::Notice(Notice {
-                switch,
-                about: *header,
-                flows,
-                rate,
-            }));
+            self.outbox.push_back(Event::Notice(Notice { switch, about: *header, flows, rate }));
         }
     }
 
@@ -93,9 +84,7 @@ impl<P: Packet> Fabric<P> {
         let mut queue = class;
         if port.stats.on_switch {
             port.lanes[class].queued += u64::from(header.size);
-            port.stats
-                .queue
-                .set(now, port.stats.queue.bytes + u64::from(header.size));
+            port.stats.queue.set(now, port.stats.queue.bytes + u64::from(header.size));
         } else if header.kind == Kind::Ack {
             queue += PRIORITIES;
         }
@@ -109,8 +98,7 @@ impl<P: Packet> Fabric<P> {
         let port = &mut self.ports[egress as usize];
         if !port.armed && port.has_work() {
             port.armed = true;
-            self.agenda
-                .push(nanos_up(port.free_at), Step::Serve.of(egress));
+            self.agenda.push(nanos_up(port.free_at), Step::Serve.of(egress));
         }
     }
 
@@ -126,17 +114,11 @@ impl<P: Packet> Fabric<P> {
         if port.stats.on_switch {
             let header = &self.store.slots[id as usize].header;
             port.lanes[header.class()].queued -= u64::from(header.size);
-            port.stats
-                .queue
-                .set(now, port.stats.queue.bytes - u64::from(header.size));
+            port.stats.queue.set(now, port.stats.queue.bytes - u64::from(header.size));
         }
         self.store.warm(self.store.slots[id as usize].next);
         // Events fall on whole nanoseconds; starting where the last packet ended keeps rates exact.
-        let start = if now - port.free_at < Span::nanos(1) {
-            port.free_at
-        } else {
-            now
-        };
+        let start = if now - port.free_at < Span::nanos(1) { port.free_at } else { now };
         self.transmit(egress, id, start);
         self.arm(egress);
     }
@@ -168,12 +150,7 @@ impl<P: Packet> Fabric<P> {
             stats.lost += 1;
             self.discard(id);
         } else {
-            let step = if port.to_switch {
-                Step::ReachSwitch
-            } else {
-                Step::ReachHost
-            }
-            .of(id);
+            let step = if port.to_switch { Step::ReachSwitch } else { Step::ReachHost }.of(id);
             self.agenda.push(nanos_up(port.free_at + port.delay), step);
         }
         if ingress != NONE {
@@ -219,19 +196,12 @@ impl<P: Packet> Fabric<P> {
         let queue = port.stats.queue.bytes;
         if header.telemetry == Telemetry::Int {
             let (rate, sent) = (port.stats.rate, port.stats.sent_bytes);
-            self.store.body(id).stamp(Hop {
-                rate,
-                at: start,
-                sent,
-                queue: Bytes::new(queue),
-            });
+            self.store.body(id).stamp(Hop { rate, at: start, sent, queue: Bytes::new(queue) });
         }
         if let Some(encoder) = &self.pint {
             let load = port.load.update(start, header.size, queue);
             if header.telemetry == Telemetry::Pint {
-                self.store
-                    .body(id)
-                    .digest(encoder.encode(load, self.rng.random()));
+                self.store.body(id).digest(encoder.encode(load, self.rng.random()));
             }
         }
         if let Some(detector) = &mut port.detector
@@ -241,10 +211,7 @@ impl<P: Packet> Fabric<P> {
         }
         if self.tap {
             let packet = self.store.body(id).clone();
-            self.outbox.push_back(Event::Forwarded {
-                port: egress,
-                packet,
-            });
+            self.outbox.push_back(Event::Forwarded { port: egress, packet });
         }
     }
 
@@ -268,16 +235,10 @@ impl<P: Packet> Fabric<P> {
         let back = &self.ports[port as usize];
         let arrival = back.free_at.max(self.now()) + back.transmit_time(PAUSE_FRAME) + back.delay;
         let step = if pause { Step::Pause } else { Step::Resume };
-        self.agenda.push(
-            nanos_up(arrival),
-            step.of(target * PRIORITIES as u32 + u32::from(priority)),
-        );
+        self.agenda
+            .push(nanos_up(arrival), step.of(target * PRIORITIES as u32 + u32::from(priority)));
         if self.tap {
-            self.outbox.push_back(Event::Pause {
-                port,
-                priority,
-                pause,
-            });
+            self.outbox.push_back(Event::Pause { port, priority, pause });
         }
     }
 

@@ -72,12 +72,7 @@ impl<P: Packet> Fabric<P> {
             loop {
                 let next = waits_for[trail.last()?][0];
                 if let Some(start) = trail.iter().position(|&port| port == next) {
-                    return Some(
-                        trail[start..]
-                            .iter()
-                            .map(|&port| self.port(port).node)
-                            .collect(),
-                    );
+                    return Some(trail[start..].iter().map(|&port| self.port(port).node).collect());
                 }
                 trail.push(next);
             }
@@ -87,10 +82,7 @@ impl<P: Packet> Fabric<P> {
     /// For each paused port, the paused ports further on that hold packets which it sent.
     fn paused_dependencies(&self, class: usize) -> BTreeMap<PortId, Vec<PortId>> {
         let mut waits_for = BTreeMap::<PortId, Vec<PortId>>::new();
-        for (id, port) in (0..)
-            .zip(&self.ports)
-            .filter(|(_, port)| port.is_paused(class))
-        {
+        for (id, port) in (0..).zip(&self.ports).filter(|(_, port)| port.is_paused(class)) {
             for packet in port.lanes[class].queues[0].iter(&self.store.slots) {
                 if packet.ingress != NONE && self.ports[packet.ingress as usize].is_paused(class) {
                     let ports = waits_for.entry(packet.ingress).or_default();

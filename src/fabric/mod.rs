@@ -74,11 +74,7 @@ pub enum Event<P> {
     /// With [`Config::tap`]: a copy of a packet that leaves a switch.
     Forwarded { port: PortId, packet: P },
     /// With [`Config::tap`]: a pause or a resume leaves a switch.
-    Pause {
-        port: PortId,
-        priority: u8,
-        pause: bool,
-    },
+    Pause { port: PortId, priority: u8, pause: bool },
 }
 
 /// FACC's word to the sender of a flow that congests a port.
@@ -199,9 +195,7 @@ impl<P: Packet> Fabric<P> {
         if !self.outbox.is_empty() {
             return Some(self.now());
         }
-        self.agenda
-            .next_time()
-            .map(|nanos| Time::ZERO + Span::nanos(nanos))
+        self.agenda.next_time().map(|nanos| Time::ZERO + Span::nanos(nanos))
     }
 
     /// Hands a packet to the node `header.tuple.src`: a host or, for a notice, a switch. A host's
@@ -268,10 +262,7 @@ impl<P: Packet> Fabric<P> {
                 (Step::Serve, port) => self.serve(port),
                 (Step::ReachHost, id) => {
                     let header = self.store.slots[id as usize].header;
-                    return Some(Event::Delivered {
-                        header,
-                        packet: self.store.remove(id),
-                    });
+                    return Some(Event::Delivered { header, packet: self.store.remove(id) });
                 }
                 (Step::Timer, token) => return Some(Event::Timer(token)),
                 (Step::Pause, queue) => self.set_paused(queue, true),

@@ -91,10 +91,7 @@ pub(super) struct Store<P> {
 
 impl<P> Store<P> {
     pub fn new() -> Self {
-        Self {
-            slots: Vec::new(),
-            free: NONE,
-        }
+        Self { slots: Vec::new(), free: NONE }
     }
 
     #[inline(always)]
@@ -118,12 +115,7 @@ impl<P> Store<P> {
     #[cold]
     fn grow(&mut self) {
         self.free = self.slots.len() as PacketId;
-        self.slots.push(Slot {
-            header: Header::default(),
-            next: NONE,
-            ingress: NONE,
-            body: None,
-        });
+        self.slots.push(Slot { header: Header::default(), next: NONE, ingress: NONE, body: None });
     }
 
     #[inline]
@@ -135,10 +127,7 @@ impl<P> Store<P> {
 
     #[inline]
     pub fn body(&mut self, id: PacketId) -> &mut P {
-        self.slots[id as usize]
-            .body
-            .as_mut()
-            .expect("a packet in flight has a body")
+        self.slots[id as usize].body.as_mut().expect("a packet in flight has a body")
     }
 }
 
@@ -150,10 +139,7 @@ pub(super) struct Fifo {
 }
 
 impl Fifo {
-    pub const EMPTY: Self = Self {
-        head: NONE,
-        tail: NONE,
-    };
+    pub const EMPTY: Self = Self { head: NONE, tail: NONE };
 
     #[inline]
     pub fn is_empty(&self) -> bool {
@@ -179,8 +165,6 @@ impl Fifo {
     }
 
     pub fn iter<'a, P>(&self, slots: &'a [Slot<P>]) -> impl Iterator<Item = &'a Slot<P>> {
-        std::iter::successors(slots.get(self.head as usize), |item| {
-            slots.get(item.next as usize)
-        })
+        std::iter::successors(slots.get(self.head as usize), |item| slots.get(item.next as usize))
     }
 }

@@ -58,16 +58,8 @@ pub(super) struct Encoder {
 impl Encoder {
     pub fn new(base: f64) -> Self {
         // A base whose codes span loads up to 256 in one byte keeps to that byte.
-        let largest = if base.powi(255) >= 256.0 * STEPS {
-            255
-        } else {
-            u16::MAX
-        };
-        let mut encoder = Self {
-            base,
-            largest,
-            table: Vec::new(),
-        };
+        let largest = if base.powi(255) >= 256.0 * STEPS { 255 } else { u16::MAX };
+        let mut encoder = Self { base, largest, table: Vec::new() };
         encoder.table = (0..TABLE).map(|steps| encoder.split(steps)).collect();
         encoder
     }
@@ -84,13 +76,8 @@ impl Encoder {
     #[inline]
     pub fn encode(&self, load: f64, draw: f64) -> u16 {
         let steps = ((load * STEPS + 0.999_999) as u32) as usize;
-        let (code, chance) = self
-            .table
-            .get(steps)
-            .copied()
-            .unwrap_or_else(|| self.split(steps));
-        code.saturating_add(u16::from(draw < chance))
-            .min(self.largest)
+        let (code, chance) = self.table.get(steps).copied().unwrap_or_else(|| self.split(steps));
+        code.saturating_add(u16::from(draw < chance)).min(self.largest)
     }
 }
 
@@ -102,19 +89,9 @@ mod tests {
     fn codes_match_the_hand_worked_ones() {
         assert!((pint_load(127, PINT_BASE) - 0.95889).abs() < 1e-5);
         let encoder = Encoder::new(PINT_BASE);
-        assert_eq!(
-            [0.830, 0.832].map(|draw| encoder.encode(0.95, draw)),
-            [127, 126]
-        );
-        assert_eq!(
-            [0.065, 0.066].map(|draw| encoder.encode(2.0, draw)),
-            [143, 142]
-        );
-        assert_eq!(
-            encoder.encode(512.0, 0.0),
-            255,
-            "an overload must not wrap to idle"
-        );
+        assert_eq!([0.830, 0.832].map(|draw| encoder.encode(0.95, draw)), [127, 126]);
+        assert_eq!([0.065, 0.066].map(|draw| encoder.encode(2.0, draw)), [143, 142]);
+        assert_eq!(encoder.encode(512.0, 0.0), 255, "an overload must not wrap to idle");
     }
 
     #[test]

@@ -53,11 +53,7 @@ pub(super) struct Port {
 impl Port {
     pub fn new(config: &Config, [node, peer]: [NodeId; 2], cable: Cable) -> Self {
         let on_switch = !config.topology.is_host(node);
-        let never = Marking {
-            kmin: Bytes::MAX,
-            kmax: Bytes::MAX,
-            pmax: 0.0,
-        };
+        let never = Marking { kmin: Bytes::MAX, kmax: Bytes::MAX, pmax: 0.0 };
         let ecn = config.ecn.iter().find(|(rate, _)| *rate == cable.rate);
         let journey_loss = if on_switch { 0.0 } else { config.loss };
         Self {
@@ -69,27 +65,15 @@ impl Port {
             pausable: 1 | u16::from(config.pfc.is_some_and(|pfc| pfc.pauses_acks)) << PRIORITIES,
             armed: false,
             to_switch: !config.topology.is_host(peer),
-            allowance: Allowance {
-                headroom: headroom(config, cable),
-                shift: 3,
-            },
+            allowance: Allowance { headroom: headroom(config, cable), shift: 3 },
             loss: 1.0 - (1.0 - cable.loss) * (1.0 - journey_loss),
             ecn: ecn.map_or(never, |(_, ecn)| *ecn),
-            lanes: [Lane {
-                queues: [Fifo::EMPTY; 2],
-                queued: 0,
-                account: Account::default(),
-            }; PRIORITIES],
+            lanes: [Lane { queues: [Fifo::EMPTY; 2], queued: 0, account: Account::default() };
+                PRIORITIES],
             load: Load::new(cable.rate, config.base_rtt),
             detector: (config.facc && on_switch)
                 .then(|| Box::new(Detector::new(cable.rate, config.base_rtt))),
-            stats: PortStats {
-                node,
-                peer,
-                on_switch,
-                rate: cable.rate,
-                ..PortStats::default()
-            },
+            stats: PortStats { node, peer, on_switch, rate: cable.rate, ..PortStats::default() },
         }
     }
 
@@ -111,11 +95,7 @@ impl Port {
 
     pub fn set_paused(&mut self, now: Time, class: usize, paused: bool) {
         let queues = self.pausable << class;
-        self.paused = if paused {
-            self.paused | queues
-        } else {
-            self.paused & !queues
-        };
+        self.paused = if paused { self.paused | queues } else { self.paused & !queues };
         self.stats.pauses += u64::from(paused);
         if let Some(detector) = &mut self.detector {
             detector.set_paused(now, self.paused != 0);
@@ -174,10 +154,7 @@ pub(super) fn build(config: &Config) -> Vec<Port> {
 /// than a quarter, the switch is given more memory than was asked, and the warning says so.
 pub(super) fn pools(config: &Config, ports: &[Port]) -> (Vec<Pool>, Option<String>) {
     let mut set_aside = vec![0; config.topology.nodes()];
-    for port in ports
-        .iter()
-        .filter(|port| port.to_switch && config.pfc.is_some())
-    {
+    for port in ports.iter().filter(|port| port.to_switch && config.pfc.is_some()) {
         set_aside[port.stats.peer as usize] += u64::from(port.allowance.headroom) + RESERVE;
     }
     let buffer = config.buffer.get().min(MAX_MEMORY);

@@ -35,23 +35,13 @@ pub fn hpcc_address(node: NodeId) -> u32 {
 impl Tuple {
     /// The `nth` connection that job number `job` of a scenario opens from `src` to `dst`.
     pub fn of_connection(job: usize, src: NodeId, dst: NodeId, nth: usize) -> Self {
-        Self {
-            src,
-            dst,
-            src_port: 0xc000 | (job * 64 + nth) as u16,
-            dst_port: 4791,
-        }
+        Self { src, dst, src_port: 0xc000 | (job * 64 + nth) as u16, dst_port: 4791 }
     }
 
     /// The same, from the other end.
     #[inline]
     pub fn reversed(&self) -> Self {
-        Self {
-            src: self.dst,
-            dst: self.src,
-            src_port: self.dst_port,
-            dst_port: self.src_port,
-        }
+        Self { src: self.dst, dst: self.src, src_port: self.dst_port, dst_port: self.src_port }
     }
 
     /// 32-bit MurmurHash3 of the addresses and ports, so that a replay takes ns-3's paths.
@@ -60,14 +50,8 @@ impl Tuple {
         let ports = u32::from(self.src_port) | u32::from(self.dst_port) << 16;
         let mut hash = seed;
         for word in [hpcc_address(self.src), hpcc_address(self.dst), ports] {
-            hash ^= word
-                .wrapping_mul(0xcc9e_2d51)
-                .rotate_left(15)
-                .wrapping_mul(0x1b87_3593);
-            hash = hash
-                .rotate_left(13)
-                .wrapping_mul(5)
-                .wrapping_add(0xe654_6b64);
+            hash ^= word.wrapping_mul(0xcc9e_2d51).rotate_left(15).wrapping_mul(0x1b87_3593);
+            hash = hash.rotate_left(13).wrapping_mul(5).wrapping_add(0xe654_6b64);
         }
         hash ^= 12;
         hash = (hash ^ hash >> 16).wrapping_mul(0x85eb_ca6b);
@@ -87,10 +71,7 @@ struct Group {
 
 impl Default for Group {
     fn default() -> Self {
-        Self {
-            start: NO_PORT,
-            len: 0,
-        }
+        Self { start: NO_PORT, len: 0 }
     }
 }
 
@@ -127,10 +108,7 @@ pub struct Path {
 impl Path {
     /// The time that a packet of `size` takes when nothing is queued.
     pub fn latency(&self, size: Bytes) -> Span {
-        self.cables
-            .iter()
-            .map(|cable| cable.delay + size / cable.rate)
-            .sum()
+        self.cables.iter().map(|cable| cable.delay + size / cable.rate).sum()
     }
 
     /// A packet of `size` out and one of `reply` back.
@@ -139,9 +117,7 @@ impl Path {
     }
 
     pub fn bottleneck(&self) -> Rate {
-        self.cables
-            .iter()
-            .fold(Rate::UNLIMITED, |rate, cable| rate.min(cable.rate))
+        self.cables.iter().fold(Rate::UNLIMITED, |rate, cable| rate.min(cable.rate))
     }
 }
 
@@ -188,11 +164,7 @@ impl Routes {
 
     /// Gives every host a column, and returns their anchors. Column 0 leads nowhere.
     fn place_hosts(&mut self, topology: &Topology, exits: &[Vec<PortId>]) -> Vec<NodeId> {
-        let nowhere = Place {
-            anchor: NodeId::MAX,
-            column: 0,
-            last_hop: NO_PORT,
-        };
+        let nowhere = Place { anchor: NodeId::MAX, column: 0, last_hop: NO_PORT };
         self.places = vec![nowhere; topology.nodes()];
         let (mut anchors, mut columns) = (Vec::new(), HashMap::new());
         for host in topology.hosts() {
@@ -205,11 +177,7 @@ impl Routes {
                 self.samples.push(host);
                 anchors.len() as u32
             });
-            self.places[host as usize] = Place {
-                anchor,
-                column,
-                last_hop,
-            };
+            self.places[host as usize] = Place { anchor, column, last_hop };
         }
         anchors
     }
@@ -264,9 +232,7 @@ impl Routes {
     #[inline(always)]
     pub fn next_hop(&self, node: NodeId, tuple: &Tuple) -> Option<PortId> {
         let place = self.places.get(tuple.dst as usize)?;
-        let group = self
-            .groups
-            .get(node as usize * self.columns + place.column as usize)?;
+        let group = self.groups.get(node as usize * self.columns + place.column as usize)?;
         if group.len > 1 {
             let choice = tuple.hash(node ^ self.salt) % group.len;
             return Some(self.choices[(group.start + choice) as usize]);
@@ -296,13 +262,7 @@ impl Routes {
         let distant =
             (hosts.iter()).flat_map(|&src| self.samples.iter().map(move |&dst| (src, dst)));
         (neighbours.chain(distant))
-            .filter_map(|(src, dst)| {
-                self.path(&Tuple {
-                    src,
-                    dst,
-                    ..Tuple::default()
-                })
-            })
+            .filter_map(|(src, dst)| self.path(&Tuple { src, dst, ..Tuple::default() }))
             .map(|path| measure(&path))
             .max()
             .unwrap_or(Span::ZERO)

@@ -31,22 +31,16 @@ impl Config {
         };
         let chunk = match scenario.control.endpoint {
             Endpoint::Nic => Bytes::ZERO,
-            Endpoint::Userspace => scenario
-                .control
-                .chunk
-                .unwrap_or(default_chunk(fabric.link_rate)),
+            Endpoint::Userspace => {
+                scenario.control.chunk.unwrap_or(default_chunk(fabric.link_rate))
+            }
         };
         let reads_marks =
             |name: &&cc::Name| matches!(name.signal(), Some(Signal::Cnp | Signal::Echo));
         let marker = *used.iter().find(reads_marks).unwrap_or(&algorithm);
         let base_rtt = config.base_rtt;
         config.mark_by_rate(|link_rate: Rate| {
-            let suited = marker.marking(&cc::Path {
-                link_rate,
-                base_rtt,
-                mtu,
-                chunk,
-            });
+            let suited = marker.marking(&cc::Path { link_rate, base_rtt, mtu, chunk });
             Some(with_given(suited, &fabric.ecn))
         });
         config
@@ -54,11 +48,7 @@ impl Config {
 
     /// For a fabric whose hosts may change their algorithm while it runs.
     pub fn with_every_signal(self) -> Self {
-        Self {
-            pint_base: Some(PINT_BASE),
-            facc: true,
-            ..self
-        }
+        Self { pint_base: Some(PINT_BASE), facc: true, ..self }
     }
 }
 
@@ -81,13 +71,7 @@ fn longest_round_trip(fabric: &scenario::Fabric, mtu: Bytes) -> Span {
 
 /// The scenario's thresholds win, and one that it leaves out gives way to the other.
 fn with_given(suited: Marking, given: &scenario::Ecn) -> Marking {
-    let kmin = given
-        .kmin
-        .unwrap_or(suited.kmin.min(given.kmax.unwrap_or(Bytes::MAX)));
+    let kmin = given.kmin.unwrap_or(suited.kmin.min(given.kmax.unwrap_or(Bytes::MAX)));
     let kmax = given.kmax.unwrap_or(suited.kmax.max(kmin));
-    Marking {
-        kmin,
-        kmax,
-        pmax: given.pmax.unwrap_or(suited.pmax),
-    }
+    Marking { kmin, kmax, pmax: given.pmax.unwrap_or(suited.pmax) }
 }

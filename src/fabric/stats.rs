@@ -51,8 +51,7 @@ pub struct Sample {
 impl PortStats {
     /// From the start of the first data packet to the end of the last.
     pub fn active(&self) -> Span {
-        self.first_data
-            .map_or(Span::ZERO, |(first, _)| self.last_data.0 - first)
+        self.first_data.map_or(Span::ZERO, |(first, _)| self.last_data.0 - first)
     }
 
     /// The share of [`Self::active`] spent sending.
@@ -83,20 +82,13 @@ impl PortStats {
 
     pub(super) fn sample(&mut self, at: Time) {
         let queue = &mut self.queue;
-        self.series.push(Sample {
-            at,
-            queue: Bytes::new(queue.peak),
-            sent: self.sent_bytes,
-        });
+        self.series.push(Sample { at, queue: Bytes::new(queue.peak), sent: self.sent_bytes });
         queue.highest = queue.highest.max(queue.peak);
         queue.peak = queue.bytes;
     }
 
     pub(super) fn thin(&mut self) {
-        let merge = |pair: &[Sample]| Sample {
-            queue: pair[0].queue.max(pair[1].queue),
-            ..pair[1]
-        };
+        let merge = |pair: &[Sample]| Sample { queue: pair[0].queue.max(pair[1].queue), ..pair[1] };
         self.series = self.series.chunks_exact(2).map(merge).collect();
     }
 }
@@ -153,9 +145,7 @@ impl Sampler {
             next: Time::ZERO,
             interval: Span::micros(1),
             taken: 0,
-            most: (MAX_SAMPLES_IN_ALL / ports.max(1))
-                .clamp(8, MAX_SAMPLES)
-                .next_multiple_of(2),
+            most: (MAX_SAMPLES_IN_ALL / ports.max(1)).clamp(8, MAX_SAMPLES).next_multiple_of(2),
         }
     }
 
@@ -180,20 +170,14 @@ mod tests {
     #[test]
     fn a_bucket_stands_for_sizes_within_one_percent() {
         for bytes in (1..5_000).chain((5_000..50_000_000).step_by(9_973)) {
-            assert!(
-                middle(bucket(bytes)).abs_diff(bytes) * 100 <= bytes,
-                "{bytes}"
-            );
+            assert!(middle(bucket(bytes)).abs_diff(bytes) * 100 <= bytes, "{bytes}");
         }
     }
 
     #[test]
     fn percentiles_weigh_by_time() {
         let at = |micros| Time::ZERO + Span::micros(micros);
-        let mut stats = PortStats {
-            first_data: Some((at(0), Bytes::ZERO)),
-            ..Default::default()
-        };
+        let mut stats = PortStats { first_data: Some((at(0), Bytes::ZERO)), ..Default::default() };
         stats.last_data.0 = at(1000);
         for (micros, bytes) in [(100, 50), (400, 100), (405, 0)] {
             stats.queue.set(at(micros), bytes);

@@ -19,31 +19,15 @@ impl Packet for Body {
     }
 }
 
-const CABLE: Cable = Cable {
-    rate: Rate::gbps(100.0),
-    delay: Span::micros(1),
-    loss: 0.0,
-};
+const CABLE: Cable = Cable { rate: Rate::gbps(100.0), delay: Span::micros(1), loss: 0.0 };
 
 fn config(topology: Topology) -> Config {
     Config::new(topology, Bytes::new(1000))
 }
 
 fn data(src: NodeId, dst: NodeId, qp: u32) -> Header {
-    let tuple = Tuple {
-        src,
-        dst,
-        src_port: qp as u16,
-        dst_port: 4791,
-    };
-    Header {
-        tuple,
-        qp,
-        size: 1048,
-        priority: 3,
-        ecn_capable: true,
-        ..Header::default()
-    }
+    let tuple = Tuple { src, dst, src_port: qp as u16, dst_port: 4791 };
+    Header { tuple, qp, size: 1048, priority: 3, ecn_capable: true, ..Header::default() }
 }
 
 /// A fabric that has been handed `count` packets of each header.
@@ -88,59 +72,34 @@ fn polling_stops_at_the_given_time() {
 
 #[test]
 fn a_nic_sends_acks_first_then_by_priority_then_in_turn() {
-    let urgent = Header {
-        priority: 5,
-        ..data(0, 1, 3)
-    };
-    let ack = Header {
-        kind: Kind::Ack,
-        ..data(0, 1, 4)
-    };
+    let urgent = Header { priority: 5, ..data(0, 1, 3) };
+    let ack = Header { kind: Kind::Ack, ..data(0, 1, 4) };
     let headers = [data(0, 1, 1), data(0, 1, 2), urgent, ack];
     let mut fabric = loaded(&config(Topology::star(2, CABLE)), &headers, 3);
-    let order: Vec<u32> = deliveries(&mut fabric)
-        .iter()
-        .map(|(header, _)| header.qp)
-        .collect();
+    let order: Vec<u32> = deliveries(&mut fabric).iter().map(|(header, _)| header.qp).collect();
     assert_eq!(order, [1, 4, 4, 4, 3, 3, 3, 1, 2, 1, 2, 2]);
 }
 
 #[test]
 fn marks_follow_the_queue_that_telemetry_reports() {
     let mut config = config(Topology::star(3, CABLE));
-    let ecn = Marking {
-        kmin: Bytes::new(400_000),
-        kmax: Bytes::new(1_600_000),
-        pmax: 0.2,
-    };
+    let ecn = Marking { kmin: Bytes::new(400_000), kmax: Bytes::new(1_600_000), pmax: 0.2 };
     let chances =
         [400_000, 1_000_000, 1_600_000, 1_600_001].map(|q| marking_chance(&ecn, Bytes::new(q)));
     assert_eq!(chances, [0.0, 0.1, 0.2, 1.0]);
     config.mark_by_rate(|_| Some(ecn));
-    let headers = [1, 2].map(|src| Header {
-        telemetry: Telemetry::Int,
-        ..data(src, 0, 0)
-    });
+    let headers = [1, 2].map(|src| Header { telemetry: Telemetry::Int, ..data(src, 0, 0) });
     let packets = deliveries(&mut loaded(&config, &headers, 2_000));
-    let expected: f64 = packets
-        .iter()
-        .map(|(_, body)| marking_chance(&ecn, body.hops[0].queue))
-        .sum();
+    let expected: f64 =
+        packets.iter().map(|(_, body)| marking_chance(&ecn, body.hops[0].queue)).sum();
     let marked = packets.iter().filter(|(_, body)| body.marked).count() as f64;
-    assert!(
-        expected > 500.0 && (marked / expected - 1.0).abs() < 0.05,
-        "{marked} for {expected}"
-    );
+    assert!(expected > 500.0 && (marked / expected - 1.0).abs() < 0.05, "{marked} for {expected}");
     assert_eq!(packets[100].1.hops[0].sent, Bytes::new(104_800));
 }
 
 #[test]
 fn without_pfc_a_small_buffer_drops() {
-    let config = Config {
-        pfc: None,
-        buffer: Bytes::kib(256),
-        ..config(Topology::star(3, CABLE))
-    };
+    let config = Config { pfc: None, buffer: Bytes::kib(256), ..config(Topology::star(3, CABLE)) };
     let mut fabric = loaded(&config, &[data(1, 0, 0), data(2, 0, 0)], 1_000);
     let delivered = deliveries(&mut fabric).len() as u64;
     assert_eq!(delivered + fabric.totals().drops, 2_000);
@@ -150,16 +109,9 @@ fn without_pfc_a_small_buffer_drops() {
 
 #[test]
 fn pauses_spread_to_the_trunk_and_only_the_root_notifies() {
-    let trunk = Cable {
-        rate: Rate::gbps(400.0),
-        ..CABLE
-    };
+    let trunk = Cable { rate: Rate::gbps(400.0), ..CABLE };
     let topology = Topology::dumbbell(8, CABLE, trunk);
-    let config = Config {
-        buffer: Bytes::mib(1),
-        facc: true,
-        ..config(topology)
-    };
+    let config = Config { buffer: Bytes::mib(1), facc: true, ..config(topology) };
     let headers = [data(0, 4, 0), data(1, 4, 0), data(6, 4, 0), data(2, 5, 0)];
     let mut fabric = loaded(&config, &headers, 3_000);
     let mut told: Vec<NodeId> = (events(&mut fabric).iter())
@@ -172,11 +124,7 @@ fn pauses_spread_to_the_trunk_and_only_the_root_notifies() {
     told.sort_unstable();
     told.dedup();
     assert_eq!(told, [0, 1, 6]);
-    assert!(
-        fabric
-            .ports()
-            .any(|port| port.node == 8 && port.peer == 9 && port.pauses > 0)
-    );
+    assert!(fabric.ports().any(|port| port.node == 8 && port.peer == 9 && port.pauses > 0));
     assert!(fabric.ports().any(|port| port.node == 2 && port.pauses > 0));
 }
 
@@ -196,23 +144,14 @@ fn ecmp_uses_every_spine_and_a_seed_redraws_the_paths() {
 
 #[test]
 fn a_ring_of_switches_deadlocks_and_is_named() {
-    let mut topology = Topology {
-        is_switch: [[false; 5], [true; 5]].concat(),
-        links: Vec::new(),
-    };
+    let mut topology = Topology { is_switch: [[false; 5], [true; 5]].concat(), links: Vec::new() };
     for n in 0..5 {
         topology.connect(n, 5 + n, CABLE);
         topology.connect(5 + n, 5 + (n + 1) % 5, CABLE);
     }
     let headers = [0, 1, 2, 3, 4].map(|src| data(src, (src + 2) % 5, 0));
-    let mut fabric = loaded(
-        &Config {
-            buffer: Bytes::kib(128),
-            ..config(topology)
-        },
-        &headers,
-        5_000,
-    );
+    let mut fabric =
+        loaded(&Config { buffer: Bytes::kib(128), ..config(topology) }, &headers, 5_000);
     assert!(deliveries(&mut fabric).len() < 25_000);
     let mut ring = fabric.pause_cycle().unwrap();
     ring.sort_unstable();

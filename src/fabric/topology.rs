@@ -19,11 +19,7 @@ pub struct Cable {
 
 impl Cable {
     pub fn new(rate: Rate, delay: Span) -> Self {
-        Self {
-            rate,
-            delay,
-            loss: 0.0,
-        }
+        Self { rate, delay, loss: 0.0 }
     }
 }
 
@@ -82,10 +78,7 @@ impl Topology {
 
     fn racks(hosts: usize, per_rack: usize, switches: usize, access: Cable) -> Self {
         let is_switch = (0..hosts + switches).map(|node| node >= hosts).collect();
-        let mut topology = Self {
-            is_switch,
-            links: Vec::new(),
-        };
+        let mut topology = Self { is_switch, links: Vec::new() };
         for host in 0..hosts {
             topology.connect(host, hosts + host / per_rack, access);
         }
@@ -93,10 +86,7 @@ impl Topology {
     }
 
     pub fn connect(&mut self, a: usize, b: usize, cable: Cable) {
-        self.links.push(Link {
-            ends: [a as NodeId, b as NodeId],
-            cable,
-        });
+        self.links.push(Link { ends: [a as NodeId, b as NodeId], cable });
     }
 
     pub fn nodes(&self) -> usize {
@@ -115,9 +105,7 @@ impl Topology {
     pub fn host_rate(&self) -> Rate {
         (self.links.iter())
             .filter(|link| link.ends.iter().any(|&node| self.is_host(node)))
-            .fold(Rate::UNLIMITED, |slowest, link| {
-                slowest.min(link.cable.rate)
-            })
+            .fold(Rate::UNLIMITED, |slowest, link| slowest.min(link.cable.rate))
     }
 
     pub(super) fn check(&self) -> Result<(), TopologyError> {
@@ -125,16 +113,9 @@ impl Topology {
         if nodes > MAX_NODES {
             return Err(TopologyError::TooLarge(nodes));
         }
-        for &Link {
-            ends: [a, b],
-            cable,
-        } in &self.links
-        {
+        for &Link { ends: [a, b], cable } in &self.links {
             if a.max(b) as usize >= nodes {
-                return Err(TopologyError::UnknownNode {
-                    node: a.max(b),
-                    nodes,
-                });
+                return Err(TopologyError::UnknownNode { node: a.max(b), nodes });
             }
             if a == b {
                 return Err(TopologyError::Loop(a));

@@ -16,10 +16,7 @@ impl Default for Cap {
 
 impl Cap {
     pub fn new(rate: Rate) -> Self {
-        Self {
-            rate,
-            paid_at: Time::ZERO,
-        }
+        Self { rate, paid_at: Time::ZERO }
     }
 
     pub fn rate(&self) -> Rate {

@@ -78,10 +78,7 @@ fn ticks(bytes: f64, cost: f64) -> Span {
 impl Meter {
     pub fn new(config: Config) -> Self {
         Self {
-            config: Config {
-                slots: config.slots.max(1),
-                ..config
-            },
+            config: Config { slots: config.slots.max(1), ..config },
             grant: Grant::UNLIMITED,
             chunk: Bytes::MAX,
             lead: config.wake_slack,
@@ -225,10 +222,7 @@ impl Meter {
             self.late_samples += 1;
         } else {
             self.rtt = rtt;
-            self.sample = Some(Sample {
-                rtt,
-                size: post.size,
-            });
+            self.sample = Some(Sample { rtt, size: post.size });
         }
     }
 

@@ -101,12 +101,7 @@ impl<R> Pacer<R> {
         if signalled {
             self.meter.signal();
         }
-        Some(Chunk {
-            offset: Bytes::ZERO,
-            len: demand.size,
-            last: true,
-            signalled,
-        })
+        Some(Chunk { offset: Bytes::ZERO, len: demand.size, last: true, signalled })
     }
 
     /// After an [`admit`](Self::admit) at `now`: how many bytes, in how many posts, may follow
@@ -143,26 +138,14 @@ impl<R> Pacer<R> {
                 return ready_at;
             }
             let (offset, rest) = (self.offset, demand.size - self.offset);
-            let len = if demand.splittable {
-                rest.min(self.meter.chunk())
-            } else {
-                rest
-            };
+            let len = if demand.splittable { rest.min(self.meter.chunk()) } else { rest };
             let last = len == rest;
             self.meter.charge(len, now, cap);
             let signalled = (last && demand.signalled) || self.meter.signal_is_due(now, cap);
             if signalled {
                 self.meter.signal();
             }
-            post(
-                request,
-                Chunk {
-                    offset,
-                    len,
-                    last,
-                    signalled,
-                },
-            );
+            post(request, Chunk { offset, len, last, signalled });
             self.backlog -= len;
             self.offset += len;
             if last {
@@ -216,9 +199,7 @@ impl<R> Pacer<R> {
     pub fn drain(&mut self) -> impl Iterator<Item = (R, Bytes)> + '_ {
         self.backlog = Bytes::ZERO;
         let mut posted = std::mem::take(&mut self.offset);
-        self.queue
-            .drain(..)
-            .map(move |(request, _)| (request, std::mem::take(&mut posted)))
+        self.queue.drain(..).map(move |(request, _)| (request, std::mem::take(&mut posted)))
     }
 }
 

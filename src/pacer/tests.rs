@@ -5,28 +5,16 @@ use proptest::prelude::*;
 const MTU: Bytes = Bytes::kib(4);
 const LINK: Rate = Rate::gbps(25.0);
 const RTT: Span = Span::micros(10);
-const LINE_RATE: Grant = Grant {
-    rate: LINK,
-    chunk: Bytes::kib(16),
-    ..Grant::unlimited(LINK)
-};
+const LINE_RATE: Grant = Grant { rate: LINK, chunk: Bytes::kib(16), ..Grant::unlimited(LINK) };
 
 fn pacer(slots: u32, grant: Grant) -> Pacer<usize> {
-    let mut pacer = Pacer::new(Config {
-        mtu: MTU,
-        slots,
-        wake_slack: Span::ZERO,
-    });
+    let mut pacer = Pacer::new(Config { mtu: MTU, slots, wake_slack: Span::ZERO });
     pacer.set_grant(grant);
     pacer
 }
 
 fn write(size: Bytes) -> Demand {
-    Demand {
-        size,
-        splittable: true,
-        signalled: true,
-    }
+    Demand { size, splittable: true, signalled: true }
 }
 
 /// What a pacer did over an empty path.
@@ -40,10 +28,7 @@ struct Log {
 }
 
 fn run(mut pacer: Pacer<usize>, mut cap: Cap, demands: &[Demand]) -> Log {
-    demands
-        .iter()
-        .enumerate()
-        .for_each(|(index, demand)| pacer.push(index, *demand));
+    demands.iter().enumerate().for_each(|(index, demand)| pacer.push(index, *demand));
     let (mut log, mut link_free, mut retired) = (Log::default(), Time::ZERO, 0);
     let mut completions = VecDeque::new();
     loop {
@@ -80,25 +65,13 @@ fn rate_window_and_cap_each_set_the_goodput() {
         |actual: f64, expected: f64| assert!((actual / expected - 1.0).abs() < 0.01, "{actual}");
     near(goodput(LINE_RATE, Cap::default()), 25.0 * 4096.0 / 4178.0);
     near(
-        goodput(
-            Grant {
-                rate: Rate::gbps(5.0),
-                ..LINE_RATE
-            },
-            Cap::default(),
-        ),
+        goodput(Grant { rate: Rate::gbps(5.0), ..LINE_RATE }, Cap::default()),
         5.0 * 4096.0 / 4178.0,
     );
     near(goodput(LINE_RATE, Cap::new(Rate::gbps(3.0))), 3.0);
     // A quarter of a packet per round trip.
     near(
-        goodput(
-            Grant {
-                window: Bytes::kib(1),
-                ..LINE_RATE
-            },
-            Cap::default(),
-        ),
+        goodput(Grant { window: Bytes::kib(1), ..LINE_RATE }, Cap::default()),
         1024.0 * 8.0 / 10e3,
     );
 }
@@ -107,44 +80,16 @@ fn rate_window_and_cap_each_set_the_goodput() {
 fn chunks_shrink_to_one_packet() {
     let chunk = |grant| pacer(8, grant).chunk();
     assert_eq!(chunk(LINE_RATE), Bytes::kib(16));
-    assert_eq!(
-        chunk(Grant {
-            rate: LINK / 2.0,
-            ..LINE_RATE
-        }),
-        Bytes::kib(8)
-    );
-    assert_eq!(
-        chunk(Grant {
-            rate: LINK / 100.0,
-            ..LINE_RATE
-        }),
-        MTU
-    );
-    assert_eq!(
-        chunk(Grant {
-            window: MTU,
-            ..LINE_RATE
-        }),
-        MTU
-    );
+    assert_eq!(chunk(Grant { rate: LINK / 2.0, ..LINE_RATE }), Bytes::kib(8));
+    assert_eq!(chunk(Grant { rate: LINK / 100.0, ..LINE_RATE }), MTU);
+    assert_eq!(chunk(Grant { window: MTU, ..LINE_RATE }), MTU);
 }
 
 #[test]
 fn an_rtt_leaves_out_the_flows_own_queue_and_line_rate_is_not_throttling() {
-    for grant in [
-        LINE_RATE,
-        Grant {
-            rate: Rate::UNLIMITED,
-            ..LINE_RATE
-        },
-    ] {
+    for grant in [LINE_RATE, Grant { rate: Rate::UNLIMITED, ..LINE_RATE }] {
         let log = run(pacer(128, grant), Cap::default(), &[write(Bytes::mib(1))]);
-        assert!(
-            log.reports
-                .iter()
-                .all(|report| report.sample.unwrap().rtt == RTT)
-        );
+        assert!(log.reports.iter().all(|report| report.sample.unwrap().rtt == RTT));
         assert_eq!(log.reports.last().unwrap().throttled, Span::ZERO);
     }
 }
@@ -152,45 +97,25 @@ fn an_rtt_leaves_out_the_flows_own_queue_and_line_rate_is_not_throttling() {
 #[test]
 fn a_late_poll_gives_no_sample_but_counts_the_bytes() {
     let mut pacer = pacer(8, LINE_RATE);
-    pacer
-        .admit(write(MTU), Time::ZERO, &mut Cap::default())
-        .unwrap();
+    pacer.admit(write(MTU), Time::ZERO, &mut Cap::default()).unwrap();
     let progress = pacer.complete(Time::ZERO + RTT * 6, RTT * 5);
-    assert_eq!(
-        (progress.sample, progress.late_samples, progress.acked),
-        (None, 1, MTU)
-    );
+    assert_eq!((progress.sample, progress.late_samples, progress.acked), (None, 1, MTU));
 }
 
 #[test]
 fn the_fast_path_never_overtakes_the_queue_or_a_gate() {
     let (mut cap, gate) = (Cap::default(), Time::ZERO + RTT);
-    let mut pacer = pacer(
-        8,
-        Grant {
-            not_before: gate,
-            ..LINE_RATE
-        },
-    );
+    let mut pacer = pacer(8, Grant { not_before: gate, ..LINE_RATE });
     assert_eq!(pacer.admit(write(MTU), Time::ZERO, &mut cap), None);
     pacer.push(0, write(MTU));
-    assert_eq!(
-        pacer.poll(Time::ZERO, &mut cap, |_, _| panic!("gated")),
-        gate
-    );
+    assert_eq!(pacer.poll(Time::ZERO, &mut cap, |_, _| panic!("gated")), gate);
     assert_eq!(pacer.admit(write(MTU), gate, &mut cap), None);
 }
 
 #[test]
 fn a_higher_rate_shortens_the_gap_under_way() {
     let mut cap = Cap::default();
-    let mut pacer = pacer(
-        8,
-        Grant {
-            rate: Rate::mbps(1.0),
-            ..LINE_RATE
-        },
-    );
+    let mut pacer = pacer(8, Grant { rate: Rate::mbps(1.0), ..LINE_RATE });
     pacer.admit(write(MTU), Time::ZERO, &mut cap).unwrap();
     assert!(pacer.ready_at(&cap) > Time::ZERO + Span::millis(30));
     pacer.set_grant(LINE_RATE);

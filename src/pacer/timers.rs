@@ -22,10 +22,7 @@ impl Timers {
     #[inline]
     pub fn set(&mut self, flow: usize, deadline: Time) {
         if flow >= self.entries.len() {
-            let unset = Entry {
-                deadline: Time::NEVER,
-                queued_at: Time::NEVER,
-            };
+            let unset = Entry { deadline: Time::NEVER, queued_at: Time::NEVER };
             self.entries.resize(flow + 1, unset);
         }
         let entry = &mut self.entries[flow];
@@ -41,14 +38,9 @@ impl Timers {
 
     #[cold]
     fn drop_superseded(&mut self) {
-        let live = self
-            .entries
-            .iter()
-            .enumerate()
-            .filter(|(_, e)| e.queued_at != Time::NEVER);
+        let live = self.entries.iter().enumerate().filter(|(_, e)| e.queued_at != Time::NEVER);
         self.heap.clear();
-        self.heap
-            .extend(live.map(|(flow, entry)| Reverse((entry.queued_at, flow))));
+        self.heap.extend(live.map(|(flow, entry)| Reverse((entry.queued_at, flow))));
     }
 
     /// The earliest deadline, or [`Time::NEVER`].
@@ -73,10 +65,7 @@ impl Timers {
             return None;
         }
         let Reverse((_, flow)) = self.heap.pop()?;
-        self.entries[flow] = Entry {
-            deadline: Time::NEVER,
-            queued_at: Time::NEVER,
-        };
+        self.entries[flow] = Entry { deadline: Time::NEVER, queued_at: Time::NEVER };
         Some(flow)
     }
 }

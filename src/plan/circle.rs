@@ -63,11 +63,7 @@ impl Circle {
             .filter(|&length| turns(length).sum::<usize>() <= MAX_ARCS)
             .min_by(|&a, &b| padding(a).total_cmp(&padding(b)).then(a.cmp(&b)))?;
         let arc = |beat: &Beat| beat.length.as_secs_f64() / length.as_secs_f64();
-        Some(Self {
-            length,
-            turns: turns(length).collect(),
-            arcs: beats.iter().map(arc).collect(),
-        })
+        Some(Self { length, turns: turns(length).collect(), arcs: beats.iter().map(arc).collect() })
     }
 
     /// 1 less the mean excess demand on the worst link.
@@ -124,8 +120,7 @@ impl Circle {
         let cost = |offset: f64| -> f64 {
             let on_link = |cost: &Integral| -> f64 {
                 let arcs = self.arcs_of(job, offset);
-                arcs.map(|(from, to)| cost.up_to(to) - cost.up_to(from))
-                    .sum()
+                arcs.map(|(from, to)| cost.up_to(to) - cost.up_to(from)).sum()
             };
             costs.iter().map(on_link).sum()
         };

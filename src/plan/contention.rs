@@ -56,11 +56,7 @@ pub fn bottlenecks(jobs: &[Traffic]) -> Vec<Bottleneck> {
         distinct
             .entry(users.iter().map(key).collect())
             .and_modify(|link| link.alike += 1)
-            .or_insert(Bottleneck {
-                port,
-                alike: 0,
-                users,
-            });
+            .or_insert(Bottleneck { port, alike: 0, users });
     }
     distinct.into_values().collect()
 }
@@ -76,9 +72,8 @@ pub fn groups(
     for link in links.iter().filter_map(keep) {
         let mut jobs: BTreeSet<_> = link.users.iter().map(|user| user.job).collect();
         let mut links = Vec::new();
-        let touched: Vec<_> = groups
-            .extract_if(.., |(others, _)| !others.is_disjoint(&jobs))
-            .collect();
+        let touched: Vec<_> =
+            groups.extract_if(.., |(others, _)| !others.is_disjoint(&jobs)).collect();
         for (mut others, mut theirs) in touched {
             jobs.append(&mut others);
             theirs.append(&mut links);

@@ -78,9 +78,7 @@ struct Roll<'a> {
 pub fn mean_iterations(jobs: &[&Traffic], links: &[Bottleneck], sharing: Sharing) -> Vec<Span> {
     let most = jobs.iter().map(|job| job.iterations).max().unwrap_or(1);
     let cut = (MAX_ITERATIONS as f64 / most as f64).min(1.0);
-    let first = |job: &&Traffic| State::Computing {
-        until: job.start.scale(cut) + job.compute,
-    };
+    let first = |job: &&Traffic| State::Computing { until: job.start.scale(cut) + job.compute };
     let mut roll = Roll {
         jobs,
         links,
@@ -120,9 +118,7 @@ impl Roll<'_> {
             self.states[job] = match self.states[job] {
                 State::Computing { .. } if is_due => State::Waiting { since: self.now },
                 State::Sending { .. } if is_due => self.end_phase(job),
-                State::Sending { left } => State::Sending {
-                    left: left - step.scale(speeds[job]),
-                },
+                State::Sending { left } => State::Sending { left: left - step.scale(speeds[job]) },
                 unchanged => unchanged,
             };
         }
@@ -135,9 +131,7 @@ impl Roll<'_> {
         if self.phases[job] as f64 >= traffic.iterations as f64 * self.cut {
             return State::Done { at };
         }
-        State::Computing {
-            until: at + traffic.compute,
-        }
+        State::Computing { until: at + traffic.compute }
     }
 
     /// Lets waiting jobs begin, the one that has waited longest first.

@@ -125,8 +125,7 @@ impl Plan {
             plan.forecast(&jobs, &members, &links);
         }
         for (members, links) in contention::groups(&links, |job| jobs[job].aperiodic.is_none()) {
-            plan.add_group(scenario, &routes, &jobs, &members, &links)
-                .map_err(refuse)?;
+            plan.add_group(scenario, &routes, &jobs, &members, &links).map_err(refuse)?;
         }
         for job in &jobs {
             if let Some(reason) = job.aperiodic {
@@ -224,10 +223,7 @@ impl Group {
     /// The result, in a few words.
     pub fn verdict(&self) -> String {
         let word = if self.compatible { "" } else { "not " };
-        format!(
-            "{word}compatible (score {:.3}; in phase {:.3})",
-            self.score, self.score_in_phase
-        )
+        format!("{word}compatible (score {:.3}; in phase {:.3})", self.score, self.score_in_phase)
     }
 }
 

@@ -9,9 +9,8 @@ const OUTER: f64 = 125.0;
 const INNER: f64 = 45.0;
 const LEGEND_LINE: f64 = 22.0;
 /// Told apart with any kind of colour vision (Okabe and Ito).
-const COLOURS: [&str; 7] = [
-    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5a5a5a",
-];
+const COLOURS: [&str; 7] =
+    ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5a5a5a"];
 
 impl Plan {
     pub fn svg(&self) -> String {
@@ -47,9 +46,7 @@ impl Plan {
 fn row(group: &Group) -> String {
     let mut svg = text(20.0, 30.0, "font-weight=\"bold\"", &group.verdict());
     svg += &dial(group, 20.0 + OUTER, "in phase", |_| 0.0);
-    svg += &dial(group, 60.0 + 3.0 * OUTER, "with offsets", |job| {
-        job.offset_us
-    });
+    svg += &dial(group, 60.0 + 3.0 * OUTER, "with offsets", |job| job.offset_us);
     let left = 100.0 + 4.0 * OUTER;
     let line = |number: usize| HEADING + LEGEND_LINE * (number + 1) as f64;
     svg += &text(left, line(0), "", "Arcs are communication, clockwise.");
@@ -74,10 +71,7 @@ fn dial(group: &Group, x: f64, caption: &str, offset: impl Fn(&Arcs) -> f64) -> 
     for (index, job) in group.jobs.iter().enumerate() {
         let radius = OUTER - pitch * (index as f64 + 0.5);
         let along = |micros: f64| micros / group.circle_us * std::f64::consts::TAU * radius;
-        let (arc, period) = (
-            along(job.length_us),
-            along(group.circle_us) / job.count as f64,
-        );
+        let (arc, period) = (along(job.length_us), along(group.circle_us) / job.count as f64);
         let ring = format!(
             "<circle cx=\"{x}\" cy=\"{y}\" r=\"{radius}\" fill=\"none\" stroke-width=\"{}\"",
             pitch * 0.85
@@ -96,10 +90,7 @@ fn dial(group: &Group, x: f64, caption: &str, offset: impl Fn(&Arcs) -> f64) -> 
 }
 
 fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
-    format!(
-        "<text x=\"{x}\" y=\"{y}\" {attributes}>{}</text>\n",
-        escaped(words)
-    )
+    format!("<text x=\"{x}\" y=\"{y}\" {attributes}>{}</text>\n", escaped(words))
 }
 
 /// One of the plan's times, as text.
@@ -111,7 +102,5 @@ pub fn time(micros: f64) -> String {
 }
 
 fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;")
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }

@@ -16,16 +16,8 @@ fn circle(beats: &[(u64, u64)]) -> Circle {
 
 /// A link that each of `jobs` fills by itself.
 fn link(jobs: &[usize]) -> Bottleneck {
-    let user = |&job: &usize| User {
-        job,
-        demand: 1.0,
-        connections: 1,
-    };
-    Bottleneck {
-        port: 0,
-        alike: 0,
-        users: jobs.iter().map(user).collect(),
-    }
+    let user = |&job: &usize| User { job, demand: 1.0, connections: 1 };
+    Bottleneck { port: 0, alike: 0, users: jobs.iter().map(user).collect() }
 }
 
 fn best_score(circle: &Circle, links: &[Bottleneck]) -> f64 {
@@ -34,10 +26,7 @@ fn best_score(circle: &Circle, links: &[Bottleneck]) -> f64 {
 
 #[track_caller]
 fn assert_near(value: f64, expected: f64, tolerance: f64) {
-    assert!(
-        (value - expected).abs() <= tolerance * expected,
-        "{value} is not {expected}"
-    );
+    assert!((value - expected).abs() <= tolerance * expected, "{value} is not {expected}");
 }
 
 #[test]
@@ -129,10 +118,7 @@ fn fair_sharing_keeps_a_head_start() {
 #[test]
 fn the_pairs_that_clash_are_named() {
     let plan = plan_of(&[(11_000, LONG), (11_000, LONG), (5_000, LONG)]).unwrap();
-    assert_eq!(
-        plan.groups[0].incompatible_pairs,
-        [["<0>", "<2>"], ["<1>", "<2>"]]
-    );
+    assert_eq!(plan.groups[0].incompatible_pairs, [["<0>", "<2>"], ["<1>", "<2>"]]);
     assert_eq!(plan.groups[0].links[0].link, "switch 0 to switch 1");
 }
 

@@ -97,10 +97,7 @@ impl Traffic {
     }
 
     pub fn beat(&self) -> Beat {
-        Beat {
-            period: self.compute + self.length + self.tail,
-            length: self.length,
-        }
+        Beat { period: self.compute + self.length + self.tail, length: self.length }
     }
 }
 
@@ -108,9 +105,7 @@ fn check_limits(job: &Job) -> Result<(), String> {
     let (name, ranks) = (&job.name, job.hosts.len());
     let moved = job.size * (2 * (ranks as u64 - 1));
     if ranks > MAX_HOSTS {
-        Err(format!(
-            "`{name}` has {ranks} hosts; allowed in a plan: up to {MAX_HOSTS}"
-        ))
+        Err(format!("`{name}` has {ranks} hosts; allowed in a plan: up to {MAX_HOSTS}"))
     } else if matches!(job.kind, Kind::Allreduce(_)) && moved > MAX_ALLREDUCE_TRAFFIC {
         Err(format!(
             "`{name}` moves {moved:.1} in an iteration; allowed in a plan: up to {MAX_ALLREDUCE_TRAFFIC}"
@@ -176,12 +171,9 @@ impl Network<'_> {
         let (ranks, count) = (self.job.hosts.len(), self.job.size.get() as usize);
         let count = count.div_ceil(ELEMENT);
         let plan = collective::Plan::new(schedule.clone(), ranks, count, ELEMENT, self.job.qps);
-        let mut runs: Vec<_> = (0..ranks)
-            .map(|rank| Run::new(plan.clone(), rank))
-            .collect();
-        let mut arrivals: BinaryHeap<_> = (0..ranks)
-            .map(|rank| Reverse((Span::ZERO, rank, None)))
-            .collect();
+        let mut runs: Vec<_> = (0..ranks).map(|rank| Run::new(plan.clone(), rank)).collect();
+        let mut arrivals: BinaryHeap<_> =
+            (0..ranks).map(|rank| Reverse((Span::ZERO, rank, None))).collect();
         let (mut channels, mut free_at, mut end) = (BTreeMap::new(), HashMap::new(), Span::ZERO);
         while let Some(Reverse((now, rank, label))) = arrivals.pop() {
             if let Some(label) = label {
@@ -191,13 +183,11 @@ impl Network<'_> {
                 let Action::Send(piece) = action else {
                     continue;
                 };
-                let channel = channels
-                    .entry((rank, piece.peer))
-                    .or_insert_with(|| Channel {
-                        paths: self.paths(rank, piece.peer),
-                        pieces: 0,
-                        sent: Bytes::ZERO,
-                    });
+                let channel = channels.entry((rank, piece.peer)).or_insert_with(|| Channel {
+                    paths: self.paths(rank, piece.peer),
+                    pieces: 0,
+                    sent: Bytes::ZERO,
+                });
                 let size = Bytes::new(piece.bytes.len() as u64);
                 let path = &channel.paths[channel.pieces % channel.paths.len()];
                 let arrival = self.cross(path, size, now, &mut free_at);

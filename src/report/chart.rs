@@ -48,17 +48,10 @@ impl Axes {
     /// From zero to just beyond all of `series`, so that several charts can share them.
     pub fn linear<'a>(x: Axis, y: Axis, series: impl IntoIterator<Item = &'a Series>) -> Self {
         let points = series.into_iter().flat_map(|series| &series.points);
-        let (right, top) = points.fold((0f64, 0f64), |most, point| {
-            (most.0.max(point.0), most.1.max(point.1))
-        });
+        let (right, top) =
+            points.fold((0f64, 0f64), |most, point| (most.0.max(point.0), most.1.max(point.1)));
         let up_to = |most: f64| 0.0..if most > 0.0 { most * 1.05 } else { 1.0 };
-        Self {
-            x,
-            y,
-            logarithmic: false,
-            x_range: up_to(right),
-            y_range: up_to(top),
-        }
+        Self { x, y, logarithmic: false, x_range: up_to(right), y_range: up_to(top) }
     }
 
     /// For values of at least 1.

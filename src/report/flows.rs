@@ -59,15 +59,8 @@ impl FlowSummary {
 
 impl SizeBin {
     fn new(flows: &[FlowRecord]) -> Self {
-        let slowdowns = sorted(
-            flows
-                .iter()
-                .map(|flow| (flow.completion / flow.ideal).max(1.0)),
-        );
-        let times: Vec<_> = flows
-            .iter()
-            .map(|flow| flow.completion.as_micros_f64())
-            .collect();
+        let slowdowns = sorted(flows.iter().map(|flow| (flow.completion / flow.ideal).max(1.0)));
+        let times: Vec<_> = flows.iter().map(|flow| flow.completion.as_micros_f64()).collect();
         Self {
             max_bytes: flows.last().map_or(0, |flow| flow.size.get()),
             count: flows.len(),

@@ -34,14 +34,9 @@ impl JobResult {
     pub fn new(workload: &Workload, ranks: &[RankRecord]) -> Self {
         let job = workload.job();
         let iterations = iterations(ranks);
-        let iterations_us: Vec<_> = iterations
-            .iter()
-            .map(|&(began, ended)| (ended - began).as_micros_f64())
-            .collect();
-        let total = iterations
-            .first()
-            .zip(iterations.last())
-            .map(|(first, last)| last.1 - first.0);
+        let iterations_us: Vec<_> =
+            iterations.iter().map(|&(began, ended)| (ended - began).as_micros_f64()).collect();
+        let total = iterations.first().zip(iterations.last()).map(|(first, last)| last.1 - first.0);
         let mean_us = mean(&iterations_us);
         let mut counters = BTreeMap::<String, u64>::new();
         for (name, &count) in ranks.iter().flat_map(|rank| &rank.counters) {
@@ -59,15 +54,8 @@ impl JobResult {
             mean_us,
             p99_us: percentile(&sorted(iterations_us.iter().copied()), 0.99),
             total_us: total.unwrap_or_default().as_micros_f64(),
-            jain: jain(
-                ranks
-                    .iter()
-                    .filter_map(|rank| Some(1.0 / rank.sending?.as_micros_f64())),
-            ),
-            wrong: ranks
-                .iter()
-                .map(|rank| rank.wrong + disagreement(rank))
-                .sum(),
+            jain: jain(ranks.iter().filter_map(|rank| Some(1.0 / rank.sending?.as_micros_f64()))),
+            wrong: ranks.iter().map(|rank| rank.wrong + disagreement(rank)).sum(),
             busbw_gbps: has_bandwidth.then(|| bus_bits / communicating_us / 1e3),
             counters,
             iterations_us,
@@ -77,11 +65,7 @@ impl JobResult {
 
 /// Each of the job's iterations begins when the one before has ended and a member is free to go on.
 fn iterations(ranks: &[RankRecord]) -> Vec<(Span, Span)> {
-    let count = ranks
-        .iter()
-        .map(|rank| rank.iterations.len())
-        .min()
-        .unwrap_or(0);
+    let count = ranks.iter().map(|rank| rank.iterations.len()).min().unwrap_or(0);
     let mut iterations = vec![(Span::MAX, Span::ZERO); count];
     for rank in ranks {
         for (job, member) in iterations.iter_mut().zip(&rank.iterations) {
@@ -99,9 +83,5 @@ fn jain(rates: impl Iterator<Item = f64>) -> f64 {
         (n + 1.0, sum + rate, squares + rate * rate)
     });
     let index = sum * sum / (count * squares);
-    if index.is_finite() {
-        index.min(1.0)
-    } else {
-        1.0
-    }
+    if index.is_finite() { index.min(1.0) } else { 1.0 }
 }

@@ -80,37 +80,20 @@ pub struct Run {
 
 impl Run {
     pub fn new(cc: cc::Name, seed: u64) -> Self {
-        Self {
-            cc,
-            seed,
-            dilation: 1.0,
-            ..Self::default()
-        }
+        Self { cc, seed, dilation: 1.0, ..Self::default() }
     }
 
     pub fn with_settings(self, settings: &[Override]) -> Self {
-        Self {
-            settings: settings.iter().map(Override::to_string).collect(),
-            ..self
-        }
+        Self { settings: settings.iter().map(Override::to_string).collect(), ..self }
     }
 
     /// Fills `jobs` and `flows` from the records of every rank of every job.
     pub fn with_jobs(self, workloads: &[Workload], records: &[Vec<RankRecord>]) -> Self {
-        let jobs = workloads
-            .iter()
-            .zip(records)
-            .map(|(workload, ranks)| JobResult::new(workload, ranks));
-        let flows: Vec<FlowRecord> = records
-            .iter()
-            .flatten()
-            .flat_map(|rank| rank.flows.iter().copied())
-            .collect();
-        Self {
-            jobs: jobs.collect(),
-            flows: FlowSummary::new(flows),
-            ..self
-        }
+        let jobs =
+            workloads.iter().zip(records).map(|(workload, ranks)| JobResult::new(workload, ranks));
+        let flows: Vec<FlowRecord> =
+            records.iter().flatten().flat_map(|rank| rank.flows.iter().copied()).collect();
+        Self { jobs: jobs.collect(), flows: FlowSummary::new(flows), ..self }
     }
 
     pub fn job(&self, name: &str) -> Option<&JobResult> {
@@ -120,21 +103,13 @@ impl Run {
 
 impl Report {
     pub fn new(engine: Engine, scenario: &str, runs: Vec<Run>) -> Self {
-        Self {
-            version: VERSION,
-            engine,
-            scenario: scenario.into(),
-            runs,
-        }
+        Self { version: VERSION, engine, scenario: scenario.into(), runs }
     }
 
     /// The result file: everything but the traces, which only the page shows.
     pub fn to_json(&self) -> String {
         let mut report = self.clone();
-        report
-            .runs
-            .iter_mut()
-            .for_each(|run| run.traces = Traces::default());
+        report.runs.iter_mut().for_each(|run| run.traces = Traces::default());
         let json = serde_json::to_string_pretty(&report).expect("a report's keys are strings");
         json + "\n"
     }
@@ -145,11 +120,7 @@ impl Report {
 
     /// Elements or bytes that failed their check, over all runs. Any makes the command fail.
     pub fn wrong(&self) -> u64 {
-        self.runs
-            .iter()
-            .flat_map(|run| &run.jobs)
-            .map(|job| job.wrong)
-            .sum()
+        self.runs.iter().flat_map(|run| &run.jobs).map(|job| job.wrong).sum()
     }
 }
 

@@ -9,44 +9,20 @@ use crate::units::{Bytes, Span};
 const MAX_PLOTTED: usize = 16;
 const MAX_ITERATION_POINTS: usize = 600;
 
-const TIME: Axis = Axis {
-    title: "fabric time",
-    tick: |us| Span::from_secs_f64(us / 1e6).to_string(),
-};
-const QUEUE: Axis = Axis {
-    title: "queue",
-    tick: decimal_bytes,
-};
-const RATE: Axis = Axis {
-    title: "Gb/s",
-    tick: plain,
-};
-const RTT: Axis = Axis {
-    title: "RTT",
-    ..TIME
-};
+const TIME: Axis =
+    Axis { title: "fabric time", tick: |us| Span::from_secs_f64(us / 1e6).to_string() };
+const QUEUE: Axis = Axis { title: "queue", tick: decimal_bytes };
+const RATE: Axis = Axis { title: "Gb/s", tick: plain };
+const RTT: Axis = Axis { title: "RTT", ..TIME };
 const ITERATION: Axis = Axis {
     title: "iteration",
     tick: |n| {
-        if n.fract() == 0.0 {
-            plain(n)
-        } else {
-            String::new()
-        }
+        if n.fract() == 0.0 { plain(n) } else { String::new() }
     },
 };
-const DURATION: Axis = Axis {
-    title: "duration",
-    ..TIME
-};
-const FLOW_SIZE: Axis = Axis {
-    title: "flow size",
-    tick: decimal_bytes,
-};
-const SLOWDOWN: Axis = Axis {
-    title: "slowdown",
-    tick: plain,
-};
+const DURATION: Axis = Axis { title: "duration", ..TIME };
+const FLOW_SIZE: Axis = Axis { title: "flow size", tick: decimal_bytes };
+const SLOWDOWN: Axis = Axis { title: "slowdown", tick: plain };
 
 fn plain(value: f64) -> String {
     ((value * 1e6).round() / 1e6).to_string()
@@ -54,9 +30,8 @@ fn plain(value: f64) -> String {
 
 /// Ticks fall on round decimal numbers, which binary units would spoil.
 fn decimal_bytes(bytes: f64) -> String {
-    let unit = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
-        .into_iter()
-        .find(|(worth, _)| bytes >= *worth);
+    let unit =
+        [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")].into_iter().find(|(worth, _)| bytes >= *worth);
     let (worth, name) = unit.unwrap_or((1.0, "B"));
     plain(bytes / worth) + name
 }
@@ -64,9 +39,8 @@ fn decimal_bytes(bytes: f64) -> String {
 impl Report {
     pub fn html(&self) -> String {
         let title = escaped(&self.title());
-        let warnings = joined(self.warnings(), |text| {
-            format!("<p class=warning>{}</p>", escaped(&text))
-        });
+        let warnings =
+            joined(self.warnings(), |text| format!("<p class=warning>{}</p>", escaped(&text)));
         let changes = joined(self.comparisons(), |(heading, changes)| {
             figure(
                 &heading,
@@ -88,24 +62,12 @@ impl Report {
             note,
             section("Side by side", &self.bars()),
             section("What congestion control changed", &changes),
-            format!(
-                "<h2>All figures</h2>{}",
-                joined(self.tables(), |table| table.html())
-            ),
+            format!("<h2>All figures</h2>{}", joined(self.tables(), |table| table.html())),
             section("Iterations", &self.iteration_charts()),
             section("Slowdown by flow size", &self.slowdown_charts()),
-            section(
-                "Queue over time",
-                &self.trace_charts(QUEUE, |traces| &traces.queue),
-            ),
-            section(
-                "Rate over time",
-                &self.trace_charts(RATE, |traces| &traces.rate),
-            ),
-            section(
-                "RTT over time",
-                &self.trace_charts(RTT, |traces| &traces.rtt),
-            ),
+            section("Queue over time", &self.trace_charts(QUEUE, |traces| &traces.queue)),
+            section("Rate over time", &self.trace_charts(RATE, |traces| &traces.rate)),
+            section("RTT over time", &self.trace_charts(RTT, |traces| &traces.rtt)),
         ];
         format!(
             "<!DOCTYPE html>\n<html lang=en><head><meta charset=utf-8>\
@@ -118,17 +80,11 @@ impl Report {
 
     /// The runs that are plotted, each with its label and colour.
     fn plotted(&self) -> impl Iterator<Item = (&Run, String, usize)> {
-        let one_each = self
-            .runs
-            .iter()
-            .all(|run| run.seed == self.runs[0].seed && run.settings.is_empty());
+        let one_each =
+            self.runs.iter().all(|run| run.seed == self.runs[0].seed && run.settings.is_empty());
         let runs = self.runs.iter().take(MAX_PLOTTED).enumerate();
         runs.map(move |(index, run)| {
-            (
-                run,
-                self.label(run),
-                if one_each { run.cc as usize } else { index },
-            )
+            (run, self.label(run), if one_each { run.cc as usize } else { index })
         })
     }
 
@@ -191,13 +147,7 @@ impl Report {
     /// A line for each run that has points.
     fn overlay(&self, points: impl Fn(&Run) -> Option<Vec<(f64, f64)>>) -> Vec<Series> {
         self.plotted()
-            .filter_map(|(run, label, colour)| {
-                Some(Series {
-                    label,
-                    colour,
-                    points: points(run)?,
-                })
-            })
+            .filter_map(|(run, label, colour)| Some(Series { label, colour, points: points(run)? }))
             .collect()
     }
 
@@ -230,11 +180,7 @@ impl Report {
                         .collect(),
                 )
             });
-            chart(
-                caption,
-                &Axes::logarithmic(FLOW_SIZE, SLOWDOWN, &series),
-                &series,
-            )
+            chart(caption, &Axes::logarithmic(FLOW_SIZE, SLOWDOWN, &series), &series)
         };
         percentile("Median", |bin| bin.slowdown_p50)
             + &percentile("99th percentile", |bin| bin.slowdown_p99)
@@ -249,15 +195,7 @@ impl Report {
         };
         let charts: Vec<(_, Vec<_>)> = (self.plotted())
             .map(|(run, label, _)| {
-                (
-                    label,
-                    lines(&run.traces)
-                        .iter()
-                        .take(MAX_LINES)
-                        .enumerate()
-                        .map(series)
-                        .collect(),
-                )
+                (label, lines(&run.traces).iter().take(MAX_LINES).enumerate().map(series).collect())
             })
             .collect();
         let axes = Axes::linear(TIME, y, charts.iter().flat_map(|(_, series)| series));
@@ -269,20 +207,13 @@ impl Table {
     fn html(&self) -> String {
         let row = |tag: &str, cells: &[String]| {
             let cells = joined(cells.iter().enumerate(), |(column, text)| {
-                let class = if column < self.labels {
-                    " class=label"
-                } else {
-                    ""
-                };
+                let class = if column < self.labels { " class=label" } else { "" };
                 format!("<{tag}{class}>{}</{tag}>", escaped(text))
             });
             format!("<tr>{cells}</tr>\n")
         };
         let rows = joined(&self.rows, |cells| row("td", cells));
-        format!(
-            "<div class=scroll><table>{}{rows}</table></div>",
-            row("th", &self.header)
-        )
+        format!("<div class=scroll><table>{}{rows}</table></div>", row("th", &self.header))
     }
 }
 
@@ -297,17 +228,11 @@ fn chart(caption: &str, axes: &Axes, series: &[Series]) -> String {
             escaped(&series.label)
         )
     });
-    figure(
-        caption,
-        &format!("{}<div class=legend>{legend}</div>", axes.draw(series)),
-    )
+    figure(caption, &format!("{}<div class=legend>{legend}</div>", axes.draw(series)))
 }
 
 fn figure(caption: &str, html: &str) -> String {
-    format!(
-        "<figure><figcaption>{}</figcaption>{html}</figure>\n",
-        escaped(caption)
-    )
+    format!("<figure><figcaption>{}</figcaption>{html}</figure>\n", escaped(caption))
 }
 
 fn section(heading: &str, figures: &str) -> String {
@@ -328,7 +253,5 @@ fn joined<T>(items: impl IntoIterator<Item = T>, html: impl Fn(T) -> String) -> 
 
 /// Users' text goes only between tags, never into an attribute.
 fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;")
-        .replace('<', "&lt;")
-        .replace('>', "&gt;")
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }

@@ -17,11 +17,8 @@ pub(super) struct Table {
 impl Table {
     /// Leaves out the columns in which no row has anything to say.
     fn new(labels: &[&str], figures: &[&str], rows: Vec<Vec<String>>) -> Option<Self> {
-        let header: Vec<String> = [labels, figures]
-            .concat()
-            .into_iter()
-            .map(String::from)
-            .collect();
+        let header: Vec<String> =
+            [labels, figures].concat().into_iter().map(String::from).collect();
         let used: Vec<_> = (0..header.len())
             .filter(|&column| rows.iter().any(|row| !row[column].is_empty()))
             .collect();
@@ -37,25 +34,16 @@ impl Table {
     fn text(&self) -> String {
         let lines = || std::iter::once(&self.header).chain(&self.rows);
         let widths: Vec<_> = (0..self.header.len())
-            .map(|column| {
-                lines()
-                    .map(|row| row[column].chars().count())
-                    .max()
-                    .unwrap_or(0)
-            })
+            .map(|column| lines().map(|row| row[column].chars().count()).max().unwrap_or(0))
             .collect();
         let line = |row: &Vec<String>| {
-            let cells = row
-                .iter()
-                .zip(&widths)
-                .enumerate()
-                .map(|(column, (cell, &width))| {
-                    if column < self.labels {
-                        format!("{cell:<width$}")
-                    } else {
-                        format!("{cell:>width$}")
-                    }
-                });
+            let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
+                if column < self.labels {
+                    format!("{cell:<width$}")
+                } else {
+                    format!("{cell:>width$}")
+                }
+            });
             cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
         };
         lines().map(line).collect()
@@ -69,15 +57,10 @@ impl Report {
         sections.extend(self.tables().iter().map(Table::text));
         for (heading, changes) in self.comparisons() {
             sections.push(
-                changes
-                    .iter()
-                    .fold(heading + "\n", |text, change| text + "  " + change + "\n"),
+                changes.iter().fold(heading + "\n", |text, change| text + "  " + change + "\n"),
             );
         }
-        sections.extend(
-            self.warnings()
-                .map(|warning| format!("warning: {warning}\n")),
-        );
+        sections.extend(self.warnings().map(|warning| format!("warning: {warning}\n")));
         sections.join("\n")
     }
 
@@ -95,17 +78,12 @@ impl Report {
     }
 
     pub(super) fn tables(&self) -> Vec<Table> {
-        [self.job_table(), self.flow_table(), self.fabric_table()]
-            .into_iter()
-            .flatten()
-            .collect()
+        [self.job_table(), self.flow_table(), self.fabric_table()].into_iter().flatten().collect()
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         self.runs.iter().flat_map(|run| {
-            run.warnings
-                .iter()
-                .map(|warning| format!("{}: {warning}", self.label(run)))
+            run.warnings.iter().map(|warning| format!("{}: {warning}", self.label(run)))
         })
     }
 
@@ -122,20 +100,13 @@ impl Report {
     fn job_table(&self) -> Option<Table> {
         let mut jobs: Vec<_> = (self.runs.iter())
             .flat_map(|run| {
-                run.jobs
-                    .iter()
-                    .enumerate()
-                    .map(move |(position, job)| (position, run, job))
+                run.jobs.iter().enumerate().map(move |(position, job)| (position, run, job))
             })
             .collect();
         jobs.sort_by_key(|(position, ..)| *position);
         let row = |&(_, run, job): &(usize, &Run, &JobResult)| {
             let repeated = |text: String| {
-                if job.iterations_us.len() > 1 {
-                    text
-                } else {
-                    String::new()
-                }
+                if job.iterations_us.len() > 1 { text } else { String::new() }
             };
             vec![
                 job.name.clone(),
@@ -145,21 +116,11 @@ impl Report {
                 repeated(time(job.p99_us)),
                 time(job.total_us),
                 cell(job.busbw_gbps, |rate| format!("{:.2}", Rate::gbps(rate))),
-                cell(Some(job.jain).filter(|&jain| jain < 1.0), |jain| {
-                    format!("{jain:.3}")
-                }),
+                cell(Some(job.jain).filter(|&jain| jain < 1.0), |jain| format!("{jain:.3}")),
                 job.wrong.to_string(),
             ]
         };
-        let figures = [
-            "iterations",
-            "mean",
-            "p99",
-            "total",
-            "bus bandwidth",
-            "Jain",
-            "wrong",
-        ];
+        let figures = ["iterations", "mean", "p99", "total", "bus bandwidth", "Jain", "wrong"];
         Table::new(&["job", "cc"], &figures, jobs.iter().map(row).collect())
     }
 
@@ -177,11 +138,7 @@ impl Report {
             Some(times.into_iter().chain(slowdowns).collect())
         };
         let figures = ["flows", "mean FCT", "max FCT", "slowdown p50", "p95", "p99"];
-        Table::new(
-            &["cc"],
-            &figures,
-            self.runs.iter().filter_map(row).collect(),
-        )
+        Table::new(&["cc"], &figures, self.runs.iter().filter_map(row).collect())
     }
 
     fn fabric_table(&self) -> Option<Table> {
@@ -195,13 +152,7 @@ impl Report {
             ];
             port.into_iter().chain(counts).collect()
         };
-        let figures = [
-            "busiest port",
-            "its p99 queue",
-            "PFC pauses",
-            "drops",
-            "retransmits",
-        ];
+        let figures = ["busiest port", "its p99 queue", "PFC pauses", "drops", "retransmits"];
         Table::new(&["cc"], &figures, self.runs.iter().map(row).collect())
     }
 
@@ -214,16 +165,9 @@ impl Report {
                     && other.settings == run.settings
             };
             let baseline = self.runs.iter().find(twin)?;
-            Some((
-                format!("{} against none (PFC alone):", self.label(run)),
-                changes(baseline, run),
-            ))
+            Some((format!("{} against none (PFC alone):", self.label(run)), changes(baseline, run)))
         };
-        self.runs
-            .iter()
-            .filter(|run| run.cc != cc::Name::None)
-            .filter_map(compare)
-            .collect()
+        self.runs.iter().filter(|run| run.cc != cc::Name::None).filter_map(compare).collect()
     }
 }
 
@@ -248,10 +192,8 @@ fn changes(before: &Run, after: &Run) -> Vec<String> {
             old.slowdown_p99, new.slowdown_p99
         ));
     }
-    if let Some((old, new)) = before
-        .queue_p99_bytes
-        .zip(after.queue_p99_bytes)
-        .filter(|(old, new)| old != new)
+    if let Some((old, new)) =
+        before.queue_p99_bytes.zip(after.queue_p99_bytes).filter(|(old, new)| old != new)
     {
         lines.push(format!(
             "the busiest port's p99 queue goes from {} to {}",
@@ -259,10 +201,9 @@ fn changes(before: &Run, after: &Run) -> Vec<String> {
             size(new)
         ));
     }
-    for (what, old, new) in [
-        ("PFC pauses", before.pfc_pauses, after.pfc_pauses),
-        ("drops", before.drops, after.drops),
-    ] {
+    for (what, old, new) in
+        [("PFC pauses", before.pfc_pauses, after.pfc_pauses), ("drops", before.drops, after.drops)]
+    {
         if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
             lines.push(format!("{what} go from {old} to {new}"));
         }
@@ -271,11 +212,7 @@ fn changes(before: &Run, after: &Run) -> Vec<String> {
 }
 
 fn job_change(old: &JobResult, new: &JobResult) -> String {
-    let verb = if new.iterations_us.len() > 1 {
-        "iterates"
-    } else {
-        "finishes"
-    };
+    let verb = if new.iterations_us.len() > 1 { "iterates" } else { "finishes" };
     format!(
         "{} {verb} {} ({} -> {})",
         new.name,

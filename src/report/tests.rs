@@ -12,26 +12,15 @@ fn run(cc: cc::Name, mean_us: f64, queue: u64) -> Run {
     };
     let mut line = Line::new("<i>port");
     (0..100_000).for_each(|step| line.push(Time::ZERO + Span::micros(step), queue as f64));
-    let traces = Traces {
-        queue: vec![line],
-        ..Traces::default()
-    };
-    Run {
-        jobs: vec![job],
-        queue_p99_bytes: Some(queue),
-        traces,
-        ..Run::new(cc, 1)
-    }
+    let traces = Traces { queue: vec![line], ..Traces::default() };
+    Run { jobs: vec![job], queue_p99_bytes: Some(queue), traces, ..Run::new(cc, 1) }
 }
 
 fn report() -> Report {
     Report::new(
         Engine::Sim,
         "s.toml",
-        vec![
-            run(cc::Name::None, 2000.0, 2 << 20),
-            run(cc::Name::Swift, 250.0, 2048),
-        ],
+        vec![run(cc::Name::None, 2000.0, 2 << 20), run(cc::Name::Swift, 250.0, 2048)],
     )
 }
 
@@ -46,10 +35,7 @@ fn the_table_says_what_changed() {
     ] {
         assert!(table.contains(text), "{table}");
     }
-    assert!(
-        !table.contains("drops"),
-        "a figure that nobody measured has no column"
-    );
+    assert!(!table.contains("drops"), "a figure that nobody measured has no column");
 }
 
 #[test]
@@ -57,10 +43,7 @@ fn json_reads_back_without_the_traces() {
     let mut report = report();
     report.runs[0].extra.insert("marks".into(), 7.into());
     let read = Report::from_json(&report.to_json()).unwrap();
-    report
-        .runs
-        .iter_mut()
-        .for_each(|run| run.traces = Traces::default());
+    report.runs.iter_mut().for_each(|run| run.traces = Traces::default());
     assert_eq!(read, report);
 }
 
@@ -79,14 +62,8 @@ fn percentiles_are_those_of_the_hpcc_scripts() {
         ideal: Span::micros(2),
     };
     let flows = FlowSummary::new((1..=100).map(flow).collect()).unwrap();
-    assert_eq!(
-        (flows.slowdown_p50, flows.slowdown_p95, flows.slowdown_p99),
-        (25.5, 48.0, 50.0)
-    );
-    assert_eq!(
-        (flows.fct_mean_us, flows.fct_max_us, flows.by_size.len()),
-        (50.5, 100.0, 1)
-    );
+    assert_eq!((flows.slowdown_p50, flows.slowdown_p95, flows.slowdown_p99), (25.5, 48.0, 50.0));
+    assert_eq!((flows.fct_mean_us, flows.fct_max_us, flows.by_size.len()), (50.5, 100.0, 1));
 }
 
 #[cfg(feature = "plots")]

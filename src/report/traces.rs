@@ -40,10 +40,7 @@ struct Bucket {
 
 impl Line {
     pub fn new(label: impl Into<String>) -> Self {
-        Self {
-            label: label.into(),
-            ..Self::default()
-        }
+        Self { label: label.into(), ..Self::default() }
     }
 
     /// Adds a sample no earlier than the last. Time counts from the start of the run.
@@ -51,18 +48,12 @@ impl Line {
         if !value.is_finite() {
             return;
         }
-        self.add(Bucket {
-            start_us: at.since_zero().as_micros_f64(),
-            sum: value,
-            samples: 1.0,
-        });
+        self.add(Bucket { start_us: at.since_zero().as_micros_f64(), sum: value, samples: 1.0 });
         if let [first, .., last] = self.buckets[..]
             && self.buckets.len() > MAX_POINTS
         {
             self.width_us = (last.start_us - first.start_us) / (MAX_POINTS / 2) as f64;
-            std::mem::take(&mut self.buckets)
-                .into_iter()
-                .for_each(|bucket| self.add(bucket));
+            std::mem::take(&mut self.buckets).into_iter().for_each(|bucket| self.add(bucket));
         }
     }
 
@@ -78,8 +69,6 @@ impl Line {
 
     /// Microseconds and values.
     pub fn points(&self) -> impl Iterator<Item = (f64, f64)> + '_ {
-        self.buckets
-            .iter()
-            .map(|bucket| (bucket.start_us, bucket.sum / bucket.samples))
+        self.buckets.iter().map(|bucket| (bucket.start_us, bucket.sum / bucket.samples))
     }
 }

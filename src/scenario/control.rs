@@ -80,15 +80,8 @@ impl Control {
     }
 }
 
-const OWN_KEYS: [&str; 7] = [
-    "cc",
-    "interleave",
-    "chunk",
-    "signals",
-    "endpoint",
-    "transport",
-    "loop_delay",
-];
+const OWN_KEYS: [&str; 7] =
+    ["cc", "interleave", "chunk", "signals", "endpoint", "transport", "loop_delay"];
 
 /// A key of `[control]`. Serde's `flatten` would forget on which line each value stood.
 #[derive(Deserialize)]

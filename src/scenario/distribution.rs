@@ -23,9 +23,8 @@ pub struct Distribution {
 impl Distribution {
     /// A built-in distribution by name, or else a file relative to `folder`.
     pub fn find(name: &str, folder: &Path) -> Result<Self, Error> {
-        if let Some((name, text)) = BUILT_IN
-            .iter()
-            .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
+        if let Some((name, text)) =
+            BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
         {
             return Self::parse(name, text);
         }
@@ -62,16 +61,10 @@ impl Distribution {
 
     /// The size that `share` of all flows do not exceed.
     pub fn quantile(&self, share: f64) -> Bytes {
-        let upper = self
-            .points
-            .partition_point(|point| point.1 <= share)
-            .clamp(1, self.points.len() - 1);
+        let upper =
+            self.points.partition_point(|point| point.1 <= share).clamp(1, self.points.len() - 1);
         let ((low, below), (high, above)) = (self.points[upper - 1], self.points[upper]);
-        let along = if above > below {
-            (share - below) / (above - below)
-        } else {
-            0.0
-        };
+        let along = if above > below { (share - below) / (above - below) } else { 0.0 };
         Bytes::from_f64(low + along * (high - low)).max(Bytes::new(1))
     }
 

@@ -91,10 +91,9 @@ impl FromStr for Override {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.split_once('=').map(|(k, v)| (k.trim(), v.trim())) {
-            Some((key, value)) if !key.is_empty() && !value.is_empty() => Ok(Self {
-                key: key.into(),
-                value: value.into(),
-            }),
+            Some((key, value)) if !key.is_empty() && !value.is_empty() => {
+                Ok(Self { key: key.into(), value: value.into() })
+            }
             _ => Err("expected KEY=VALUE, such as fabric.pfc=false".into()),
         }
     }
@@ -163,10 +162,7 @@ impl Document {
 
     /// Places `invalid` at its key or, if the file leaves the key out, at its table.
     pub fn explain(&self, invalid: Invalid) -> Error {
-        let span = self
-            .tree()
-            .ok()
-            .and_then(|root| span_of(&root, &invalid.key));
+        let span = self.tree().ok().and_then(|root| span_of(&root, &invalid.key));
         self.error(span, format_args!("{}: {}", invalid.key, invalid.message))
     }
 
@@ -192,9 +188,8 @@ impl Document {
     }
 
     fn syntax_error(&self, error: &toml::de::Error) -> Error {
-        let line = error
-            .span()
-            .and_then(|span| self.text.lines().nth(self.line_of(span.start) - 1));
+        let line =
+            error.span().and_then(|span| self.text.lines().nth(self.line_of(span.start) - 1));
         let quoted: String = line.unwrap_or_default().trim().chars().take(80).collect();
         let message = error.message();
         let hint = match quoted.split_once('=') {
@@ -210,12 +205,7 @@ impl Document {
     }
 
     fn line_of(&self, offset: usize) -> usize {
-        1 + self
-            .text
-            .bytes()
-            .take(offset)
-            .filter(|&byte| byte == b'\n')
-            .count()
+        1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
     }
 
     fn error(&self, span: Option<Range<usize>>, message: impl Display) -> Error {
@@ -241,18 +231,13 @@ fn in_plain_words(message: &str) -> String {
         ("expected a sequence", "expected a list"),
         ("invalid type: map", "invalid type: table"),
     ];
-    WORDS.iter().fold(message.into(), |text, (rust, plain)| {
-        text.replace(rust, plain)
-    })
+    WORDS.iter().fold(message.into(), |text, (rust, plain)| text.replace(rust, plain))
 }
 
 fn relocated<'a>(value: DeValue<'a>, span: &Range<usize>) -> Node<'a> {
     let value = match value {
         DeValue::Array(items) => DeValue::Array(
-            items
-                .into_iter()
-                .map(|item| relocated(item.into_inner(), span))
-                .collect(),
+            items.into_iter().map(|item| relocated(item.into_inner(), span)).collect(),
         ),
         DeValue::Table(table) => DeValue::Table(
             table
@@ -272,10 +257,7 @@ fn relocated<'a>(value: DeValue<'a>, span: &Range<usize>) -> Node<'a> {
 
 /// A table in an array goes by its `name`, or else by its position.
 fn label(index: usize, item: &Node<'_>) -> String {
-    let name = item
-        .get_ref()
-        .get("name")
-        .and_then(|name| name.get_ref().as_str());
+    let name = item.get_ref().get("name").and_then(|name| name.get_ref().as_str());
     name.map_or_else(|| index.to_string(), String::from)
 }
 
@@ -285,10 +267,8 @@ fn select<'k>(items: &[Node<'_>], key: &'k str) -> Option<(usize, &'k str)> {
         "" => Some(""),
         rest => rest.strip_prefix('.'),
     };
-    let by_name = items
-        .iter()
-        .enumerate()
-        .filter_map(|(i, item)| Some((i, rest_after(label(i, item))?)));
+    let by_name =
+        items.iter().enumerate().filter_map(|(i, item)| Some((i, rest_after(label(i, item))?)));
     by_name
         .min_by_key(|(_, rest)| rest.len())
         .or_else(|| (0..items.len()).find_map(|i| Some((i, rest_after(i.to_string())?))))
@@ -303,20 +283,12 @@ fn assign<'a>(parent: &mut DeValue<'a>, key: &'a str, value: Node<'a>) -> Result
         DeValue::Table(table) => {
             let (head, rest) = key.split_once('.').unwrap_or((key, ""));
             let empty = Spanned::new(value.span(), DeValue::Table(DeTable::new()));
-            (
-                table
-                    .entry(Spanned::new(value.span(), head.into()))
-                    .or_insert(empty),
-                rest,
-            )
+            (table.entry(Spanned::new(value.span(), head.into())).or_insert(empty), rest)
         }
         DeValue::Array(items) => {
             let (index, rest) = select(items, key).ok_or_else(|| {
-                let names: Vec<_> = items
-                    .iter()
-                    .enumerate()
-                    .map(|(i, item)| label(i, item))
-                    .collect();
+                let names: Vec<_> =
+                    items.iter().enumerate().map(|(i, item)| label(i, item)).collect();
                 format!("`{key}` must start with one of: {}", names.join(", "))
             })?;
             (&mut items.as_mut()[index], rest)
@@ -354,11 +326,7 @@ fn key_at(parent: &Node<'_>, span: &Range<usize>) -> Option<String> {
             .iter()
             .find_map(|(key, child)| within(key.get_ref().to_string(), child, key.span() == *span)),
         DeValue::Array(items) => items.iter().enumerate().find_map(|(index, item)| {
-            let name = if item.get_ref().is_table() {
-                label(index, item)
-            } else {
-                String::new()
-            };
+            let name = if item.get_ref().is_table() { label(index, item) } else { String::new() };
             within(name, item, false)
         }),
         _ => None,

@@ -68,11 +68,8 @@ impl Fabric {
         };
         let mtu = Bytes::new(self.mtu.into());
         let packet = wire_bytes(size.min(mtu), mtu);
-        let slowest = if trunks == 0 {
-            self.link_rate
-        } else {
-            self.link_rate.min(self.trunk_rate)
-        };
+        let slowest =
+            if trunks == 0 { self.link_rate } else { self.link_rate.min(self.trunk_rate) };
         let propagation = (self.link_delay * 2 + self.trunk_delay * trunks) * 2;
         let first_packet = (packet / self.link_rate) * 2 + (packet / self.trunk_rate) * trunks;
         propagation + first_packet + (wire_bytes(size, mtu) - packet) / slowest
@@ -113,10 +110,8 @@ impl Keys {
         let link_delay = self.link_delay.unwrap_or(Span::micros(1));
         let mtu = self.mtu.unwrap_or(Bytes::kib(4));
         if !MTUS.contains(&mtu.get()) {
-            let message = format!(
-                "{} is not a RoCE MTU; allowed: 256, 512, 1024, 2048, 4096",
-                mtu.get()
-            );
+            let message =
+                format!("{} is not a RoCE MTU; allowed: 256, 512, 1024, 2048, 4096", mtu.get());
             return Err(Invalid::new("mtu", message));
         }
         Ok(Fabric {
@@ -161,10 +156,9 @@ impl Ecn {
             within("pmax", pmax, 0.0..=1.0)?;
         }
         match self.kmin.zip(self.kmax) {
-            Some((kmin, kmax)) if kmin > kmax => Err(Invalid::new(
-                "kmin",
-                format!("{kmin} is above kmax; allowed: 0B to {kmax}"),
-            )),
+            Some((kmin, kmax)) if kmin > kmax => {
+                Err(Invalid::new("kmin", format!("{kmin} is above kmax; allowed: 0B to {kmax}")))
+            }
             _ => Ok(self),
         }
     }

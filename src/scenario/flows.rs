@@ -26,29 +26,19 @@ pub struct Flow {
 
 /// Reads the flows of a file whose nodes are numbered below `nodes`.
 pub fn read(path: &Path, nodes: usize) -> Result<Vec<Flow>, Error> {
-    parse(
-        &path.display().to_string(),
-        &read_text(path, MAX_FILE_BYTES)?,
-        nodes,
-    )
+    parse(&path.display().to_string(), &read_text(path, MAX_FILE_BYTES)?, nodes)
 }
 
 /// Returns the flows in order of their start. As in the HPCC simulator, whatever follows the
 /// counted records is ignored: its own samples end in prose.
 pub fn parse(name: &str, text: &str, nodes: usize) -> Result<Vec<Flow>, Error> {
     let mut rows = rows(name, text);
-    let mut header = rows.next().ok_or_else(|| {
-        Error::new(
-            name,
-            "the file is empty; it starts with the number of flows",
-        )
-    })?;
+    let mut header = rows
+        .next()
+        .ok_or_else(|| Error::new(name, "the file is empty; it starts with the number of flows"))?;
     let count = header.field("the number of flows", 1..=MAX_FLOWS)?;
     header.end("the first line holds only the number of flows")?;
-    let mut flows = rows
-        .take(count)
-        .map(|row| flow(row, nodes))
-        .collect::<Result<Vec<_>, _>>()?;
+    let mut flows = rows.take(count).map(|row| flow(row, nodes)).collect::<Result<Vec<_>, _>>()?;
     if flows.len() < count {
         let found = flows.len();
         return Err(header.error(format!(
@@ -89,11 +79,7 @@ pub fn rows<'a>(file: &'a str, text: &'a str) -> impl Iterator<Item = Row<'a>> {
     let lines = lines.flat_map(|line| line.split('\r')).zip(1..);
     lines.filter_map(move |(text, line)| {
         let content = text.split('#').next().unwrap_or_default().trim();
-        (!content.is_empty()).then(|| Row {
-            file,
-            line,
-            fields: content.split_whitespace(),
-        })
+        (!content.is_empty()).then(|| Row { file, line, fields: content.split_whitespace() })
     })
 }
 

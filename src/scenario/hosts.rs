@@ -16,12 +16,7 @@ impl HostList {
     }
 
     pub fn joined(lists: &[Self]) -> Self {
-        Self(
-            lists
-                .iter()
-                .flat_map(|list| list.0.iter().cloned())
-                .collect(),
-        )
+        Self(lists.iter().flat_map(|list| list.0.iter().cloned()).collect())
     }
 
     /// The hosts in the order written: at least one, each in the fabric, none twice.
@@ -40,10 +35,7 @@ impl HostList {
             return Err(Invalid::new(key, problem));
         }
         if list.is_empty() {
-            return Err(Invalid::new(
-                key,
-                "the list is empty; name at least one host",
-            ));
+            return Err(Invalid::new(key, "the list is empty; name at least one host"));
         }
         Ok(list)
     }
@@ -61,11 +53,7 @@ impl<'de> Visitor<'de> for HostVisitor {
     type Value = HostList;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "host numbers from 0 to {}, such as [0, 1, 2] or \"0-7\"",
-            MAX_HOSTS - 1
-        )
+        write!(f, "host numbers from 0 to {}, such as [0, 1, 2] or \"0-7\"", MAX_HOSTS - 1)
     }
 
     fn visit_i64<E: de::Error>(self, number: i64) -> Result<HostList, E> {
@@ -76,9 +64,7 @@ impl<'de> Visitor<'de> for HostVisitor {
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<HostList, E> {
         let ranges: Option<_> = text.split(',').map(range).collect();
-        ranges
-            .map(HostList)
-            .ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
+        ranges.map(HostList).ok_or_else(|| E::invalid_value(de::Unexpected::Str(text), &self))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<HostList, A::Error> {

@@ -60,21 +60,11 @@ impl Scenario {
         let tables: Tables = document.parse()?;
         let explain = |invalid| document.explain(invalid);
         let folder = Path::new(document.name()).parent().unwrap_or(Path::new(""));
-        let fabric = tables
-            .fabric
-            .check()
-            .map_err(|invalid| explain(invalid.under("fabric")))?;
+        let fabric = tables.fabric.check().map_err(|invalid| explain(invalid.under("fabric")))?;
         let control = tables.control;
-        control
-            .check()
-            .map_err(|invalid| explain(invalid.under("control")))?;
+        control.check().map_err(|invalid| explain(invalid.under("control")))?;
         let jobs = job::check_all(tables.job, &fabric, folder).map_err(explain)?;
-        Ok(Self {
-            fabric,
-            control,
-            jobs,
-            document,
-        })
+        Ok(Self { fabric, control, jobs, document })
     }
 
     /// The file and overrides that this came from.

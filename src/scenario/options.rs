@@ -30,11 +30,7 @@ impl Options {
 
     /// The algorithms to run `scenario` under.
     pub fn algorithms(&self, scenario: &Scenario) -> Vec<cc::Name> {
-        if self.cc.is_empty() {
-            vec![scenario.control.cc]
-        } else {
-            self.cc.clone()
-        }
+        if self.cc.is_empty() { vec![scenario.control.cc] } else { self.cc.clone() }
     }
 
     /// The scenario under every combination of the swept values, the last sweep varying fastest.
@@ -82,12 +78,8 @@ impl FromStr for Sweep {
             }
             c == ',' && depth == 0 && !quoted
         };
-        let settings = value
-            .split(separates)
-            .map(|value| format!("{key}={value}").parse());
-        Ok(Self(
-            settings.collect::<Result<_, _>>().map_err(|_| EXPECTED)?,
-        ))
+        let settings = value.split(separates).map(|value| format!("{key}={value}").parse());
+        Ok(Self(settings.collect::<Result<_, _>>().map_err(|_| EXPECTED)?))
     }
 }
 

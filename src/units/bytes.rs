@@ -50,10 +50,8 @@ const NOTATION: Notation = Notation {
         if matches!(unit.as_str(), "" | "b" | "byte" | "bytes") {
             return Ok(1.0);
         }
-        let power = (["k", "m", "g", "t"]
-            .iter()
-            .position(|p| unit.starts_with(p)))
-        .ok_or("has an unknown unit")? as i32;
+        let power = (["k", "m", "g", "t"].iter().position(|p| unit.starts_with(p)))
+            .ok_or("has an unknown unit")? as i32;
         match &unit[1..] {
             "" | "i" | "ib" => Ok(1024f64.powi(power + 1)),
             "b" => Ok(1000f64.powi(power + 1)),
@@ -72,12 +70,8 @@ impl FromStr for Bytes {
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const UNITS: [(f64, &str); 4] = [
-            ((1 << 30) as f64, "GiB"),
-            ((1 << 20) as f64, "MiB"),
-            (1024.0, "KiB"),
-            (1.0, "B"),
-        ];
+        const UNITS: [(f64, &str); 4] =
+            [((1 << 30) as f64, "GiB"), ((1 << 20) as f64, "MiB"), (1024.0, "KiB"), (1.0, "B")];
         let whole = |(worth, _): &(f64, &str)| self.0.is_multiple_of(*worth as u64);
         let first = match f.precision() {
             Some(_) => 0,

@@ -22,11 +22,7 @@ impl Rate {
     /// A negative value or NaN gives zero.
     #[inline]
     pub const fn bps(bits_per_second: f64) -> Self {
-        Self(if bits_per_second > 0.0 {
-            bits_per_second
-        } else {
-            0.0
-        })
+        Self(if bits_per_second > 0.0 { bits_per_second } else { 0.0 })
     }
 
     pub const fn mbps(count: f64) -> Self {
@@ -138,29 +134,18 @@ impl std::iter::Sum for Rate {
     }
 }
 
-const UNITS: [(f64, &str); 5] = [
-    (1e12, "Tbps"),
-    (1e9, "Gbps"),
-    (1e6, "Mbps"),
-    (1e3, "kbps"),
-    (1.0, "bps"),
-];
+const UNITS: [(f64, &str); 5] =
+    [(1e12, "Tbps"), (1e9, "Gbps"), (1e6, "Mbps"), (1e3, "kbps"), (1.0, "bps")];
 
 const NOTATION: Notation = Notation {
     examples: "a rate in bits per second such as 25Gbps, 25G or 500 Mb/s",
     limit: 1e15,
     unit: |unit| {
-        if ["Bps", "B/s", "B/S", "B"]
-            .iter()
-            .any(|bytes| unit.ends_with(bytes))
-        {
+        if ["Bps", "B/s", "B/S", "B"].iter().any(|bytes| unit.ends_with(bytes)) {
             return Err("could mean bytes or bits per second");
         }
         let unit = unit.to_lowercase();
-        let (worth, rest) = match ["k", "m", "g", "t"]
-            .iter()
-            .position(|p| unit.starts_with(p))
-        {
+        let (worth, rest) = match ["k", "m", "g", "t"].iter().position(|p| unit.starts_with(p)) {
             Some(power) => (1000f64.powi(power as i32 + 1), &unit[1..]),
             None if unit.is_empty() => return Err("has no unit"),
             None => (1.0, unit.as_str()),

@@ -3,27 +3,12 @@ use proptest::prelude::*;
 
 #[test]
 fn every_usual_spelling_gives_the_same_value() {
-    for text in [
-        "25G",
-        "25 Gbps",
-        "25gbps",
-        "25GBPS",
-        " 25 Gb/s ",
-        "25GbE",
-        "25000Mbit/s",
-        "2.5e10bps",
-    ] {
+    for text in
+        ["25G", "25 Gbps", "25gbps", "25GBPS", " 25 Gb/s ", "25GbE", "25000Mbit/s", "2.5e10bps"]
+    {
         assert_eq!(text.parse(), Ok(Rate::gbps(25.0)), "{text}");
     }
-    for text in [
-        "16MiB",
-        "16 mib",
-        "16M",
-        "16m",
-        "16384KiB",
-        "16777216",
-        "16_777_216 B",
-    ] {
+    for text in ["16MiB", "16 mib", "16M", "16m", "16384KiB", "16777216", "16_777_216 B"] {
         assert_eq!(text.parse(), Ok(Bytes::mib(16)), "{text}");
     }
     for text in ["2us", "2 µs", "2US", "2000ns", "0.002ms", "2e-6s"] {
@@ -50,14 +35,8 @@ fn units_combine() {
     assert_eq!(Bytes::new(1048) / link, Span::from_ticks(8384));
     assert_eq!(Bytes::new(100_000) / Span::micros(8), link);
     assert_eq!(Bytes::mib(1) / Rate::UNLIMITED, Span::ZERO);
-    assert_eq!(
-        wire_bytes(Bytes::new(4097), Bytes::kib(4)),
-        Bytes::new(4097 + 164)
-    );
-    assert_eq!(
-        format!("{:>9.1}|{}", Bytes::new(1536), Bytes::new(1536)),
-        "   1.5KiB|1536B"
-    );
+    assert_eq!(wire_bytes(Bytes::new(4097), Bytes::kib(4)), Bytes::new(4097 + 164));
+    assert_eq!(format!("{:>9.1}|{}", Bytes::new(1536), Bytes::new(1536)), "   1.5KiB|1536B");
 }
 
 proptest! {

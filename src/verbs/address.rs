@@ -116,11 +116,6 @@ pub struct Route {
 
 impl Route {
     pub fn new(gid: Gid, class: TrafficClass) -> Self {
-        Self {
-            gid,
-            class,
-            service_level: 0,
-            flow_label: 0,
-        }
+        Self { gid, class, service_level: 0, flow_label: 0 }
     }
 }

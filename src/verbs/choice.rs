@@ -15,20 +15,13 @@ pub struct DeviceFilter {
 impl DeviceFilter {
     /// One device, and one of its ports or any.
     pub fn exactly(device: &str, port: Option<u8>) -> Self {
-        Self {
-            excludes: false,
-            exact: true,
-            names: vec![(device.to_owned(), port)],
-        }
+        Self { excludes: false, exact: true, names: vec![(device.to_owned(), port)] }
     }
 
     pub fn allows(&self, port: &Port) -> bool {
         let names_it = |(name, number): &(String, Option<u8>)| {
-            let named = if self.exact {
-                port.device == *name
-            } else {
-                port.device.starts_with(name)
-            };
+            let named =
+                if self.exact { port.device == *name } else { port.device.starts_with(name) };
             named && number.is_none_or(|number| number == port.number)
         };
         self.names.is_empty() || self.names.iter().any(names_it) != self.excludes
@@ -41,20 +34,13 @@ impl FromStr for DeviceFilter {
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let list = text.strip_prefix('^').unwrap_or(text);
-        let mut filter = Self {
-            excludes: text.starts_with('^'),
-            exact: list.starts_with('='),
-            names: vec![],
-        };
+        let mut filter =
+            Self { excludes: text.starts_with('^'), exact: list.starts_with('='), names: vec![] };
         let items = list.trim_start_matches('=').split(',').map(str::trim);
         for item in items.filter(|item| !item.is_empty()) {
             let mut fields = item.split(':');
             let name = fields.next().unwrap_or_default().to_owned();
-            let port = fields
-                .next()
-                .filter(|port| !port.is_empty())
-                .map(str::parse)
-                .transpose();
+            let port = fields.next().filter(|port| !port.is_empty()).map(str::parse).transpose();
             let port = port.map_err(|_| format!("write {item:?} as NAME or NAME:PORT"))?;
             filter.names.push((name, port));
         }
@@ -68,12 +54,7 @@ impl fmt::Display for DeviceFilter {
             let port = port.map(|port| format!(":{port}")).unwrap_or_default();
             format!("{name}{}{port}", if self.exact { "" } else { "*" })
         });
-        write!(
-            f,
-            "{}{}",
-            if self.excludes { "all but " } else { "" },
-            listed(names)
-        )
+        write!(f, "{}{}", if self.excludes { "all but " } else { "" }, listed(names))
     }
 }
 
@@ -101,10 +82,7 @@ impl FromStr for AddressRange {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
             let (base, prefix) = text.trim().split_once('/')?;
-            let range = Self {
-                base: base.parse().ok()?,
-                prefix: prefix.parse().ok()?,
-            };
+            let range = Self { base: base.parse().ok()?, prefix: prefix.parse().ok()? };
             range.contains(range.base).then_some(range)
         };
         parse().ok_or("write a range such as 10.1.0.0/16")
@@ -134,25 +112,13 @@ impl Sysfs {
         let active = listed(all.iter().filter(is_usable));
         Err(match allowed().min_by_key(|port| !port.is_roce()) {
             None if all.is_empty() => Error::NoDevice,
-            None => Error::NoMatch {
-                wanted: filter.to_string(),
-                ports: listed(&all),
-            },
-            Some(
-                port @ Port {
-                    other_kind: Some(kind),
-                    ..
-                },
-            ) => Error::NotRoce {
-                port: port.to_string(),
-                kind,
-                active,
-            },
-            Some(port) => Error::PortDown {
-                port: port.to_string(),
-                state: port.state.clone(),
-                active,
-            },
+            None => Error::NoMatch { wanted: filter.to_string(), ports: listed(&all) },
+            Some(port @ Port { other_kind: Some(kind), .. }) => {
+                Error::NotRoce { port: port.to_string(), kind, active }
+            }
+            Some(port) => {
+                Error::PortDown { port: port.to_string(), state: port.state.clone(), active }
+            }
         })
     }
 }
@@ -172,9 +138,7 @@ impl Port {
                 )),
             },
             None => self.best_gid(wish).ok_or_else(|| {
-                let range = wish
-                    .range
-                    .map(|it| format!(" in {}/{}", it.base, it.prefix));
+                let range = wish.range.map(|it| format!(" in {}/{}", it.base, it.prefix));
                 let range = range.unwrap_or_default();
                 format!("it has no RoCE v2 GID{range}: give its interface an IP address there")
             }),
@@ -182,34 +146,20 @@ impl Port {
         chosen.map_err(|problem| Error::Gid {
             port: self.to_string(),
             problem,
-            table: self
-                .gids
-                .iter()
-                .map(|entry| format!("\n  {entry}"))
-                .collect(),
+            table: self.gids.iter().map(|entry| format!("\n  {entry}")).collect(),
         })
     }
 
     fn best_gid(&self, wish: &GidPreference) -> Option<&GidEntry> {
         let in_range = |entry: &GidEntry| wish.range.is_none_or(|it| it.contains(entry.gid.ip()));
-        let fitting = self
-            .gids
-            .iter()
-            .filter(|entry| entry.is_v2 && in_range(entry));
+        let fitting = self.gids.iter().filter(|entry| entry.is_v2 && in_range(entry));
         fitting.min_by_key(|entry| {
-            (
-                entry.gid.is_link_local(),
-                entry.gid.ip().is_ipv6() != wish.prefers_ipv6,
-            )
+            (entry.gid.is_link_local(), entry.gid.ip().is_ipv6() != wish.prefers_ipv6)
         })
     }
 }
 
 fn listed(items: impl IntoIterator<Item: fmt::Display>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-    if items.is_empty() {
-        "none".to_owned()
-    } else {
-        items.join(", ")
-    }
+    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }

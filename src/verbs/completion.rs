@@ -82,16 +82,8 @@ impl CompletionQueue {
             Some(stamped) => stamped,
             None => (plain_queue(device, &channel, capacity)?, None),
         };
-        let shared = Arc::new(SharedQueue {
-            queue,
-            channel,
-            device: device.clone(),
-        });
-        let this = Self {
-            shared,
-            clock,
-            is_armed: false,
-        };
+        let shared = Arc::new(SharedQueue { queue, channel, device: device.clone() });
+        let this = Self { shared, clock, is_armed: false };
         fcntl(&this, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
             .map_err(|errno| device.failed("fcntl")(errno.into()))?;
         Ok(this)
@@ -153,13 +145,8 @@ fn plain_queue(
     let capacity = i32::try_from(capacity).unwrap_or(i32::MAX);
     // SAFETY: the context and the channel outlive the queue.
     let queue = unsafe {
-        let queue = ffi::ibv_create_cq(
-            device.context(),
-            capacity,
-            ptr::null_mut(),
-            channel.raw(),
-            0,
-        );
+        let queue =
+            ffi::ibv_create_cq(device.context(), capacity, ptr::null_mut(), channel.raw(), 0);
         Handle::new(queue, ffi::ibv_destroy_cq)
     };
     queue.map_err(device.failed("ibv_create_cq"))
@@ -183,21 +170,11 @@ fn stamping_queue(
     };
     let create = Extensions::of(device)?.create_cq_ex?;
     // SAFETY: the context and the channel outlive the queue, which starts with an `ibv_cq`.
-    unsafe {
-        Handle::new(
-            create(device.context(), &mut wish).cast(),
-            ffi::ibv_destroy_cq,
-        )
-        .ok()
-    }
+    unsafe { Handle::new(create(device.context(), &mut wish).cast(), ffi::ibv_destroy_cq).ok() }
 }
 
 fn poll_plain(shared: &SharedQueue, into: &mut Vec<Completion>) -> io::Result<()> {
-    let poll = shared
-        .device
-        .operations()
-        .poll_cq
-        .ok_or(io::ErrorKind::Unsupported)?;
+    let poll = shared.device.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
     let mut batch = [const { MaybeUninit::<ffi::ibv_wc>::zeroed() }; BATCH];
     loop {
         // SAFETY: the queue is alive, and the batch has room for `BATCH` completions.
@@ -253,18 +230,12 @@ fn poll_stamped(
                     immediate: (flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
                         .then(|| u32::from_be(field((*queue).read_imm_data))),
                     source_qp: field((*queue).read_src_qp),
-                    age: (*queue)
-                        .read_completion_ts
-                        .map(|stamp| clock.age(stamp(queue), now)),
+                    age: (*queue).read_completion_ts.map(|stamp| clock.age(stamp(queue), now)),
                 });
                 result = next(queue);
             }
             end(queue);
         }
-        if result == libc::ENOENT {
-            Ok(())
-        } else {
-            checked(result)
-        }
+        if result == libc::ENOENT { Ok(()) } else { checked(result) }
     }
 }

@@ -133,13 +133,7 @@ impl Datagrams {
             if let Some((header, payload)) = bytes.and_then(<[u8]>::split_first_chunk) {
                 let (from, class) = read_header(header, self.queues.device().gid());
                 let (from_qp, age) = (completion.source_qp, completion.age);
-                each(Datagram {
-                    from,
-                    from_qp,
-                    class,
-                    payload,
-                    age,
-                });
+                each(Datagram { from, from_qp, class, payload, age });
             }
             self.expect(index)?;
         }
@@ -151,8 +145,7 @@ impl Datagrams {
     }
 
     fn expect(&self, index: usize) -> Result<(), Error> {
-        self.queues
-            .post_receive(index as u64, self.buffer.memory().entry(&self.range(index)))
+        self.queues.post_receive(index as u64, self.buffer.memory().entry(&self.range(index)))
     }
 
     fn address(&mut self, route: &Route) -> Result<Arc<Handle<ffi::ibv_ah>>, Error> {
@@ -163,10 +156,7 @@ impl Datagrams {
         let mut vector = device.address_vector(route);
         // SAFETY: `buffer` keeps the domain alive for longer than the handles.
         let address = unsafe {
-            Handle::new(
-                ffi::ibv_create_ah(device.domain(), &mut vector),
-                ffi::ibv_destroy_ah,
-            )
+            Handle::new(ffi::ibv_create_ah(device.domain(), &mut vector), ffi::ibv_destroy_ah)
         };
         let address = Arc::new(address.map_err(device.unreachable(route.gid))?);
         if self.routes.len() >= MAX_ROUTES {
@@ -185,12 +175,7 @@ impl AsFd for Datagrams {
 
 fn make_ready(queues: &Queues, key: u32) -> io::Result<()> {
     let port_num = queues.device().port().number;
-    let state = |qp_state| ffi::ibv_qp_attr {
-        qp_state,
-        port_num,
-        qkey: key,
-        ..Default::default()
-    };
+    let state = |qp_state| ffi::ibv_qp_attr { qp_state, port_num, qkey: key, ..Default::default() };
     let first = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
     queues.modify(state(ibv_qp_state::IBV_QPS_INIT), first)?;
     queues.modify(state(ibv_qp_state::IBV_QPS_RTR), Mask(0))?;
@@ -206,8 +191,5 @@ pub(super) fn read_header(header: &[u8; HEADER], local: Gid) -> (Gid, TrafficCla
         return (from.into(), TrafficClass(header[21]));
     }
     let from: [u8; 16] = std::array::from_fn(|byte| header[8 + byte]);
-    (
-        Gid(Ipv6Addr::from(from)),
-        TrafficClass(header[0] << 4 | header[1] >> 4),
-    )
+    (Gid(Ipv6Addr::from(from)), TrafficClass(header[0] << 4 | header[1] >> 4))
 }

@@ -68,13 +68,7 @@ impl Device {
     pub fn open(port: &Port, wish: &GidPreference) -> Result<Self, Error> {
         let gid = port.choose_gid(wish)?.clone();
         let context = open_context(&port.device)?;
-        let failed = |call| {
-            move |cause| Error::Call {
-                port: port.to_string(),
-                call,
-                cause,
-            }
-        };
+        let failed = |call| move |cause| Error::Call { port: port.to_string(), call, cause };
         let mut attributes = ffi::ibv_port_attr::default();
         // SAFETY: the context is open, and the old layout that this symbol fills is a prefix of
         // `ibv_port_attr`.
@@ -86,13 +80,7 @@ impl Device {
         let domain = unsafe { Handle::new(ffi::ibv_alloc_pd(context.raw()), ffi::ibv_dealloc_pd) };
         let domain = domain.map_err(failed("ibv_alloc_pd"))?;
         let mtu = Mtu::from_code(attributes.active_mtu);
-        Ok(Self(Arc::new(Open {
-            domain,
-            context,
-            port: port.clone(),
-            gid,
-            mtu,
-        })))
+        Ok(Self(Arc::new(Open { domain, context, port: port.clone(), gid, mtu })))
     }
 
     pub fn port(&self) -> &Port {
@@ -127,11 +115,7 @@ impl Device {
     }
 
     pub(super) fn failed(&self, call: &'static str) -> impl Fn(io::Error) -> Error {
-        move |cause| Error::Call {
-            port: self.port().to_string(),
-            call,
-            cause,
-        }
+        move |cause| Error::Call { port: self.port().to_string(), call, cause }
     }
 
     pub(super) fn unreachable(&self, to: Gid) -> impl Fn(io::Error) -> Error {
@@ -146,9 +130,7 @@ impl Device {
     pub(super) fn address_vector(&self, route: &Route) -> ffi::ibv_ah_attr {
         ffi::ibv_ah_attr {
             grh: ffi::ibv_global_route {
-                dgid: ffi::ibv_gid {
-                    raw: route.gid.0.octets(),
-                },
+                dgid: ffi::ibv_gid { raw: route.gid.0.octets() },
                 flow_label: route.flow_label & 0xf_ffff,
                 sgid_index: self.0.gid.index,
                 hop_limit: 64,
@@ -163,10 +145,7 @@ impl Device {
 }
 
 fn open_context(name: &str) -> Result<Handle<ffi::ibv_context>, Error> {
-    let no_provider = |cause| Error::NoProvider {
-        device: name.to_owned(),
-        cause,
-    };
+    let no_provider = |cause| Error::NoProvider { device: name.to_owned(), cause };
     let mut count = 0;
     // SAFETY: `count` is valid for writing.
     let list = unsafe { ffi::ibv_get_device_list(&mut count) };
@@ -187,8 +166,5 @@ fn open_context(name: &str) -> Result<Handle<ffi::ibv_context>, Error> {
     };
     opened
         .ok_or_else(|| no_provider("it is not in the library's list".to_owned()))?
-        .map_err(|cause| Error::NoAccess {
-            device: name.to_owned(),
-            cause,
-        })
+        .map_err(|cause| Error::NoAccess { device: name.to_owned(), cause })
 }

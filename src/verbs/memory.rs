@@ -31,10 +31,7 @@ pub struct Remote {
 
 impl Remote {
     pub fn offset(self, bytes: usize) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes as u64),
-            ..self
-        }
+        Self { address: self.address.wrapping_add(bytes as u64), ..self }
     }
 }
 
@@ -114,10 +111,7 @@ impl Buffer {
 
     /// What a peer needs to write at the start of this buffer.
     pub fn remote(&self) -> Remote {
-        Remote {
-            address: self.0.start() as u64,
-            key: self.0.0.remote_key,
-        }
+        Remote { address: self.0.start() as u64, key: self.0.0.remote_key }
     }
 
     /// The whole elements that the buffer holds.

@@ -47,10 +47,7 @@ impl Queues {
             };
             // SAFETY: `completions` keeps the domain and the queue alive for longer.
             let handle = unsafe {
-                Handle::new(
-                    ffi::ibv_create_qp(device.domain(), &mut wish),
-                    ffi::ibv_destroy_qp,
-                )
+                Handle::new(ffi::ibv_create_qp(device.domain(), &mut wish), ffi::ibv_destroy_qp)
             };
             handle.map(|handle| (handle, max_inline_data))
         };
@@ -59,12 +56,7 @@ impl Queues {
         let (handle, max_inline) = created.map_err(device.failed("ibv_create_qp"))?;
         // SAFETY: the queue pair is alive.
         let number = unsafe { (*handle.raw()).qp_num };
-        Ok(Self {
-            handle,
-            completions,
-            number,
-            max_inline,
-        })
+        Ok(Self { handle, completions, number, max_inline })
     }
 
     pub fn device(&self) -> &Device {
@@ -125,11 +117,7 @@ impl Retry {
     pub fn dilated(self, dilation: f64) -> Self {
         let doublings = dilation.log2().ceil() as u8;
         Self {
-            timeout: if self.timeout == 0 {
-                0
-            } else {
-                (self.timeout + doublings).min(31)
-            },
+            timeout: if self.timeout == 0 { 0 } else { (self.timeout + doublings).min(31) },
             // The pause doubles with every second code.
             receiver_pause: (self.receiver_pause + 2 * doublings).min(31),
             ..self
@@ -140,11 +128,7 @@ impl Retry {
 impl Default for Retry {
     /// perftest's: 67 ms, 7 times, and a pause of 0.64 ms.
     fn default() -> Self {
-        Self {
-            timeout: 14,
-            count: 7,
-            receiver_pause: 12,
-        }
+        Self { timeout: 14, count: 7, receiver_pause: 12 }
     }
 }
 
@@ -182,9 +166,7 @@ impl QueuePair {
             ..Default::default()
         };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        queues
-            .modify(attributes, mask)
-            .map_err(queues.device().failed("ibv_modify_qp to INIT"))?;
+        queues.modify(attributes, mask).map_err(queues.device().failed("ibv_modify_qp to INIT"))?;
         Ok(Self(queues))
     }
 
@@ -215,18 +197,14 @@ impl QueuePair {
             | Mask::IBV_QP_RQ_PSN
             | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
             | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.0
-            .modify(attributes, receiving)
-            .map_err(device.unreachable(to.route.gid))?;
+        self.0.modify(attributes, receiving).map_err(device.unreachable(to.route.gid))?;
         attributes.qp_state = ibv_qp_state::IBV_QPS_RTS;
         let sending = Mask::IBV_QP_TIMEOUT
             | Mask::IBV_QP_RETRY_CNT
             | Mask::IBV_QP_RNR_RETRY
             | Mask::IBV_QP_SQ_PSN
             | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
-        self.0
-            .modify(attributes, sending)
-            .map_err(device.failed("ibv_modify_qp to RTS"))
+        self.0.modify(attributes, sending).map_err(device.failed("ibv_modify_qp to RTS"))
     }
 
     /// Posts a receive for one write with an immediate.

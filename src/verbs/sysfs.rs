@@ -56,11 +56,7 @@ impl Sysfs {
         let mut ports = Vec::new();
         for device in names(&self.0.join("class/infiniband")) {
             let numbers = numbered(&self.device_path(&device).join("ports"));
-            ports.extend(
-                numbers
-                    .into_iter()
-                    .filter_map(|number| self.port(&device, number)),
-            );
+            ports.extend(numbers.into_iter().filter_map(|number| self.port(&device, number)));
         }
         ports.sort_by_cached_key(|port| (port.device.len(), port.device.clone(), port.number));
         ports
@@ -92,18 +88,12 @@ impl Sysfs {
 
     /// The MTU of a network interface, headers included.
     pub fn interface_mtu(&self, interface: &str) -> Option<u32> {
-        read(&self.0.join("class/net").join(interface).join("mtu"))?
-            .parse()
-            .ok()
+        read(&self.0.join("class/net").join(interface).join("mtu"))?.parse().ok()
     }
 
     /// The CPUs of a NUMA node, as the kernel lists them: `0-15,32-47`.
     pub fn node_cpus(&self, node: u32) -> Option<String> {
-        read(
-            &self
-                .0
-                .join(format!("devices/system/node/node{node}/cpulist")),
-        )
+        read(&self.0.join(format!("devices/system/node/node{node}/cpulist")))
     }
 
     fn device_path(&self, device: &str) -> PathBuf {
@@ -127,9 +117,7 @@ impl Port {
 
     /// One of the port's `hw_counters`; `None` when it is absent or unreadable.
     pub fn counter(&self, name: &str) -> Option<u64> {
-        read(&self.path.join("hw_counters").join(name))?
-            .parse()
-            .ok()
+        read(&self.path.join("hw_counters").join(name))?.parse().ok()
     }
 }
 
@@ -171,9 +159,7 @@ fn parse_rate(text: &str) -> Option<Rate> {
 }
 
 fn read(file: &Path) -> Option<String> {
-    fs::read_to_string(file)
-        .ok()
-        .map(|text| text.trim().to_owned())
+    fs::read_to_string(file).ok().map(|text| text.trim().to_owned())
 }
 
 fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {

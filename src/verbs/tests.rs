@@ -8,9 +8,7 @@ fn sysfs(ports: &[(&str, &str, &str)]) -> (tempfile::TempDir, Sysfs) {
     let root = tempfile::tempdir().unwrap();
     for (device, state, layer) in ports {
         let write = |name: &str, text: &str| {
-            let file = root
-                .path()
-                .join(format!("class/infiniband/{device}/ports/1/{name}"));
+            let file = root.path().join(format!("class/infiniband/{device}/ports/1/{name}"));
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, format!("{text}\n")).unwrap();
         };
@@ -39,33 +37,13 @@ const UP: &str = "4: ACTIVE";
 fn a_routable_v2_gid_is_chosen() {
     let (_root, sysfs) = sysfs(&[("mlx5_0", UP, "Ethernet")]);
     let port = &sysfs.ports()[0];
-    let choose = |wish| {
-        port.choose_gid(&wish)
-            .map(|it| it.index)
-            .map_err(|it| it.to_string())
-    };
+    let choose = |wish| port.choose_gid(&wish).map(|it| it.index).map_err(|it| it.to_string());
     let any = GidPreference::default();
     assert_eq!(choose(any), Ok(7));
-    assert_eq!(
-        choose(GidPreference {
-            prefers_ipv6: true,
-            ..any
-        }),
-        Ok(10)
-    );
-    assert_eq!(
-        choose(GidPreference {
-            range: "198.51.100.0/24".parse().ok(),
-            ..any
-        }),
-        Ok(11)
-    );
+    assert_eq!(choose(GidPreference { prefers_ipv6: true, ..any }), Ok(10));
+    assert_eq!(choose(GidPreference { range: "198.51.100.0/24".parse().ok(), ..any }), Ok(11));
     for (index, problem) in [(6, "is RoCE v1"), (0, "is empty")] {
-        let message = choose(GidPreference {
-            index: Some(index),
-            ..any
-        })
-        .unwrap_err();
+        let message = choose(GidPreference { index: Some(index), ..any }).unwrap_err();
         assert!(message.contains(problem) && message.contains("7 (192.0.2.1, RoCE v2)"));
     }
 }
@@ -79,11 +57,7 @@ fn ports_are_filtered_as_nccl_does_and_refused_with_the_cause() {
         ("mlx5_3", UP, "InfiniBand"),
     ]);
     let usable = |filter: &str| match sysfs.usable_ports(&filter.parse().unwrap()) {
-        Ok(ports) => ports
-            .iter()
-            .map(|it| it.device.as_str())
-            .collect::<Vec<_>>()
-            .join(" "),
+        Ok(ports) => ports.iter().map(|it| it.device.as_str()).collect::<Vec<_>>().join(" "),
         Err(error) => error.to_string(),
     };
     assert_eq!(usable(""), "mlx5_1 mlx5_10");
@@ -107,54 +81,28 @@ fn a_datagram_shows_its_source_and_mark() {
     header[20..22].copy_from_slice(&[0x45, 107]);
     header[32..].copy_from_slice(&[peer, [192, 0, 2, 1]].concat());
     let (from, class) = datagram::read_header(&header, local);
-    assert_eq!(
-        (from.ip(), class.dscp(), class.is_marked()),
-        (peer.into(), 26, true)
-    );
+    assert_eq!((from.ip(), class.dscp(), class.is_marked()), (peer.into(), 26, true));
 
     let peer = Gid("2001:db8::9".parse().unwrap());
     header[..2].copy_from_slice(&[0x66, 0xa0]);
     header[8..24].copy_from_slice(&peer.0.octets());
-    assert_eq!(
-        datagram::read_header(&header, peer),
-        (peer, TrafficClass::DATA)
-    );
+    assert_eq!(datagram::read_header(&header, peer), (peer, TrafficClass::DATA));
 }
 
 #[test]
 fn stamps_survive_the_counter_wrapping() {
-    let counter = timestamp::Counter {
-        mask: (1 << 48) - 1,
-        khz: 156_250,
-    };
-    assert_eq!(
-        counter.between((1 << 48) - 100, 525),
-        Duration::from_micros(4)
-    );
+    let counter = timestamp::Counter { mask: (1 << 48) - 1, khz: 156_250 };
+    assert_eq!(counter.between((1 << 48) - 100, 525), Duration::from_micros(4));
     assert_eq!(counter.between(10, 9), Duration::ZERO);
     assert!(counter.is_usable());
-    assert!(
-        !timestamp::Counter {
-            mask: (1 << 17) - 1,
-            khz: 1_000
-        }
-        .is_usable()
-    );
+    assert!(!timestamp::Counter { mask: (1 << 17) - 1, khz: 1_000 }.is_usable());
 }
 
 #[test]
 fn timeouts_follow_the_dilation() {
     assert_eq!(Retry::default().dilated(1.0), Retry::default());
     assert_eq!(Retry::default().dilated(1000.0).timeout, 24);
-    assert_eq!(
-        Retry {
-            timeout: 0,
-            ..Retry::default()
-        }
-        .dilated(1000.0)
-        .timeout,
-        0
-    );
+    assert_eq!(Retry { timeout: 0, ..Retry::default() }.dilated(1000.0).timeout, 0);
 }
 
 proptest! {

@@ -68,20 +68,12 @@ impl NicClock {
         let failed = unsafe {
             (extensions.query_device_ex?)(device.context(), std::ptr::null(), &mut about, size)
         };
-        let counter = Counter {
-            mask: about.completion_timestamp_mask,
-            khz: about.hca_core_clock,
-        };
+        let counter = Counter { mask: about.completion_timestamp_mask, khz: about.hca_core_clock };
         if failed != 0 || !counter.is_usable() {
             return None;
         }
         let reading = read(&extensions, device)?;
-        Some(Self {
-            extensions,
-            counter,
-            read_at: Instant::now(),
-            reading,
-        })
+        Some(Self { extensions, counter, read_at: Instant::now(), reading })
     }
 
     /// The NIC's counter now.
@@ -101,10 +93,8 @@ impl NicClock {
 }
 
 fn read(extensions: &Extensions, device: &Device) -> Option<u64> {
-    let mut values = ffi::ibv_values_ex {
-        comp_mask: ffi::IBV_VALUES_MASK_RAW_CLOCK,
-        ..Default::default()
-    };
+    let mut values =
+        ffi::ibv_values_ex { comp_mask: ffi::IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
     // SAFETY: the context is open, and `values` is valid for writing.
     let failed = unsafe { (extensions.query_rt_values?)(device.context(), &mut values) };
     // Providers put the raw count in the nanoseconds.

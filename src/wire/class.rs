@@ -41,12 +41,6 @@ impl TrafficClass {
 impl fmt::Display for TrafficClass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ecn = ["not ECN-capable", "ECT(1)", "ECT(0)", "CE"][usize::from(self.ecn())];
-        write!(
-            f,
-            "{} (DSCP {}, priority {}, {ecn})",
-            self.0,
-            self.dscp(),
-            self.priority()
-        )
+        write!(f, "{} (DSCP {}, priority {}, {ecn})", self.0, self.dscp(), self.priority())
     }
 }

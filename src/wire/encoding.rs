@@ -27,14 +27,8 @@ const FLAG_NOTIFIES: u8 = 4;
 const FLAG_BASELINE: u8 = 8;
 
 /// A probe names the signal that it wants by its place here.
-const WANTS: [Signal; 6] = [
-    Signal::Rtt,
-    Signal::Cnp,
-    Signal::Echo,
-    Signal::Int,
-    Signal::Pint,
-    Signal::Notice,
-];
+const WANTS: [Signal; 6] =
+    [Signal::Rtt, Signal::Cnp, Signal::Echo, Signal::Int, Signal::Pint, Signal::Notice];
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -96,34 +90,15 @@ impl<'a> Message<'a> {
         }
         match *kind {
             HELLO => {
-                let (
-                    HelloBytes {
-                        qpn: number,
-                        wants_answer,
-                    },
-                    _,
-                ) = read(body)?;
-                Ok(Self::Hello(Hello {
-                    qpn: qpn(number)?,
-                    wants_answer: wants_answer != 0,
-                }))
+                let (HelloBytes { qpn: number, wants_answer }, _) = read(body)?;
+                Ok(Self::Hello(Hello { qpn: qpn(number)?, wants_answer: wants_answer != 0 }))
             }
             PROBE => Probe::parse(body).map(Self::Probe),
             REPLY => Probe::parse(body).map(Self::Reply),
             ECHO => {
-                let (
-                    EchoBytes {
-                        sender_qpn,
-                        receiver_qpn,
-                        marked,
-                    },
-                    _,
-                ) = read(body)?;
+                let (EchoBytes { sender_qpn, receiver_qpn, marked }, _) = read(body)?;
                 let flow = FlowKey::parse(sender_qpn, receiver_qpn)?;
-                Ok(Self::Echo(Echo {
-                    flow,
-                    marked: Bytes::new(marked.get()),
-                }))
+                Ok(Self::Echo(Echo { flow, marked: Bytes::new(marked.get()) }))
             }
             NOTICE => Notice::parse(body).map(Self::Notice),
             CHECK => Check::parse(body).map(Self::Check),
@@ -139,14 +114,7 @@ impl<'a> Message<'a> {
         match *self {
             Self::Hello(Hello { qpn, wants_answer }) => {
                 let wants_answer = u32::from(wants_answer).into();
-                framed(
-                    HELLO,
-                    HelloBytes {
-                        qpn: qpn.into(),
-                        wants_answer,
-                    }
-                    .as_bytes(),
-                )
+                framed(HELLO, HelloBytes { qpn: qpn.into(), wants_answer }.as_bytes())
             }
             Self::Probe(probe) => framed(PROBE, &probe.body()),
             Self::Reply(probe) => framed(REPLY, &probe.body()),
@@ -171,17 +139,12 @@ fn read<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Malformed> {
 }
 
 fn qpn(field: U32) -> Result<u32, Malformed> {
-    Some(field.get())
-        .filter(|number| number >> 24 == 0)
-        .ok_or(Malformed::Field("QP number"))
+    Some(field.get()).filter(|number| number >> 24 == 0).ok_or(Malformed::Field("QP number"))
 }
 
 impl FlowKey {
     fn parse(sender: U32, receiver: U32) -> Result<Self, Malformed> {
-        Ok(Self {
-            sender_qpn: qpn(sender)?,
-            receiver_qpn: qpn(receiver)?,
-        })
+        Ok(Self { sender_qpn: qpn(sender)?, receiver_qpn: qpn(receiver)? })
     }
 }
 
@@ -203,9 +166,7 @@ impl Probe {
         }
         Ok(Self {
             flow: FlowKey::parse(fixed.sender_qpn, fixed.receiver_qpn)?,
-            wants: *WANTS
-                .get(usize::from(fixed.wants))
-                .ok_or(Malformed::Field("signal"))?,
+            wants: *WANTS.get(usize::from(fixed.wants)).ok_or(Malformed::Field("signal"))?,
             gap: Span::nanos(fixed.gap_nanos.get().into()),
             sent_at: Time::from_ticks(fixed.sent_at.get()),
             baseline: fixed.flags & FLAG_BASELINE != 0,
@@ -215,26 +176,15 @@ impl Probe {
     }
 
     fn body(&self) -> Vec<u8> {
-        let Telemetry {
-            room,
-            hops,
-            records,
-            pint,
-            notifies,
-        } = self.telemetry;
+        let Telemetry { room, hops, records, pint, notifies } = self.telemetry;
         let room = room.min(MAX_HOPS as u8);
         let flag = |set: bool, flag: u8| if set { flag } else { 0 };
         let fixed = ProbeBytes {
             sender_qpn: self.flow.sender_qpn.into(),
             receiver_qpn: self.flow.receiver_qpn.into(),
             sent_at: self.sent_at.ticks().into(),
-            gap_nanos: u32::try_from(self.gap.as_nanos())
-                .unwrap_or(u32::MAX)
-                .into(),
-            wants: WANTS
-                .iter()
-                .position(|&signal| signal == self.wants)
-                .unwrap_or(0) as u8,
+            gap_nanos: u32::try_from(self.gap.as_nanos()).unwrap_or(u32::MAX).into(),
+            wants: WANTS.iter().position(|&signal| signal == self.wants).unwrap_or(0) as u8,
             flags: flag(self.marked, FLAG_MARKED)
                 | flag(pint.is_some(), FLAG_PINT)
                 | flag(notifies, FLAG_NOTIFIES)
@@ -248,17 +198,8 @@ impl Probe {
 
 impl Check {
     fn parse(body: &[u8]) -> Result<Self, Malformed> {
-        let (
-            CheckBytes {
-                number, mtu, class, ..
-            },
-            _,
-        ) = read(body)?;
-        Ok(Self {
-            number: number.get(),
-            class: TrafficClass(class),
-            mtu: mtu.get(),
-        })
+        let (CheckBytes { number, mtu, class, .. }, _) = read(body)?;
+        Ok(Self { number: number.get(), class: TrafficClass(class), mtu: mtu.get() })
     }
 
     fn body(&self) -> CheckBytes {

@@ -63,24 +63,12 @@ impl Envelope {
 
     fn roce(&self, opcode: Opcode, qpn: u32, extension: &[u8], payload: &[u8]) -> Vec<u8> {
         let pad = payload.len().next_multiple_of(4) - payload.len();
-        let bth = Bth {
-            opcode,
-            pad: pad as u8,
-            destination_qpn: qpn,
-            ack_request: false,
-            psn: 0,
-        };
+        let bth = Bth { opcode, pad: pad as u8, destination_qpn: qpn, ack_request: false, psn: 0 };
         let len = BTH_LEN + extension.len() + payload.len() + pad + ICRC_LEN;
         let udp = self.udp_header(ROCE_PORT, len);
         let mut packet = self.ip_header(udp.length);
         let ip_header_len = packet.len();
-        for part in [
-            &udp.to_bytes(),
-            &bth.emit()[..],
-            extension,
-            payload,
-            &[0; 3][..pad],
-        ] {
+        for part in [&udp.to_bytes(), &bth.emit()[..], extension, payload, &[0; 3][..pad]] {
             packet.extend_from_slice(part);
         }
         packet.extend(icrc(&packet, ip_header_len));
@@ -142,11 +130,7 @@ pub fn ethernet(source: Mac, destination: Mac, ip_packet: &[u8]) -> Vec<u8> {
     let header = Ethernet2Header {
         source,
         destination,
-        ether_type: if is_v6 {
-            EtherType::IPV6
-        } else {
-            EtherType::IPV4
-        },
+        ether_type: if is_v6 { EtherType::IPV6 } else { EtherType::IPV4 },
     };
     [&header.to_bytes(), ip_packet].concat()
 }

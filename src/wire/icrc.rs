@@ -18,11 +18,7 @@ pub(super) fn icrc(packet: &[u8], ip_header_len: usize) -> [u8; ICRC_LEN] {
     let mut crc = crc32fast::Hasher::new();
     // These stand for InfiniBand's local route header, which RoCE lacks.
     crc.update(&[0xff; 8]);
-    let ip_variant = if ip[0] >> 4 == 4 {
-        IPV4_VARIANT
-    } else {
-        IPV6_VARIANT
-    };
+    let ip_variant = if ip[0] >> 4 == 4 { IPV4_VARIANT } else { IPV6_VARIANT };
     update_masked(&mut crc, ip, ip_variant);
     update_masked(&mut crc, transport, TRANSPORT_VARIANT);
     crc.finalize().to_le_bytes()

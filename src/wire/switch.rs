@@ -56,12 +56,7 @@ pub fn notice_frame(
     port_rate: Rate,
 ) -> Option<Vec<u8>> {
     let receiver_qpn = data.bth()?.destination_qpn;
-    let notice = Notice {
-        receiver: data.destination(),
-        receiver_qpn,
-        flows,
-        port_rate,
-    };
+    let notice = Notice { receiver: data.destination(), receiver_qpn, flows, port_rate };
     let envelope = Envelope {
         source: switch_address,
         destination: data.source(),

@@ -38,10 +38,7 @@ impl Record {
 
     /// The hop, with its clock and count carried on from the same port's `previous` one.
     pub fn after(self, previous: Hop) -> Hop {
-        let nanos = self
-            .nanos
-            .get()
-            .wrapping_sub(previous.at.since_zero().as_nanos() as u32);
+        let nanos = self.nanos.get().wrapping_sub(previous.at.since_zero().as_nanos() as u32);
         let sent = self.sent.get().wrapping_sub(previous.sent.get() as u32);
         Hop {
             rate: Rate::gbps(f16::from_bits(self.rate.get()).into()),
@@ -74,10 +71,7 @@ pub struct Telemetry {
 impl Telemetry {
     /// Unstamped, with room for so many records.
     pub fn with_room(hops: usize) -> Self {
-        Self {
-            room: hops.min(MAX_HOPS) as u8,
-            ..Self::default()
-        }
+        Self { room: hops.min(MAX_HOPS) as u8, ..Self::default() }
     }
 
     /// The records that were written, nearest switch first.

@@ -11,10 +11,7 @@ const CAPTURED_CNP: &str = "e41d2dab2bc2 7cfe90643b32 0800 \
 
 fn from_hex(text: &str) -> Vec<u8> {
     let digits: Vec<u32> = text.chars().filter_map(|c| c.to_digit(16)).collect();
-    digits
-        .chunks(2)
-        .map(|pair| (pair[0] << 4 | pair[1]) as u8)
-        .collect()
+    digits.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8).collect()
 }
 
 fn envelope(source: &str, destination: &str, traffic_class: TrafficClass) -> Envelope {
@@ -27,20 +24,13 @@ fn envelope(source: &str, destination: &str, traffic_class: TrafficClass) -> Env
     }
 }
 
-const DATAGRAM: Datagram = Datagram {
-    source_qpn: 17,
-    destination_qpn: 18,
-    qkey: 1,
-};
+const DATAGRAM: Datagram = Datagram { source_qpn: 17, destination_qpn: 18, qkey: 1 };
 
 #[test]
 fn our_cnp_is_the_one_that_a_real_nic_sent() {
     let captured = from_hex(CAPTURED_CNP);
     let cnp = envelope("10.0.17.1", "10.0.18.1", TrafficClass::CONTROL).cnp(0x118);
-    let (to, from) = (
-        captured[..6].try_into().unwrap(),
-        captured[6..12].try_into().unwrap(),
-    );
+    let (to, from) = (captured[..6].try_into().unwrap(), captured[6..12].try_into().unwrap());
     assert_eq!(ethernet(from, to, &cnp), captured);
 
     let frame = Frame::from_ethernet(&captured).unwrap();
@@ -70,10 +60,7 @@ fn a_mark_keeps_both_checksums_valid_under_a_vlan_tag_and_over_ipv6() {
 fn a_changed_payload_breaks_the_icrc_and_a_cut_one_keeps_its_length() {
     let mut packet =
         envelope("10.77.0.1", "10.77.0.2", TrafficClass::DATA).ud_send(DATAGRAM, &[7; 999]);
-    assert_eq!(
-        Frame::from_ip(&packet[..64]).unwrap().roce_payload_len(),
-        Some(999)
-    );
+    assert_eq!(Frame::from_ip(&packet[..64]).unwrap().roce_payload_len(), Some(999));
     packet[500] ^= 1;
     assert!(!Frame::from_ip(&packet).unwrap().icrc_is_valid());
 }
@@ -90,10 +77,7 @@ fn a_pause_frame_has_the_standard_layout() {
 
 fn probe(wants: Signal, room: usize) -> Probe {
     Probe {
-        flow: FlowKey {
-            sender_qpn: 17,
-            receiver_qpn: 0xff_ffff,
-        },
+        flow: FlowKey { sender_qpn: 17, receiver_qpn: 0xff_ffff },
         wants,
         gap: Span::micros(20),
         sent_at: Time::from_ticks(u64::MAX - 1),
@@ -113,29 +97,13 @@ fn hop(nanos: u64, sent: u64) -> Hop {
 }
 
 fn messages() -> [Message<'static>; 8] {
-    let (flow, receiver) = (
-        FlowKey {
-            sender_qpn: 1,
-            receiver_qpn: 2,
-        },
-        [10, 77, 0, 1].into(),
-    );
-    let check = Check {
-        number: 7,
-        class: TrafficClass::DATA,
-        mtu: 4096,
-    };
+    let (flow, receiver) = (FlowKey { sender_qpn: 1, receiver_qpn: 2 }, [10, 77, 0, 1].into());
+    let check = Check { number: 7, class: TrafficClass::DATA, mtu: 4096 };
     [
-        Message::Hello(Hello {
-            qpn: 17,
-            wants_answer: true,
-        }),
+        Message::Hello(Hello { qpn: 17, wants_answer: true }),
         Message::Probe(probe(Signal::Int, 3)),
         Message::Reply(probe(Signal::Echo, 0)),
-        Message::Echo(Echo {
-            flow,
-            marked: Bytes::mib(5000),
-        }),
+        Message::Echo(Echo { flow, marked: Bytes::mib(5000) }),
         Message::Notice(Notice {
             receiver,
             receiver_qpn: 2,
@@ -171,25 +139,17 @@ fn switches_stamp_a_probe_as_far_as_it_has_room() {
     }
     frame.stamp_notifies();
     let stamps = frame.probe().unwrap().telemetry;
-    let hops: Vec<Hop> = stamps
-        .records()
-        .iter()
-        .map(|record| record.after(Hop::default()))
-        .collect();
+    let hops: Vec<Hop> =
+        stamps.records().iter().map(|record| record.after(Hop::default())).collect();
     assert_eq!(hops, [hop(1, 5000), hop(2, 5000)]);
-    assert_eq!(
-        (stamps.hops, stamps.pint, stamps.notifies),
-        (3, Some(140), true)
-    );
+    assert_eq!((stamps.hops, stamps.pint, stamps.notifies), (3, Some(140), true));
     assert!(frame.icrc_is_valid());
 }
 
 #[test]
 fn a_record_is_restored_across_the_wrap_of_its_fields() {
-    let (before, after) = (
-        hop((7 << 32) - 10, (3 << 32) - 100),
-        hop((7 << 32) + 10, (3 << 32) + 900),
-    );
+    let (before, after) =
+        (hop((7 << 32) - 10, (3 << 32) - 100), hop((7 << 32) + 10, (3 << 32) + 900));
     assert_eq!(Record::new(after).after(before), after);
 }
 
@@ -197,18 +157,10 @@ fn a_record_is_restored_across_the_wrap_of_its_fields() {
 fn a_notice_goes_to_the_sender_and_names_its_flow() {
     let packet = envelope("10.77.0.2", "10.77.0.1", TrafficClass::DATA).ud_send(DATAGRAM, &[]);
     let data = Frame::from_ethernet(ethernet([2; 6], [4; 6], &packet)).unwrap();
-    let notice = notice_frame(
-        &data,
-        ([6; 6], [10, 77, 0, 254].into()),
-        4,
-        Rate::gbps(25.0),
-    )
-    .unwrap();
+    let notice =
+        notice_frame(&data, ([6; 6], [10, 77, 0, 254].into()), 4, Rate::gbps(25.0)).unwrap();
     let frame = Frame::from_ethernet(&notice).unwrap();
-    assert_eq!(
-        (&notice[..6], frame.destination()),
-        (&[2; 6][..], data.source())
-    );
+    assert_eq!((&notice[..6], frame.destination()), (&[2; 6][..], data.source()));
     let Ok(Message::Notice(notice)) = Message::parse(frame.udp_payload().unwrap()) else {
         panic!()
     };
@@ -240,10 +192,7 @@ pub(crate) fn damaged(samples: Vec<Vec<u8>>, count: usize) -> impl Iterator<Item
 #[test]
 fn a_million_damaged_messages_are_refused_or_read_back() {
     let mut accepted = 0;
-    for bytes in damaged(
-        messages().iter().map(Message::to_bytes).collect(),
-        1_000_000,
-    ) {
+    for bytes in damaged(messages().iter().map(Message::to_bytes).collect(), 1_000_000) {
         if let Ok(message) = Message::parse(&bytes) {
             assert_eq!(Message::parse(&message.to_bytes()), Ok(message));
             accepted += 1;
@@ -255,10 +204,7 @@ fn a_million_damaged_messages_are_refused_or_read_back() {
 #[test]
 fn a_million_damaged_frames_survive_all_that_a_switch_does() {
     let payload = Message::Probe(probe(Signal::Int, 2)).to_bytes();
-    let mut samples = vec![
-        from_hex(CAPTURED_CNP),
-        Pfc::for_priority(3, true).emit([2; 6]).into(),
-    ];
+    let mut samples = vec![from_hex(CAPTURED_CNP), Pfc::for_priority(3, true).emit([2; 6]).into()];
     for (from, to) in [("10.77.0.1", "10.77.0.2"), ("fd00::1", "fd00::2")] {
         let packet = envelope(from, to, TrafficClass::DATA).ud_send(DATAGRAM, &payload);
         samples.push(ethernet([2; 6], [4; 6], &packet));
@@ -272,12 +218,7 @@ fn a_million_damaged_frames_survive_all_that_a_switch_does() {
         let (len, was_valid) = (frame.as_bytes().len(), frame.icrc_is_valid());
         frame.mark_ce();
         frame.stamp_hop(hop(1, 1));
-        notice_frame(
-            &frame,
-            ([6; 6], [10, 77, 0, 254].into()),
-            1,
-            Rate::gbps(1.0),
-        );
+        notice_frame(&frame, ([6; 6], [10, 77, 0, 254].into()), 1, Rate::gbps(1.0));
         assert!(
             pause.is_none() && frame.as_bytes().len() == len && frame.icrc_is_valid() >= was_valid
         );

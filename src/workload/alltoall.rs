@@ -22,13 +22,7 @@ pub(super) fn part(size: Bytes, ranks: usize, distance: usize) -> Bytes {
 
 impl Member {
     pub fn new(job: &Job, rank: usize) -> Self {
-        Self {
-            rank,
-            ranks: job.hosts.len(),
-            size: job.size,
-            unacknowledged: 0,
-            received: [0; 2],
-        }
+        Self { rank, ranks: job.hosts.len(), size: job.size, unacknowledged: 0, received: [0; 2] }
     }
 }
 
@@ -38,11 +32,7 @@ impl Pattern for Member {
         // Each starts with its successor, so that no host is everyone's first.
         for distance in 1..self.ranks {
             let peer = (self.rank + distance) % self.ranks;
-            io.send(
-                peer,
-                io.iteration as u64,
-                part(self.size, self.ranks, distance),
-            );
+            io.send(peer, io.iteration as u64, part(self.size, self.ranks, distance));
         }
     }
 

@@ -36,9 +36,7 @@ impl Chain {
                 links[leader].followers.push(follower);
             }
         }
-        let first = (0..jobs.len())
-            .filter(|&job| opens_circle(jobs, job))
-            .collect();
+        let first = (0..jobs.len()).filter(|&job| opens_circle(jobs, job)).collect();
         Self { jobs: links, first }
     }
 

@@ -23,14 +23,8 @@ pub struct Channel {
 
 impl Channel {
     fn of(largest: Bytes, total: u64, window: u64) -> Self {
-        let load = |messages| Load {
-            messages,
-            bytes: largest * messages,
-        };
-        Self {
-            total: load(total),
-            window: load(window.min(total)),
-        }
+        let load = |messages| Load { messages, bytes: largest * messages };
+        Self { total: load(total), window: load(window.min(total)) }
     }
 }
 
@@ -47,18 +41,10 @@ impl Workload {
             }
             Kind::Incast => {
                 let requests = Channel::of(incast::REQUEST, iterations - 1, 1);
-                others
-                    .filter(|_| iterations > 1)
-                    .map(|to| (to, requests))
-                    .collect()
+                others.filter(|_| iterations > 1).map(|to| (to, requests)).collect()
             }
             Kind::Alltoall => others
-                .map(|to| {
-                    (
-                        to,
-                        Channel::of(alltoall::part(job.size, ranks, 1), iterations, 2),
-                    )
-                })
+                .map(|to| (to, Channel::of(alltoall::part(job.size, ranks, 1), iterations, 2)))
                 .collect(),
             Kind::Flows(_) => {
                 let mut channels = BTreeMap::<_, Channel>::new();
@@ -81,10 +67,7 @@ impl Workload {
             Kind::ParameterServer(keys) => {
                 let channel =
                     Channel::of(parameter_server::largest_message(job, keys), iterations, 2);
-                others
-                    .filter(|&to| from.max(to) >= keys.workers)
-                    .map(|to| (to, channel))
-                    .collect()
+                others.filter(|&to| from.max(to) >= keys.workers).map(|to| (to, channel)).collect()
             }
         }
     }

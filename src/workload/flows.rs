@@ -29,31 +29,17 @@ pub(super) fn plan(
     let mut plans = vec![Vec::new(); ranks];
     let mut add = |from: usize, to: usize, size, start| {
         let ideal = fabric.ideal_completion(job.hosts[from], job.hosts[to], size);
-        plans[from].push(Planned {
-            to,
-            size,
-            start,
-            ideal,
-        });
+        plans[from].push(Planned { to, size, start, ideal });
     };
     match arrivals {
         Arrivals::Listed(flows) => {
             let rank_of = |host| job.hosts.partition_point(|&member| member < host);
             // Flow files start at 2 s by habit. Nobody wants to wait for that.
             flows.iter().for_each(|flow| {
-                add(
-                    rank_of(flow.src),
-                    rank_of(flow.dst),
-                    flow.size,
-                    flow.start - flows[0].start,
-                )
+                add(rank_of(flow.src), rank_of(flow.dst), flow.size, flow.start - flows[0].start)
             });
         }
-        Arrivals::Random {
-            sizes,
-            load,
-            duration,
-        } => {
+        Arrivals::Random { sizes, load, duration } => {
             let mean_gap = sizes.mean() / (fabric.link_rate * (load * ranks as f64));
             let mut start = Span::ZERO;
             while start < *duration {
@@ -76,12 +62,7 @@ pub(super) struct Host {
 
 impl Host {
     pub fn new(flows: Arc<[Planned]>, inbound: usize) -> Self {
-        Self {
-            flows,
-            origin: Time::ZERO,
-            started: 0,
-            inbound,
-        }
+        Self { flows, origin: Time::ZERO, started: 0, inbound }
     }
 }
 
@@ -102,11 +83,7 @@ impl Pattern for Host {
             }
             io.post(
                 flow.to,
-                Message {
-                    tag: self.started as u64,
-                    size: flow.size,
-                    data: Vec::new(),
-                },
+                Message { tag: self.started as u64, size: flow.size, data: Vec::new() },
                 true,
             );
             self.started += 1;
@@ -114,9 +91,7 @@ impl Pattern for Host {
     }
 
     fn on_sent(&mut self, id: u64, io: &mut Io<'_>) {
-        let Planned {
-            size, start, ideal, ..
-        } = self.flows[id as usize];
+        let Planned { size, start, ideal, .. } = self.flows[id as usize];
         io.record.flows.push(FlowRecord {
             size,
             completion: io.now - (self.origin + start),

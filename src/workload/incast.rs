@@ -57,11 +57,7 @@ pub(super) struct Receiver {
 
 impl Receiver {
     pub fn new(job: &Job) -> Self {
-        Self {
-            senders: job.hosts.len() - 1,
-            iterations: job.iterations,
-            received: 0,
-        }
+        Self { senders: job.hosts.len() - 1, iterations: job.iterations, received: 0 }
     }
 }
 

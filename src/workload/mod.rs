@@ -94,46 +94,27 @@ pub struct Workload {
 impl Workload {
     pub fn new(scenario: &Scenario, job_index: usize, seed: u64) -> Self {
         let job = Arc::new(scenario.jobs[job_index].clone());
-        let seed = seed
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15)
-            .wrapping_add((job_index as u64) << 32);
+        let seed = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add((job_index as u64) << 32);
         let flows = match &job.kind {
-            Kind::Flows(arrivals) => flows::plan(
-                arrivals,
-                &job,
-                &scenario.fabric,
-                Pcg64::seed_from_u64(!seed),
-            ),
+            Kind::Flows(arrivals) => {
+                flows::plan(arrivals, &job, &scenario.fabric, Pcg64::seed_from_u64(!seed))
+            }
             _ => Vec::new(),
         };
         let layout = match &job.kind {
-            Kind::ParameterServer(keys) => Some(parameter_server::Layout::new(
-                &job,
-                keys,
-                scenario.fabric.link_rate,
-                seed,
-            )),
+            Kind::ParameterServer(keys) => {
+                Some(parameter_server::Layout::new(&job, keys, scenario.fabric.link_rate, seed))
+            }
             _ => None,
         };
         let mut inbound = vec![0; flows.len()];
-        flows
-            .iter()
-            .flat_map(|sent| sent.iter())
-            .for_each(|flow| inbound[flow.to] += 1);
-        Self {
-            job,
-            seed,
-            flows,
-            inbound,
-            layout,
-        }
+        flows.iter().flat_map(|sent| sent.iter()).for_each(|flow| inbound[flow.to] += 1);
+        Self { job, seed, flows, inbound, layout }
     }
 
     /// Every job of `scenario`, in order.
     pub fn all(scenario: &Scenario, seed: u64) -> Vec<Self> {
-        (0..scenario.jobs.len())
-            .map(|index| Self::new(scenario, index, seed))
-            .collect()
+        (0..scenario.jobs.len()).map(|index| Self::new(scenario, index, seed)).collect()
     }
 
     pub fn job(&self) -> &Job {
@@ -167,16 +148,11 @@ impl Workload {
                 self.layout.clone().expect("`new` laid it out"),
             ),
             Kind::Alltoall => Box::new(alltoall::Member::new(job, rank)),
-            Kind::Flows(_) => Box::new(flows::Host::new(
-                self.flows[rank].clone(),
-                self.inbound[rank],
-            )),
+            Kind::Flows(_) => {
+                Box::new(flows::Host::new(self.flows[rank].clone(), self.inbound[rank]))
+            }
         };
-        Rank::new(
-            job.clone(),
-            pattern,
-            Pcg64::seed_from_u64(self.seed.wrapping_add(rank as u64)),
-        )
+        Rank::new(job.clone(), pattern, Pcg64::seed_from_u64(self.seed.wrapping_add(rank as u64)))
     }
 
     /// About how much payload the whole job sends: the length of a progress bar.
@@ -188,12 +164,9 @@ impl Workload {
             Kind::Alltoall => job.size * ranks,
             Kind::Solver(_) => solver::NOTE * (2 * ranks),
             Kind::ParameterServer(keys) => job.size * (2 * keys.workers as u64),
-            Kind::Flows(_) => self
-                .flows
-                .iter()
-                .flat_map(|sent| sent.iter())
-                .map(|flow| flow.size)
-                .sum(),
+            Kind::Flows(_) => {
+                self.flows.iter().flat_map(|sent| sent.iter()).map(|flow| flow.size).sum()
+            }
         };
         each_iteration * job.iterations as u64
     }

@@ -98,15 +98,7 @@ pub(super) struct Io<'a> {
 impl Io<'_> {
     /// Sends `size` bytes of filler. The tag comes back as the id of [`Pattern::on_sent`].
     pub fn send(&mut self, to: usize, tag: u64, size: Bytes) {
-        self.post(
-            to,
-            Message {
-                tag,
-                size,
-                data: Vec::new(),
-            },
-            false,
-        );
+        self.post(to, Message { tag, size, data: Vec::new() }, false);
     }
 
     pub fn send_data(&mut self, to: usize, tag: u64, data: Vec<u8>) {
@@ -116,12 +108,7 @@ impl Io<'_> {
 
     pub fn post(&mut self, to: usize, message: Message, own_connection: bool) {
         self.pending.sends += 1;
-        self.actions.push(Action::Send {
-            to,
-            id: message.tag,
-            message,
-            own_connection,
-        });
+        self.actions.push(Action::Send { to, id: message.tag, message, own_connection });
     }
 
     pub fn allreduce(&mut self) {
@@ -165,11 +152,7 @@ pub struct Rank {
 impl Rank {
     pub(super) fn new(job: Arc<Job>, pattern: Box<dyn Pattern>, random: Pcg64) -> Self {
         Self {
-            released: if job.after.is_some() {
-                0
-            } else {
-                job.iterations
-            },
+            released: if job.after.is_some() { 0 } else { job.iterations },
             job,
             pattern,
             random,
@@ -184,13 +167,7 @@ impl Rank {
     /// Appends to `actions` what the engine must do about `event`.
     pub fn handle(&mut self, now: Time, event: Event, actions: &mut Vec<Action>) {
         let (record, pending) = (&mut self.record, &mut self.pending);
-        let mut io = Io {
-            now,
-            iteration: self.iteration,
-            record,
-            pending,
-            actions,
-        };
+        let mut io = Io { now, iteration: self.iteration, record, pending, actions };
         match event {
             Event::Start => {}
             Event::Released => self.released += 1,
@@ -216,13 +193,7 @@ impl Rank {
 
     fn next_phase(&mut self, now: Time, actions: &mut Vec<Action>) -> Option<Phase> {
         let (record, pending) = (&mut self.record, &mut self.pending);
-        let mut io = Io {
-            now,
-            iteration: self.iteration,
-            record,
-            pending,
-            actions,
-        };
+        let mut io = Io { now, iteration: self.iteration, record, pending, actions };
         match self.phase {
             Phase::Waiting if self.iteration < self.released => {
                 self.began = now.max(Time::ZERO + self.job.start);
@@ -236,17 +207,11 @@ impl Rank {
                 Some(Phase::Communicating)
             }
             Phase::Communicating if self.pattern.ended(&mut io) => {
-                io.record
-                    .iterations
-                    .push((self.began.since_zero(), now.since_zero()));
+                io.record.iterations.push((self.began.since_zero(), now.since_zero()));
                 io.actions.push(Action::IterationEnded);
                 self.iteration += 1;
                 let last = self.iteration == self.job.iterations || self.pattern.converged();
-                Some(if last {
-                    Phase::Draining
-                } else {
-                    Phase::Waiting
-                })
+                Some(if last { Phase::Draining } else { Phase::Waiting })
             }
             Phase::Draining if self.pattern.drained(&mut io) && io.pending.sends == 0 => {
                 io.actions.push(Action::Done);

@@ -19,20 +19,15 @@ struct Rod {
 impl Rod {
     fn new(size: Bytes, rank: usize, ranks: usize) -> Self {
         let loss = 0.3 + 0.2 * rank as f64 / ranks as f64;
-        Self {
-            temperature: vec![0.0; size.get() as usize / 8],
-            diagonal: 2.0 + loss,
-        }
+        Self { temperature: vec![0.0; size.get() as usize / 8], diagonal: 2.0 + loss }
     }
 
     /// Returns the sum of the squared residuals before the sweep.
     fn sweep(&mut self) -> f64 {
         let (mut left, mut squares) = (0.0, 0.0);
         for at in 0..self.temperature.len() {
-            let (here, right) = (
-                self.temperature[at],
-                self.temperature.get(at + 1).copied().unwrap_or(0.0),
-            );
+            let (here, right) =
+                (self.temperature[at], self.temperature.get(at + 1).copied().unwrap_or(0.0));
             let residual = 1.0 + left + right - self.diagonal * here;
             self.temperature[at] += residual / self.diagonal;
             (left, squares) = (here, squares + residual * residual);
@@ -83,9 +78,7 @@ impl Member {
     /// How many sweeps the whole problem takes in one process.
     fn sweeps_alone(&self) -> usize {
         let ranks = self.keys.clusters.iter().map(Vec::len).sum();
-        let mut rods: Vec<_> = (0..ranks)
-            .map(|rank| Rod::new(self.size, rank, ranks))
-            .collect();
+        let mut rods: Vec<_> = (0..ranks).map(|rank| Rod::new(self.size, rank, ranks)).collect();
         let converges = |_: &usize| {
             let partials = self
                 .keys
@@ -94,17 +87,13 @@ impl Member {
                 .map(|cluster| Fold::Sum.over(cluster.iter().map(|&rank| rods[rank].sweep())));
             Fold::Sum.over(partials) <= self.keys.tolerance * self.keys.tolerance
         };
-        (1..=self.iterations)
-            .find(converges)
-            .unwrap_or(self.iterations)
+        (1..=self.iterations).find(converges).unwrap_or(self.iterations)
     }
 }
 
 impl Pattern for Member {
     fn begin(&mut self, io: &mut Io<'_>) {
-        self.protocol
-            .contribute(self.rod.sweep())
-            .expect("a sum of squares is within the bounds");
+        self.protocol.contribute(self.rod.sweep()).expect("a sum of squares is within the bounds");
         self.send_notes(io);
     }
 

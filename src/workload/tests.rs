@@ -46,24 +46,14 @@ impl Toy<'_> {
                     self.tell_job(now, follower, &Event::Released);
                 }
             }
-            Action::Send {
-                to, id, message, ..
-            } => {
+            Action::Send { to, id, message, .. } => {
                 let (fabric, hosts) = (&self.scenario.fabric, self.workloads[job].hosts());
                 let far = fabric.edge_switch(hosts[rank]) != fabric.edge_switch(hosts[to]);
                 let delay = fabric.trunk_delay * far.into()
                     + LATENCY.scale(1.0 + self.random.random::<f64>());
                 let arrival = now + delay + message.size / fabric.link_rate;
                 self.check_channel(now, (job, rank, to), message.size, arrival);
-                self.deliver(
-                    arrival,
-                    job,
-                    to,
-                    Event::Received {
-                        from: rank,
-                        message,
-                    },
-                );
+                self.deliver(arrival, job, to, Event::Received { from: rank, message });
                 self.deliver(arrival + delay, job, rank, Event::Sent { id });
             }
             Action::Done => {}
@@ -81,10 +71,7 @@ impl Toy<'_> {
         let sent = self.sent.entry(pair).or_default();
         sent.push((size, arrival));
         let unread = sent.iter().position(|(_, arrival)| *arrival > now).unwrap();
-        for (messages, bound) in [
-            (&sent[..], channel.total),
-            (&sent[unread..], channel.window),
-        ] {
+        for (messages, bound) in [(&sent[..], channel.total), (&sent[unread..], channel.window)] {
             assert!(messages.len() as u64 <= bound.messages);
             assert!(messages.iter().map(|(size, _)| *size).sum::<Bytes>() <= bound.bytes);
         }
@@ -95,11 +82,8 @@ fn run(text: &str, settings: &[&str], seed: u64) -> Run {
     let settings: Vec<Override> = settings.iter().map(|text| text.parse().unwrap()).collect();
     let scenario = Scenario::from_text("test", text, &settings).unwrap();
     let workloads = Workload::all(&scenario, seed);
-    let members = |workload: &Workload| {
-        (0..workload.hosts().len())
-            .map(|rank| workload.rank(rank))
-            .collect()
-    };
+    let members =
+        |workload: &Workload| (0..workload.hosts().len()).map(|rank| workload.rank(rank)).collect();
     let mut ranks: Vec<Vec<Rank>> = workloads.iter().map(members).collect();
     let mut toy = Toy {
         scenario: &scenario,
@@ -121,15 +105,11 @@ fn run(text: &str, settings: &[&str], seed: u64) -> Run {
         );
         let mut actions = Vec::new();
         ranks[job][rank].handle(now, event, &mut actions);
-        actions
-            .into_iter()
-            .for_each(|action| toy.perform(now, job, rank, action));
+        actions.into_iter().for_each(|action| toy.perform(now, job, rank, action));
     }
     assert!(ranks.iter().flatten().all(Rank::is_done));
-    let records: Vec<_> = ranks
-        .into_iter()
-        .map(|job| job.into_iter().map(Rank::into_record).collect())
-        .collect();
+    let records: Vec<_> =
+        ranks.into_iter().map(|job| job.into_iter().map(Rank::into_record).collect()).collect();
     Run::new(cc::Name::None, seed).with_jobs(&toy.workloads, &records)
 }
 
@@ -151,10 +131,7 @@ const CLUSTERS: &str = include_str!("../../scenarios/two-clusters.toml");
 #[test]
 fn iterations_include_compute_but_not_the_start() {
     let job = job(PAIR, &[], 1);
-    assert_eq!(
-        (job.mean_us, job.p99_us, job.total_us),
-        (150.0, 150.0, 600.0)
-    );
+    assert_eq!((job.mean_us, job.p99_us, job.total_us), (150.0, 150.0, 600.0));
     assert_eq!(job.busbw_gbps, Some(128.0));
 }
 
@@ -176,10 +153,7 @@ fn a_follower_waits_for_each_iteration() {
             .collect::<Vec<_>>()
     };
     assert_eq!(totals(&["job.b.after=a"]), [(150.0, 600.0), (110.0, 560.0)]);
-    assert_eq!(
-        totals(&["job.b.after=a", "job.a.after=b"]),
-        [(150.0, 930.0), (110.0, 890.0)]
-    );
+    assert_eq!(totals(&["job.b.after=a", "job.a.after=b"]), [(150.0, 930.0), (110.0, 890.0)]);
 }
 
 #[test]
@@ -192,10 +166,7 @@ fn incast_and_alltoall_repeat_in_step() {
         ]"#;
     let jobs = run(text, &[], 1).jobs;
     assert!((1000.0..1020.0).contains(&jobs[0].mean_us) && jobs[0].jain > 0.999);
-    assert_eq!(
-        (jobs[0].iterations_us.len(), jobs[1].iterations_us.len()),
-        (3, 9)
-    );
+    assert_eq!((jobs[0].iterations_us.len(), jobs[1].iterations_us.len()), (3, 9));
 }
 
 #[test]
@@ -207,10 +178,7 @@ fn random_flows_offer_the_load() {
     let offered = Workload::new(&scenario, 0, 1).total_bytes() / Span::secs(1);
     assert!((offered.as_gbps() / 240.0 - 1.0).abs() < 0.05, "{offered}");
     let flows = run(text, &["job.f.duration=20ms"], 1).flows.unwrap();
-    assert_eq!(
-        flows.by_size.iter().map(|bin| bin.count).sum::<usize>(),
-        flows.count
-    );
+    assert_eq!(flows.by_size.iter().map(|bin| bin.count).sum::<usize>(), flows.count);
     assert!((280..420).contains(&flows.count) && flows.by_size.len() == 20);
 }
 
@@ -225,10 +193,7 @@ fn flexpara_recovers_when_a_server_slows() {
     ];
     let best = job(SKEW, &settled, 1).mean_us;
     assert!(times[20] > 2.0 * best);
-    assert!(
-        times[30..].iter().all(|time| *time < 1.1 * best),
-        "{times:?} against {best}"
-    );
+    assert!(times[30..].iter().all(|time| *time < 1.1 * best), "{times:?} against {best}");
 }
 
 proptest! {

@@ -12,15 +12,7 @@ fn ping_pong(lab: &Lab, peer: usize, rounds: u32) -> f64 {
     let mut server = lab.spawn(&format!("{program} -d rxe0"));
     let output = lab.ok(&format!("{AWAIT_SERVER}; {program} -d rxe{peer} 10.77.0.1"));
     server.wait().ok();
-    output
-        .rsplit("= ")
-        .next()
-        .unwrap()
-        .split(' ')
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap()
+    output.rsplit("= ").next().unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
 #[test]
@@ -29,14 +21,8 @@ fn links_have_their_rate_and_delay() {
     // Each way: 4 packets, one more for store and forward, and two links.
     let expected = 2.0 * (5.0 * 4_178.0 * 8.0 / 10.0 + 2.0 * 5_000.0);
     let measured = ping_pong(&lab, 1, 20);
-    assert!(
-        (measured / expected - 1.0).abs() < 0.03,
-        "{measured} us, not {expected}"
-    );
-    assert_eq!(
-        lab.counter("/hosts/0/received/payload_bytes"),
-        20.0 * 16_384.0
-    );
+    assert!((measured / expected - 1.0).abs() < 0.03, "{measured} us, not {expected}");
+    assert_eq!(lab.counter("/hosts/0/received/payload_bytes"), 20.0 * 16_384.0);
     assert_eq!(lab.counter("/hosts/2/received/packets"), 0.0);
     assert_eq!(lab.counter("/retransmits"), 0.0);
 }
@@ -79,12 +65,7 @@ fn lost_packets_are_sent_again() {
 fn a_switch_that_cannot_keep_up_says_so() {
     let lab = Lab::up("--no-daemons --set fabric.link_rate=25Gbps --set fabric.link_delay=2us");
     ping_pong(&lab, 1, 5);
-    assert!(
-        lab.counters()["warnings"][0]
-            .as_str()
-            .unwrap()
-            .contains("--dilation")
-    );
+    assert!(lab.counters()["warnings"][0].as_str().unwrap().contains("--dilation"));
 }
 
 #[test]
@@ -94,10 +75,7 @@ fn down_leaves_nothing_behind_and_attach_works_on_any_interface() {
     let lab = Lab::up("--no-daemons");
     lab.ok("rocecc-lab down && echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter");
     let before = lab.ok(STATE);
-    assert!(
-        !before.contains("rxe") && !before.contains("10.77."),
-        "{before}"
-    );
+    assert!(!before.contains("rxe") && !before.contains("10.77."), "{before}");
 
     lab.ok("rocecc-lab up --set fabric.hosts=2");
     ping_pong(&lab, 1, 2);

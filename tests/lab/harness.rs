@@ -39,19 +39,14 @@ impl Lab {
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let is_guest = nix::unistd::gethostname().is_ok_and(|name| name == "rocecc-lab");
         assert!(is_guest, "this test needs the lab: run scripts/test-lab.sh");
-        Self {
-            dilation: "1".into(),
-            scratch: tempfile::tempdir_in("/run").unwrap(),
-            _turn,
-        }
+        Self { dilation: "1".into(), scratch: tempfile::tempdir_in("/run").unwrap(), _turn }
     }
 
     /// Runs `rocecc-lab run` with these arguments, and returns its results.
     pub fn run(arguments: &str) -> Report {
         let lab = Self::take();
-        let mut run = lab.spawn(&format!(
-            "rocecc-lab run {arguments} --json \"$SCRATCH/result.json\""
-        ));
+        let mut run =
+            lab.spawn(&format!("rocecc-lab run {arguments} --json \"$SCRATCH/result.json\""));
         print!("{}", run.wait_for(Duration::MAX).ok());
         Report::from_json(&std::fs::read_to_string(lab.file("result.json")).unwrap()).unwrap()
     }
@@ -69,21 +64,14 @@ impl Lab {
             .args(["-c", script])
             .current_dir(Path::new(env!("CARGO_MANIFEST_DIR")))
             .process_group(0);
-        command
-            .env("ROCECC_DILATION", &self.dilation)
-            .env("SCRATCH", self.scratch.path());
+        command.env("ROCECC_DILATION", &self.dilation).env("SCRATCH", self.scratch.path());
         // Cargo's list of folders would be searched, over 9p, for every library of every program.
         command.env_remove("LD_LIBRARY_PATH");
         command
             .stdin(Stdio::null())
             .stdout(stdout.try_clone().unwrap())
             .stderr(stderr.try_clone().unwrap());
-        Background {
-            script: script.into(),
-            child: command.spawn().unwrap(),
-            stdout,
-            stderr,
-        }
+        Background { script: script.into(), child: command.spawn().unwrap(), stdout, stderr }
     }
 
     /// Runs a script to its end.
@@ -105,18 +93,13 @@ impl Lab {
     /// One of them, by JSON pointer: `/queue_p99_bytes`, `/hosts/1/sent/payload_bytes`.
     #[track_caller]
     pub fn counter(&self, pointer: &str) -> f64 {
-        self.counters()
-            .pointer(pointer)
-            .and_then(|value| value.as_f64())
-            .expect("no such counter")
+        self.counters().pointer(pointer).and_then(|value| value.as_f64()).expect("no such counter")
     }
 
     /// `pid`, `start`, `stop`, `kill`, `restart`, `freeze` or `thaw`.
     #[track_caller]
     pub fn daemon(&self, host: usize, action: &str) -> String {
-        self.ok(&format!("rocecc-lab daemon {host} {action}"))
-            .trim()
-            .into()
+        self.ok(&format!("rocecc-lab daemon {host} {action}")).trim().into()
     }
 
     pub fn log(&self, host: usize) -> String {
@@ -135,16 +118,11 @@ impl Lab {
     /// The sum of a metric's series on a host. `labels` must all occur in a series for it to count.
     pub fn metric(&self, host: usize, name: &str, labels: &[&str]) -> f64 {
         let is_wanted = |line: &&str| {
-            line.strip_prefix(name)
-                .is_some_and(|rest| rest.starts_with([' ', '{']))
+            line.strip_prefix(name).is_some_and(|rest| rest.starts_with([' ', '{']))
                 && labels.iter().all(|label| line.contains(label))
         };
         let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
-        self.metrics(host)
-            .lines()
-            .filter(is_wanted)
-            .map(value)
-            .sum()
+        self.metrics(host).lines().filter(is_wanted).map(value).sum()
     }
 }
 
@@ -195,16 +173,8 @@ impl Background {
             self.stderr()
         );
         let status = self.child.wait().unwrap();
-        let status = status
-            .code()
-            .or(status.signal().map(|signal| 128 + signal))
-            .unwrap();
-        Output {
-            script: self.script.clone(),
-            status,
-            stdout: self.stdout(),
-            stderr: self.stderr(),
-        }
+        let status = status.code().or(status.signal().map(|signal| 128 + signal)).unwrap();
+        Output { script: self.script.clone(), status, stdout: self.stdout(), stderr: self.stderr() }
     }
 }
 
@@ -228,16 +198,8 @@ impl Output {
     /// The standard output of a script that must have succeeded.
     #[track_caller]
     pub fn ok(self) -> String {
-        let Self {
-            script,
-            status,
-            stdout,
-            stderr,
-        } = self;
-        assert!(
-            status == 0,
-            "`{script}` exited with {status}:\n{stdout}{stderr}"
-        );
+        let Self { script, status, stdout, stderr } = self;
+        assert!(status == 0, "`{script}` exited with {status}:\n{stdout}{stderr}");
         stdout
     }
 }

@@ -23,14 +23,9 @@ pub fn remedies_speed_up_two_jobs(engine: Engine, cc: &str, remedies: &[&str]) {
     let in_phase = COMPUTE_US + 2.0 * (alone - COMPUTE_US);
     let mut best = f64::MAX;
     for remedy in remedies {
-        let report = engine(&format!(
-            "{TWO_JOBS} --cc {cc} --set control.interleave={remedy}"
-        ));
+        let report = engine(&format!("{TWO_JOBS} --cc {cc} --set control.interleave={remedy}"));
         let mean = slowest(&report.runs[0]);
-        assert!(
-            in_phase / mean >= 1.3,
-            "{cc} {remedy}: {mean} us, in phase {in_phase} us"
-        );
+        assert!(in_phase / mean >= 1.3, "{cc} {remedy}: {mean} us, in phase {in_phase} us");
         best = best.min(mean);
     }
     assert!(best <= alone * 1.08, "{cc}: {best} us, alone {alone} us");
@@ -38,12 +33,8 @@ pub fn remedies_speed_up_two_jobs(engine: Engine, cc: &str, remedies: &[&str]) {
 
 /// Every job's mean iteration time under `remedy`, over that with interleaving off.
 pub fn times_against_off(engine: Engine, arguments: &str, remedy: &str) -> Vec<f64> {
-    let report = engine(&format!(
-        "{arguments} --sweep control.interleave=off,{remedy}"
-    ));
+    let report = engine(&format!("{arguments} --sweep control.interleave=off,{remedy}"));
     let mean = |half: &[Run], job: usize| half.iter().map(|run| run.jobs[job].mean_us).sum::<f64>();
     let (off, on) = report.runs.split_at(report.runs.len() / 2);
-    (0..off[0].jobs.len())
-        .map(|job| mean(on, job) / mean(off, job))
-        .collect()
+    (0..off[0].jobs.len()).map(|job| mean(on, job) / mean(off, job)).collect()
 }

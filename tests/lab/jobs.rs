@@ -8,11 +8,8 @@ const FOUR: &str = "--devices rxe0,rxe1,rxe2,rxe3";
 
 /// The first job of each run.
 fn jobs(arguments: &str) -> Vec<JobResult> {
-    let jobs: Vec<_> = Lab::run(arguments)
-        .runs
-        .into_iter()
-        .map(|mut run| run.jobs.remove(0))
-        .collect();
+    let jobs: Vec<_> =
+        Lab::run(arguments).runs.into_iter().map(|mut run| run.jobs.remove(0)).collect();
     assert!(jobs.iter().all(|job| job.wrong == 0));
     jobs
 }
@@ -46,11 +43,8 @@ fn one_command_compares_algorithms_on_every_kind_of_job() {
         [cc::Name::None, cc::Name::Swift]
     );
     for run in report.runs {
-        let seen: Vec<_> = run
-            .jobs
-            .iter()
-            .map(|job| (job.iterations_us.len(), job.wrong))
-            .collect();
+        let seen: Vec<_> =
+            run.jobs.iter().map(|job| (job.iterations_us.len(), job.wrong)).collect();
         assert_eq!(seen, [(34, 0), (2, 0), (2, 0), (2, 0), (1, 0)]);
         assert_eq!(run.flows.unwrap().count, 3);
         let (tree, all) = (&run.jobs[1], &run.jobs[2]);
@@ -61,18 +55,13 @@ fn one_command_compares_algorithms_on_every_kind_of_job() {
     }
 
     lab.daemon(3, "stop");
-    let refused = lab.sh(&format!(
-        "rocecc-allreduce --scenario $SCRATCH/s.toml {FOUR} --cc swift"
-    ));
+    let refused = lab.sh(&format!("rocecc-allreduce --scenario $SCRATCH/s.toml {FOUR} --cc swift"));
     assert!(
         refused.status == 1 && refused.stderr.contains("should run under swift"),
         "{refused:?}"
     );
     let short = lab.sh("rocecc-allreduce --scenario $SCRATCH/s.toml --devices rxe0,rxe1");
-    assert!(
-        short.status == 2 && short.stderr.contains("start 4 ranks"),
-        "{short:?}"
-    );
+    assert!(short.status == 2 && short.stderr.contains("start 4 ranks"), "{short:?}");
 }
 
 /// The same times on the wire as the scenario's, in far fewer packets.
@@ -81,10 +70,7 @@ const SCALED: &str = "--set fabric.link_rate=1Gbps --set job.train.size=5KiB";
 fn flexpara_against_hash(settings: &str) -> Vec<JobResult> {
     let runs = jobs(&format!("scenarios/skew.toml {SCALED} {settings}"));
     assert!(runs[0].counters["moved_blocks"] > 0 && runs[0].mean_us < 0.9 * runs[1].mean_us);
-    assert_eq!(
-        runs[0].counters["parameter_digest"],
-        runs[1].counters["parameter_digest"]
-    );
+    assert_eq!(runs[0].counters["parameter_digest"], runs[1].counters["parameter_digest"]);
     runs
 }
 
@@ -120,10 +106,7 @@ fn the_conditional_call_skips_the_long_link() {
     let rows: serde_json::Value =
         serde_json::from_slice(&std::fs::read(lab.file("r.json")).unwrap()).unwrap();
     let figure = |row: usize, key: &str| rows["results"][row][key].as_f64().unwrap();
-    assert_eq!(
-        [figure(0, "local"), figure(2, "local"), figure(2, "wrong")],
-        [0.0, 54.0, 0.0]
-    );
+    assert_eq!([figure(0, "local"), figure(2, "local"), figure(2, "wrong")], [0.0, 54.0, 0.0]);
     assert!(figure(2, "round_us") < 0.6 * figure(0, "round_us"));
 }
 
@@ -132,9 +115,7 @@ fn the_conditional_call_skips_the_long_link() {
 fn several_paths_cure_collisions() {
     let bandwidth = |setting: &str| {
         let one = |seed| {
-            jobs(&format!(
-                "scenarios/collision.toml --seed {seed} --set job.train.{setting}"
-            ))[0]
+            jobs(&format!("scenarios/collision.toml --seed {seed} --set job.train.{setting}"))[0]
                 .busbw_gbps
                 .unwrap()
         };

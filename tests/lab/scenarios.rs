@@ -11,25 +11,16 @@ struct Bounds(Vec<String>);
 
 impl Bounds {
     fn at_least(&mut self, run: &Run, figure: &str, value: f64, least: f64) {
-        self.note(
-            value >= least,
-            run,
-            format!("{figure} is {value:.3}, under {least:.3}"),
-        );
+        self.note(value >= least, run, format!("{figure} is {value:.3}, under {least:.3}"));
     }
 
     fn at_most(&mut self, run: &Run, figure: &str, value: f64, most: f64) {
-        self.note(
-            value <= most,
-            run,
-            format!("{figure} is {value:.3}, over {most:.3}"),
-        );
+        self.note(value <= most, run, format!("{figure} is {value:.3}, over {most:.3}"));
     }
 
     fn note(&mut self, holds: bool, run: &Run, miss: String) {
         if !holds {
-            self.0
-                .push(format!("{} {}: {miss}", run.cc, run.settings.join(" ")));
+            self.0.push(format!("{} {}: {miss}", run.cc, run.settings.join(" ")));
         }
     }
 
@@ -68,9 +59,7 @@ fn job<'a>(run: &'a Run, name: &str) -> &'a JobResult {
 fn training_outruns_a_checkpoint() {
     let mut bounds = Bounds::default();
     let runs = bounds.run_lossless("scenarios/checkpoint.toml --cc none,swift,dcqcn");
-    let [none, swift, dcqcn] = &runs[..] else {
-        panic!("three runs")
-    };
+    let [none, swift, dcqcn] = &runs[..] else { panic!("three runs") };
     for (run, gain, cost) in [(swift, 7.0, 1.03), (dcqcn, 5.0, 1.08)] {
         bounds.at_least(
             run,
@@ -95,19 +84,9 @@ fn check_incast(bounds: &mut Bounds, flags: &str, limits: impl Fn(&str) -> (f64,
             run.utilisation.unwrap(),
             utilisation,
         );
-        bounds.at_least(
-            run,
-            &format!("Jain's index with {flags}"),
-            job(run, "incast").jain,
-            jain,
-        );
+        bounds.at_least(run, &format!("Jain's index with {flags}"), job(run, "incast").jain, jain);
         let share = count(run.queue_p99_bytes) / count(runs[0].queue_p99_bytes);
-        bounds.at_most(
-            run,
-            &format!("the p99 queue over none's with {flags}"),
-            share,
-            queue,
-        );
+        bounds.at_most(run, &format!("the p99 queue over none's with {flags}"), share, queue);
     }
 }
 
@@ -116,11 +95,7 @@ fn check_incast(bounds: &mut Bounds, flags: &str, limits: impl Fn(&str) -> (f64,
 fn an_incast_stays_full_fair_and_shallow() {
     let mut bounds = Bounds::default();
     let limits = |cc: &str| {
-        if cc == "swift" {
-            (0.97, 0.98, 1.0 / 15.0)
-        } else {
-            (0.92, 0.97, 0.25)
-        }
+        if cc == "swift" { (0.97, 0.98, 1.0 / 15.0) } else { (0.92, 0.97, 0.25) }
     };
     check_incast(&mut bounds, "--cc none,swift,dcqcn", limits);
     bounds.check();
@@ -150,25 +125,11 @@ fn check_ring(algorithms: &str) {
     let mut bounds = Bounds::default();
     let runs = bounds.run_lossless(&format!("scenarios/ring.toml --cc none,{algorithms}"));
     let bandwidth = |run| job(run, "train").busbw_gbps.unwrap();
-    bounds.at_least(
-        &runs[0],
-        "bus bandwidth over link rate",
-        bandwidth(&runs[0]) / 25.0,
-        0.93,
-    );
+    bounds.at_least(&runs[0], "bus bandwidth over link rate", bandwidth(&runs[0]) / 25.0, 0.93);
     for run in &runs[1..] {
         // HPCC aims at 95% of a link.
-        let allowed = if run.cc.as_str().starts_with("hpcc") {
-            0.08
-        } else {
-            0.02
-        };
-        bounds.at_most(
-            run,
-            "the cost",
-            1.0 - bandwidth(run) / bandwidth(&runs[0]),
-            allowed,
-        );
+        let allowed = if run.cc.as_str().starts_with("hpcc") { 0.08 } else { 0.02 };
+        bounds.at_most(run, "the cost", 1.0 - bandwidth(run) / bandwidth(&runs[0]), allowed);
     }
     bounds.check();
 }
@@ -216,12 +177,7 @@ fn without_pfc_swift_avoids_most_drops() {
     let mut bounds = Bounds::default();
     bounds.at_least(&runs[0], "drops", count(runs[0].drops), 1.0);
     bounds.at_least(&runs[0], "retransmits", count(runs[0].retransmits), 1.0);
-    bounds.at_most(
-        &runs[1],
-        "drops over none's",
-        count(runs[1].drops) / count(runs[0].drops),
-        0.1,
-    );
+    bounds.at_most(&runs[1], "drops over none's", count(runs[1].drops) / count(runs[0].drops), 0.1);
     bounds.check();
 }
 
@@ -236,10 +192,8 @@ fn sums_survive_random_loss() {
 #[ignore = "slow"]
 fn many_paths_beat_ecmp_collisions() {
     let mean_bandwidth = |settings: &[&str]| {
-        let flags: String = settings
-            .iter()
-            .map(|setting| format!(" --set job.train.{setting}"))
-            .collect();
+        let flags: String =
+            settings.iter().map(|setting| format!(" --set job.train.{setting}")).collect();
         let runs = Lab::run(&format!(
             "scenarios/collision.toml --cc swift --seed 1,2,3,4,5,6,7,8,9,10{flags}"
         ))

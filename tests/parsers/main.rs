@@ -70,9 +70,7 @@ fn scenarios(count: usize) {
         let lines = text.split_inclusive('\n');
         String::from_iter(lines.filter(|line| !line.starts_with('#')))
     };
-    survives_text(count, &SCENARIOS.map(without_comments), |text| {
-        loads(text, &[])
-    });
+    survives_text(count, &SCENARIOS.map(without_comments), |text| loads(text, &[]));
 }
 
 fn overrides(count: usize) {
@@ -90,10 +88,7 @@ fn overrides(count: usize) {
 }
 
 fn sweeps(count: usize) {
-    let samples = [
-        "control.chunk=4KiB,16KiB",
-        "job.a.hosts=[0,1],\"0,2\",{a=1}",
-    ];
+    let samples = ["control.chunk=4KiB,16KiB", "job.a.hosts=[0,1],\"0,2\",{a=1}"];
     survives_text(count, &samples, |text| text.parse::<Sweep>().is_ok());
 }
 
@@ -102,9 +97,7 @@ fn flow_files(count: usize) {
         "2\n0 1 3 100 1000000 2.0\n2 1 3 100 5 2.000001\n",
         "1\r\n3 0 0 200 1 0 # the first\r\n\r\nsrc dst priority port bytes start",
     ];
-    survives_text(count, &samples, |text| {
-        flows::parse("flow.txt", text, 4).is_ok()
-    });
+    survives_text(count, &samples, |text| flows::parse("flow.txt", text, 4).is_ok());
 }
 
 fn distributions(count: usize) {
@@ -123,10 +116,8 @@ fn announcements(count: usize) {
         [&[1, kind, 106, 0], words.as_flattened()].concat()
     });
     let mut controllers = [Interleave::Priority, Interleave::Schedule].map(|interleave| {
-        let mut controller = Controller::new(Settings {
-            interleave,
-            ..Settings::new(Rate::gbps(25.0))
-        });
+        let mut controller =
+            Controller::new(Settings { interleave, ..Settings::new(Rate::gbps(25.0)) });
         controller.join("local", Time::ZERO);
         controller
     });
@@ -159,9 +150,7 @@ mod environment {
 
     fn variables(lines: &str) -> Variables {
         let pairs = lines.lines().filter_map(|line| line.split_once('='));
-        pairs
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect()
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
     }
 
     fn launchers_and_node_lists(count: usize) {
@@ -171,9 +160,7 @@ mod environment {
              SLURM_JOB_NODELIST=n[08-11],m",
             "RANK=2\nWORLD_SIZE=16\nLOCAL_RANK=2\nMASTER_ADDR=head",
         ];
-        survives_text(count, &samples, |text| {
-            Launch::detect(&variables(text)).is_ok()
-        });
+        survives_text(count, &samples, |text| Launch::detect(&variables(text)).is_ok());
     }
 
     fn device_filters(count: usize) {

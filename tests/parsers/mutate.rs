@@ -14,11 +14,7 @@ const AWKWARD: &str = "0|1|-1|2|255|256|65535|65536|4294967295|4294967296|922337
 pub fn survives(count: usize, samples: &[impl AsRef<[u8]>], mut parse: impl FnMut(&[u8]) -> bool) {
     let samples: Vec<&[u8]> = samples.iter().map(AsRef::as_ref).collect();
     for sample in &samples {
-        assert!(
-            parse(sample),
-            "a sample is refused: {}",
-            sample.escape_ascii()
-        );
+        assert!(parse(sample), "a sample is refused: {}", sample.escape_ascii());
     }
     let awkward: Vec<_> = AWKWARD.split('|').map(str::as_bytes).collect();
     let (mut random, mut accepted) = (Pcg64Mcg::seed_from_u64(4791), 0);
@@ -44,9 +40,7 @@ pub fn survives_text(
     samples: &[impl AsRef<[u8]>],
     mut parse: impl FnMut(&str) -> bool,
 ) {
-    survives(count, samples, |bytes| {
-        parse(&String::from_utf8_lossy(bytes))
-    });
+    survives(count, samples, |bytes| parse(&String::from_utf8_lossy(bytes)));
 }
 
 /// Declares each test twice: a quick one, and one of a million inputs for `make test-all`.
@@ -79,14 +73,8 @@ fn damage(random: &mut impl Rng, input: &mut Vec<u8>, samples: &[&[u8]], awkward
             (number, pick(random, awkward).to_vec())
         }
         3 => (at..at, pick(random, awkward).to_vec()),
-        4 => (
-            run(input, at, is_in_word),
-            donor[run(donor, from, is_in_word)].to_vec(),
-        ),
-        5 => (
-            run(input, at, is_in_line),
-            donor[run(donor, from, is_in_line)].to_vec(),
-        ),
+        4 => (run(input, at, is_in_word), donor[run(donor, from, is_in_word)].to_vec()),
+        5 => (run(input, at, is_in_line), donor[run(donor, from, is_in_line)].to_vec()),
         6 => (at..input.len().min(at + 1), vec![random.random()]),
         7 => (at..input.len().min(at + random.random_range(1..8)), vec![]),
         _ => (at..input.len(), donor[from..].to_vec()),

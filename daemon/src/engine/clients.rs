@@ -52,11 +52,7 @@ pub struct Welcome {
 
 impl Welcome {
     pub fn new(answer: Answer, to: oneshot::Sender<Answer>) -> Self {
-        Self {
-            answer,
-            to,
-            beats: 0,
-        }
+        Self { answer, to, beats: 0 }
     }
 }
 
@@ -68,10 +64,7 @@ impl Client {
     }
 
     pub fn flows(&self) -> impl Iterator<Item = FlowId> {
-        self.slots
-            .iter()
-            .filter(|slot| slot.generation != 0)
-            .map(|slot| slot.flow as FlowId)
+        self.slots.iter().filter(|slot| slot.generation != 0).map(|slot| slot.flow as FlowId)
     }
 
     pub fn send_welcome(&mut self) {
@@ -102,10 +95,7 @@ impl Clients {
     }
 
     pub fn free_place(&self) -> usize {
-        self.places
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(self.places.len())
+        self.places.iter().position(Option::is_none).unwrap_or(self.places.len())
     }
 
     pub fn insert(&mut self, id: ClientId, place: usize, client: Client) {

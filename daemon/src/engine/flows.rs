@@ -65,21 +65,12 @@ impl Tally {
 impl Flow {
     /// This host's address, and the peer's.
     pub fn ends(&self) -> (IpAddr, IpAddr) {
-        (
-            self.registration.address(),
-            self.registration.peer_address(),
-        )
+        (self.registration.address(), self.registration.peer_address())
     }
 
     /// The way and the queue of the flow's own packets.
     pub fn data_path(&self) -> Path {
-        let Registration {
-            flow_label,
-            qpn,
-            peer_qpn,
-            traffic_class,
-            ..
-        } = self.registration;
+        let Registration { flow_label, qpn, peer_qpn, traffic_class, .. } = self.registration;
         // A client must not have the daemon send packets that are marked already.
         let class = match TrafficClass(traffic_class) {
             class if class.is_marked() => TrafficClass(traffic_class - 1),
@@ -94,10 +85,7 @@ impl Flow {
 
     /// The same way, ahead of its queues.
     pub fn control_path(&self) -> Path {
-        Path {
-            class: TrafficClass::CONTROL,
-            ..self.data_path()
-        }
+        Path { class: TrafficClass::CONTROL, ..self.data_path() }
     }
 
     fn keys(&self) -> [Key; 2] {
@@ -133,19 +121,9 @@ impl Flows {
         for key in flow.keys() {
             let claims = self.claims.entry(key).or_default();
             // The same user's newer claim means that the kernel has used the number again.
-            let own = |&first: &FlowId| {
-                self.flows[first]
-                    .as_ref()
-                    .is_some_and(|f| f.uid == flow.uid)
-            };
-            claims.insert(
-                if claims.first().is_some_and(own) {
-                    0
-                } else {
-                    claims.len()
-                },
-                id,
-            );
+            let own =
+                |&first: &FlowId| self.flows[first].as_ref().is_some_and(|f| f.uid == flow.uid);
+            claims.insert(if claims.first().is_some_and(own) { 0 } else { claims.len() }, id);
             claims.truncate(MAX_CLAIMS);
         }
         *self.by_user.entry(flow.uid).or_default() += 1;
@@ -186,10 +164,7 @@ impl Flows {
     }
 
     pub fn by_peer_qpn(&self, own: IpAddr, peer: IpAddr, qpn: u32) -> Option<FlowId> {
-        self.claims
-            .get(&Key::Peer(own, peer, qpn))?
-            .first()
-            .copied()
+        self.claims.get(&Key::Peer(own, peer, qpn))?.first().copied()
     }
 }
 
@@ -198,16 +173,12 @@ impl Index<FlowId> for Flows {
     type Output = Flow;
 
     fn index(&self, id: FlowId) -> &Flow {
-        self.flows[id]
-            .as_ref()
-            .expect("lookups give only flows that exist")
+        self.flows[id].as_ref().expect("lookups give only flows that exist")
     }
 }
 
 impl IndexMut<FlowId> for Flows {
     fn index_mut(&mut self, id: FlowId) -> &mut Flow {
-        self.flows[id]
-            .as_mut()
-            .expect("lookups give only flows that exist")
+        self.flows[id].as_mut().expect("lookups give only flows that exist")
     }
 }

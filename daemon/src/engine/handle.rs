@@ -79,22 +79,15 @@ impl Drop for Bell {
 
 pub fn spawn(device: &str, sysfs: Sysfs, setup: Arc<Setup>) -> anyhow::Result<Handle> {
     let (commands, queue) = mpsc::channel(QUEUE_LEN);
-    let bell = Arc::new(EventFd::from_flags(
-        EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK,
-    )?);
+    let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
     let engine = Engine::new(device, sysfs, setup, queue, &bell)?;
     // Closing an eventfd takes its last ring away with it.
     let kept_open = bell.clone();
-    std::thread::Builder::new()
-        .name(format!("cc {device}"))
-        .spawn(move || {
-            engine.run();
-            drop(kept_open);
-        })?;
-    Ok(Handle {
-        commands,
-        bell: Bell(bell),
-    })
+    std::thread::Builder::new().name(format!("cc {device}")).spawn(move || {
+        engine.run();
+        drop(kept_open);
+    })?;
+    Ok(Handle { commands, bell: Bell(bell) })
 }
 
 impl Handle {
@@ -113,10 +106,7 @@ impl Handle {
             self.tell(command(answer)).await;
             answered.await.ok()
         };
-        let answer = tokio::time::timeout(ANSWER_WAIT, exchange)
-            .await
-            .ok()
-            .flatten();
+        let answer = tokio::time::timeout(ANSWER_WAIT, exchange).await.ok().flatten();
         answer.ok_or_else(|| "the daemon's control loop does not answer".into())
     }
 

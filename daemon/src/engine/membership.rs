@@ -23,38 +23,23 @@ const STARTING_CHUNKS: u64 = 2;
 
 impl Engine {
     pub(super) fn join(&mut self, newcomer: Newcomer, answer: oneshot::Sender<Answer>) {
-        let Newcomer {
-            client: id,
-            caller,
-            join,
-            memory,
-            doorbell,
-            socket,
-        } = newcomer;
+        let Newcomer { client: id, caller, join, memory, doorbell, socket } = newcomer;
         let (place, now) = (self.clients.free_place(), self.clock.now());
         let watch = || self.waiter.watch_bell(&doorbell, Token::Doorbell(place));
-        if let Err(reason) = self
-            .vet(&join)
-            .and_then(|()| watch().map_err(|error| error.to_string()))
+        if let Err(reason) =
+            self.vet(&join).and_then(|()| watch().map_err(|error| error.to_string()))
         {
             return drop(answer.send(Answer::Refused(reason)));
         }
-        debug!(
-            "{}: job {:?} of user {} joined",
-            self.device, join.job, caller.uid
-        );
-        let Setup {
-            config, settings, ..
-        } = &*self.setup;
+        debug!("{}: job {:?} of user {} joined", self.device, join.job, caller.uid);
+        let Setup { config, settings, .. } = &*self.setup;
         let welcome = Answer::Welcome {
             cc: join.cc.unwrap_or(settings.cc),
             observe_only: settings.observe_only,
         };
         let mut client = Client {
             // Two users' jobs are never one job, whatever they call themselves.
-            job: self
-                .controller
-                .join(&format!("{}/{}", caller.uid, join.job), now),
+            job: self.controller.join(&format!("{}/{}", caller.uid, join.job), now),
             workload: self.workloads.enter(&join.job, config.max_workload_labels),
             caller,
             join,
@@ -81,16 +66,11 @@ impl Engine {
     fn vet(&self, join: &Join) -> Result<(), String> {
         let dilation = self.clock.dilation();
         if (join.dilation / dilation - 1.0).abs() > 1e-9 {
-            return Err(format!(
-                "the daemon's dilation is {dilation}, not {}",
-                join.dilation
-            ));
+            return Err(format!("the daemon's dilation is {dilation}, not {}", join.dilation));
         }
         match join.cc {
             Some(name) if !self.setup.config.jobs_choose_cc && name != self.setup.settings.cc => {
-                Err(format!(
-                    "{name} was asked for, but the config has jobs_choose_cc = false"
-                ))
+                Err(format!("{name} was asked for, but the config has jobs_choose_cc = false"))
             }
             Some(name) => self.available().allow(name),
             None => Ok(()),
@@ -118,11 +98,7 @@ impl Engine {
             Update::Resume(slot, qp) => self.register(place, slot, qp, true),
             Update::Deregister(slot) => {
                 self.catch_up(id);
-                if self
-                    .clients
-                    .get_mut(place)
-                    .is_some_and(|client| client.flow(slot).is_some())
-                {
+                if self.clients.get_mut(place).is_some_and(|client| client.flow(slot).is_some()) {
                     self.vacate(place, slot.slot);
                 }
             }
@@ -137,15 +113,9 @@ impl Engine {
     }
 
     fn vacate(&mut self, place: usize, slot: u32) {
-        let held = self
-            .clients
-            .get_mut(place)
-            .and_then(|client| client.slots.get_mut(slot as usize));
-        if let Some(Slot {
-            generation: 1..,
-            flow,
-        }) = held.map(std::mem::take)
-        {
+        let held =
+            self.clients.get_mut(place).and_then(|client| client.slots.get_mut(slot as usize));
+        if let Some(Slot { generation: 1.., flow }) = held.map(std::mem::take) {
             self.forget(flow as usize);
         }
     }
@@ -171,29 +141,13 @@ impl Engine {
             .then(|| self.sites.site_of(qp.port, own, &self.waiter.poller))
             .flatten();
         let (policy, now) = (policy_for(client, &qp, &self.setup), self.clock.now());
-        let spec = FlowSpec {
-            job: client.job,
-            peer,
-            mtu: qp.mtu,
-            cc: client.join.cc,
-            policy,
-        };
+        let spec = FlowSpec { job: client.job, peer, mtu: qp.mtu, cc: client.join.cc, policy };
         let id = self.controller.add_for(uid, spec, now);
         let index = slot.slot as usize;
-        client
-            .slots
-            .resize(client.slots.len().max(index + 1), Slot::default());
-        client.slots[index] = Slot {
-            generation: slot.generation,
-            flow: id as u32,
-        };
-        let flow = Flow {
-            registration: qp,
-            uid,
-            site,
-            registered_at: now,
-            sources: Default::default(),
-        };
+        client.slots.resize(client.slots.len().max(index + 1), Slot::default());
+        client.slots[index] = Slot { generation: slot.generation, flow: id as u32 };
+        let flow =
+            Flow { registration: qp, uid, site, registered_at: now, sources: Default::default() };
         let tally = Tally {
             client: place as u32,
             slot,
@@ -223,12 +177,7 @@ impl Engine {
 
 /// Writes what holds for the whole connection. When only observing, that is nothing at all.
 pub(super) fn write_header(client: &Client, setup: &Setup, chunk: Bytes) {
-    let Setup {
-        config,
-        settings,
-        link_rate,
-        ..
-    } = setup;
+    let Setup { config, settings, link_rate, .. } = setup;
     let (mut starting, mut cap, mut class) = (Grant::unlimited(*link_rate), Rate::UNLIMITED, None);
     if !settings.observe_only {
         starting.chunk = chunk;
@@ -236,9 +185,7 @@ pub(super) fn write_header(client: &Client, setup: &Setup, chunk: Bytes) {
             starting.window = chunk * STARTING_CHUNKS;
         }
         cap = settings.max_rate.0;
-        let chosen = client
-            .class
-            .filter(|_| config.interleave == Interleave::Priority);
+        let chosen = client.class.filter(|_| config.interleave == Interleave::Priority);
         class = chosen.or(config.traffic_class);
     }
     client.memory.set_starting_grant(starting);
@@ -247,11 +194,7 @@ pub(super) fn write_header(client: &Client, setup: &Setup, chunk: Bytes) {
 }
 
 fn policy_for(client: &Client, qp: &Registration, setup: &Setup) -> control::Policy {
-    setup.policy.judge(
-        &client.join.job,
-        client.caller.uid,
-        TrafficClass(qp.traffic_class),
-    )
+    setup.policy.judge(&client.join.job, client.caller.uid, TrafficClass(qp.traffic_class))
 }
 
 fn is_sound(slot: client::FlowId, qp: &Registration) -> bool {

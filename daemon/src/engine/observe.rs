@@ -27,10 +27,7 @@ pub struct Available {
 impl Available {
     /// Refuses an algorithm that would run blind.
     pub fn allow(&self, name: Name) -> Result<(), String> {
-        match name
-            .signal()
-            .and_then(|signal| self.missing.get_key_value(&signal))
-        {
+        match name.signal().and_then(|signal| self.missing.get_key_value(&signal)) {
             Some((signal, reason)) => {
                 Err(format!("{name} needs the signal `{signal}`, but {reason}"))
             }
@@ -80,10 +77,8 @@ impl Engine {
         if let Some(reason) = self.setup.config.rules_out(signal) {
             return Err(reason.into());
         }
-        let endpoint = self
-            .sites
-            .best()
-            .map_err(|reason| format!("probes cannot be sent: {reason}"))?;
+        let endpoint =
+            self.sites.best().map_err(|reason| format!("probes cannot be sent: {reason}"))?;
         Ok(match (signal, endpoint.sees_packets()) {
             (Signal::Cnp | Signal::Echo, Ok(())) => "CE marks on data packets".into(),
             (Signal::Cnp | Signal::Echo, Err(why)) => format!("CE marks on probes, since {why}"),
@@ -102,23 +97,14 @@ impl Engine {
             pid: client.caller.pid,
             period_us: rhythm(client).map(|rhythm| rhythm.period.as_micros_f64()),
             phase_us: rhythm(client).map(|rhythm| rhythm.communication.as_micros_f64()),
-            flows: client
-                .flows()
-                .filter_map(|id| self.flow_status(client, id))
-                .collect(),
+            flows: client.flows().filter_map(|id| self.flow_status(client, id)).collect(),
         });
-        (
-            jobs.collect(),
-            hidden.map(|client| client.flows().count()).sum(),
-        )
+        (jobs.collect(), hidden.map(|client| client.flows().count()).sum())
     }
 
     fn flow_status(&self, client: &Client, id: FlowId) -> Option<FlowStatus> {
-        let (control, flow, tally) = (
-            self.controller.status(id)?,
-            &self.flows[id],
-            &self.flows.tallies[id],
-        );
+        let (control, flow, tally) =
+            (self.controller.status(id)?, &self.flows[id], &self.flows.tallies[id]);
         let (qp, grant) = (&flow.registration, control.decided);
         Some(FlowStatus {
             qpn: qp.qpn,
@@ -151,9 +137,8 @@ impl Engine {
             if let Some(rhythm) = self.controller.rhythm(client.job) {
                 activity.entry(client.workload).or_default().rhythm = Some(rhythm);
             }
-            for (id, status) in client
-                .flows()
-                .filter_map(|id| Some((id, self.controller.status(id)?)))
+            for (id, status) in
+                client.flows().filter_map(|id| Some((id, self.controller.status(id)?)))
             {
                 *flows.entry(status.cc).or_default() += 1;
                 fallback_flows += usize::from(status.missing_signal.is_some());

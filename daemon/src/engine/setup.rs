@@ -33,10 +33,7 @@ pub struct Setup {
 impl Setup {
     /// The first active port, or else the first.
     pub fn main_port(&self) -> Option<&Port> {
-        self.ports
-            .iter()
-            .find(|port| port.is_active())
-            .or(self.ports.first())
+        self.ports.iter().find(|port| port.is_active()).or(self.ports.first())
     }
 }
 
@@ -45,16 +42,12 @@ impl Engine {
         let priority = setup.config.realtime_priority;
         if priority > 0 || self.setup.config.realtime_priority > 0 {
             set_priority(priority).unwrap_or_else(|error| {
-                warn!(
-                    "{}: cannot run at real-time priority {priority}: {error}",
-                    self.device
-                );
+                warn!("{}: cannot run at real-time priority {priority}: {error}", self.device);
             });
         }
         self.setup = setup;
         self.sites.set_ports(&self.setup.ports, &self.waiter.poller);
-        self.controller
-            .configure(self.controller_settings(), self.clock.now());
+        self.controller.configure(self.controller_settings(), self.clock.now());
         self.refresh_clients();
     }
 
@@ -62,30 +55,19 @@ impl Engine {
     pub(super) fn mend_sites(&mut self) {
         self.sites.mend(&self.waiter.poller);
         if self.sees_packets() != self.controller.settings().sees_packets {
-            self.controller
-                .configure(self.controller_settings(), self.clock.now());
+            self.controller.configure(self.controller_settings(), self.clock.now());
         }
     }
 
     fn sees_packets(&self) -> bool {
-        self.sites
-            .best()
-            .is_ok_and(|endpoint| endpoint.sees_packets().is_ok())
+        self.sites.best().is_ok_and(|endpoint| endpoint.sees_packets().is_ok())
     }
 
     fn controller_settings(&self) -> control::Settings {
-        let Setup {
-            config,
-            settings,
-            link_rate,
-            ..
-        } = &*self.setup;
+        let Setup { config, settings, link_rate, .. } = &*self.setup;
         let defaults = control::Settings::new(*link_rate);
         let mut seed = DefaultHasher::new();
-        self.sites
-            .best()
-            .map(|endpoint| endpoint.address())
-            .hash(&mut seed);
+        self.sites.best().map(|endpoint| endpoint.address()).hash(&mut seed);
         control::Settings {
             cc: settings.cc,
             params: config.params.clone(),
@@ -93,9 +75,7 @@ impl Engine {
             max_rate: settings.max_rate.0,
             observe_only: settings.observe_only,
             sees_packets: self.sees_packets(),
-            patience: defaults
-                .patience
-                .max(self.clock.to_fabric(SCHEDULING_DELAY)),
+            patience: defaults.patience.max(self.clock.to_fabric(SCHEDULING_DELAY)),
             interleave: config.interleave,
             classes: config.classes.clone().unwrap_or(defaults.classes),
             seed: seed.finish(),
@@ -106,19 +86,9 @@ impl Engine {
 
 /// Puts this thread under `SCHED_FIFO`, or with 0 back under the usual policy.
 fn set_priority(priority: u8) -> std::io::Result<()> {
-    let policy = if priority > 0 {
-        libc::SCHED_FIFO
-    } else {
-        libc::SCHED_OTHER
-    };
-    let parameters = libc::sched_param {
-        sched_priority: priority.into(),
-    };
+    let policy = if priority > 0 { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
+    let parameters = libc::sched_param { sched_priority: priority.into() };
     // SAFETY: the parameters outlive the call, and 0 names the calling thread.
     let result = unsafe { libc::sched_setscheduler(0, policy, &parameters) };
-    if result == 0 {
-        Ok(())
-    } else {
-        Err(std::io::Error::last_os_error())
-    }
+    if result == 0 { Ok(()) } else { Err(std::io::Error::last_os_error()) }
 }

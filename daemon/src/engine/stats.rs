@@ -17,15 +17,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const LABELS: [&str; 7] = [
-        "cnp",
-        "echo",
-        "probe",
-        "reply",
-        "notice",
-        "hello",
-        "announcement",
-    ];
+    pub const LABELS: [&str; 7] =
+        ["cnp", "echo", "probe", "reply", "notice", "hello", "announcement"];
 
     pub fn label(self) -> &'static str {
         Self::LABELS[self as usize]
@@ -102,12 +95,7 @@ impl Histogram {
 
     /// Each finite bound, with the number of observations up to it.
     pub fn cumulative(&self) -> impl Iterator<Item = (Span, u64)> {
-        (0..BOUNDS).map(|bucket| {
-            (
-                FIRST_BOUND * (1 << bucket),
-                self.counts[..=bucket].iter().sum(),
-            )
-        })
+        (0..BOUNDS).map(|bucket| (FIRST_BOUND * (1 << bucket), self.counts[..=bucket].iter().sum()))
     }
 }
 

@@ -75,9 +75,7 @@ impl Engine {
             now = self.clock.now();
             let deadline = self.deadline();
             if now >= deadline {
-                self.stats
-                    .loop_delay
-                    .observe(self.clock.to_wall(now - deadline).into());
+                self.stats.loop_delay.observe(self.clock.to_wall(now - deadline).into());
                 self.run_timers(now);
             }
         }
@@ -85,17 +83,12 @@ impl Engine {
     }
 
     fn deadline(&mut self) -> Time {
-        self.controller
-            .deadline()
-            .min(self.held.earliest())
-            .min(self.beat_at)
+        self.controller.deadline().min(self.held.earliest()).min(self.beat_at)
     }
 
     fn note_timer(&mut self) {
         if let Some(due) = self.waiter.disarm() {
-            self.stats
-                .loop_delay
-                .observe(monotonic().saturating_sub(due).into());
+            self.stats.loop_delay.observe(monotonic().saturating_sub(due).into());
         }
     }
 
@@ -140,9 +133,7 @@ impl Engine {
         let mut arrivals = std::mem::take(&mut self.arrivals);
         if let Some(mut sources) = self.sources(Some(site)) {
             let outcome = sources.endpoint.receive(source, &mut arrivals);
-            arrivals
-                .drain(..)
-                .for_each(|arrival| sources.receive(&arrival));
+            arrivals.drain(..).for_each(|arrival| sources.receive(&arrival));
             if let Err(error) = outcome {
                 self.sites.close(site, error.to_string());
             }

@@ -93,11 +93,7 @@ impl Waiter {
 
     /// Fills `events`, and returns how many there are.
     pub fn wait(&self, events: &mut [EpollEvent], block: bool) -> usize {
-        let timeout = if block {
-            EpollTimeout::NONE
-        } else {
-            EpollTimeout::ZERO
-        };
+        let timeout = if block { EpollTimeout::NONE } else { EpollTimeout::ZERO };
         // The only error is an interruption, as after SIGCONT.
         self.poller.wait(events, timeout).unwrap_or(0)
     }

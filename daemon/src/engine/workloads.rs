@@ -28,9 +28,7 @@ pub struct Workloads(Vec<Workload>);
 impl Workloads {
     pub fn enter(&mut self, job: &str, max_labels: usize) -> usize {
         let place = self.find(job).or_else(|| self.make_room(job, max_labels));
-        let place = place
-            .or_else(|| self.find(OVERFLOW))
-            .unwrap_or_else(|| self.push(OVERFLOW));
+        let place = place.or_else(|| self.find(OVERFLOW)).unwrap_or_else(|| self.push(OVERFLOW));
         self.0[place].processes += 1;
         place
     }
@@ -40,30 +38,19 @@ impl Workloads {
     }
 
     fn push(&mut self, label: &str) -> usize {
-        self.0.push(Workload {
-            label: label.into(),
-            ..Workload::default()
-        });
+        self.0.push(Workload { label: label.into(), ..Workload::default() });
         self.0.len() - 1
     }
 
     /// A new place, or else that of the job that ended longest ago.
     fn make_room(&mut self, job: &str, max_labels: usize) -> Option<usize> {
-        let named = || {
-            self.0
-                .iter()
-                .enumerate()
-                .filter(|(_, workload)| workload.label != OVERFLOW)
-        };
+        let named = || self.0.iter().enumerate().filter(|(_, workload)| workload.label != OVERFLOW);
         if named().count() < max_labels {
             return Some(self.push(job));
         }
         let ended = named().filter(|(_, workload)| workload.processes == 0);
         let (place, _) = ended.min_by_key(|(_, workload)| workload.left_at)?;
-        self.0[place] = Workload {
-            label: job.into(),
-            ..Workload::default()
-        };
+        self.0[place] = Workload { label: job.into(), ..Workload::default() };
         Some(place)
     }
 
@@ -85,10 +72,7 @@ impl Workloads {
         let now = monotonic();
         let is_recent =
             move |workload: &Workload| workload.processes > 0 || now < workload.left_at + LINGER;
-        self.0
-            .iter()
-            .enumerate()
-            .filter(move |(_, workload)| is_recent(workload))
+        self.0.iter().enumerate().filter(move |(_, workload)| is_recent(workload))
     }
 }
 
@@ -103,10 +87,7 @@ mod tests {
         assert_eq!(places, [0, 1, 0, 2, 2]);
         workloads.leave(1);
         assert_eq!(workloads.enter("e", 2), 1);
-        let labels: Vec<_> = workloads
-            .recent()
-            .map(|(_, workload)| &workload.label)
-            .collect();
+        let labels: Vec<_> = workloads.recent().map(|(_, workload)| &workload.label).collect();
         assert_eq!(labels, ["a", "e", OVERFLOW]);
     }
 }

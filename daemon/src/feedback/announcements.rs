@@ -12,9 +12,7 @@ impl Sources<'_> {
         let own = self.endpoint.address();
         for &peer in &self.config.peers {
             if peer != own && peer.is_ipv4() == own.is_ipv4() {
-                let sent = self
-                    .endpoint
-                    .send_control(peer, &Message::Announcement(news));
+                let sent = self.endpoint.send_control(peer, &Message::Announcement(news));
                 self.count_sent(Kind::Announcement, sent);
             }
         }
@@ -25,8 +23,6 @@ impl Sources<'_> {
             return Err(Dropped::Stranger);
         }
         let understood = self.controller.on_announcement(news, self.clock.now());
-        understood
-            .then_some(Kind::Announcement)
-            .ok_or(Dropped::Malformed)
+        understood.then_some(Kind::Announcement).ok_or(Dropped::Malformed)
     }
 }

@@ -16,14 +16,8 @@ impl Sources<'_> {
         class: TrafficClass,
         check: Check,
     ) -> Kind {
-        let answer = Message::Checked(Check {
-            class,
-            mtu: self.endpoint.mtu() as u16,
-            ..check
-        });
-        let sent = self
-            .endpoint
-            .send_datagram(Path::control(from), qpn, &answer, 0);
+        let answer = Message::Checked(Check { class, mtu: self.endpoint.mtu() as u16, ..check });
+        let sent = self.endpoint.send_datagram(Path::control(from), qpn, &answer, 0);
         self.count_sent(Kind::Reply, sent);
         Kind::Probe
     }

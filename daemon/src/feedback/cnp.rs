@@ -10,9 +10,7 @@ use crate::engine::stats::{Dropped, Kind};
 impl Sources<'_> {
     pub(super) fn send_cnp(&mut self, id: FlowId) {
         let flow = &self.flows[id];
-        let sent = self
-            .endpoint
-            .send_cnp(flow.control_path(), flow.registration.peer_qpn);
+        let sent = self.endpoint.send_cnp(flow.control_path(), flow.registration.peer_qpn);
         self.count_sent(Kind::Cnp, sent);
     }
 

@@ -17,13 +17,9 @@ pub(super) struct Echoes(Option<Bytes>);
 impl Sources<'_> {
     pub(super) fn send_echo(&mut self, id: FlowId, marked: Bytes) {
         let qp = &self.flows[id].registration;
-        let flow = FlowKey {
-            sender_qpn: qp.peer_qpn,
-            receiver_qpn: qp.qpn,
-        };
-        let sent = self
-            .endpoint
-            .send_control(qp.peer_address(), &Message::Echo(Echo { flow, marked }));
+        let flow = FlowKey { sender_qpn: qp.peer_qpn, receiver_qpn: qp.qpn };
+        let sent =
+            self.endpoint.send_control(qp.peer_address(), &Message::Echo(Echo { flow, marked }));
         self.count_sent(Kind::Echo, sent);
     }
 

@@ -75,10 +75,7 @@ impl Sources<'_> {
     }
 
     fn send_hello(&mut self, to: IpAddr, port: u16, wants_answer: bool) {
-        let hello = Hello {
-            qpn: self.endpoint.qpn(),
-            wants_answer,
-        };
+        let hello = Hello { qpn: self.endpoint.qpn(), wants_answer };
         let sent = self.endpoint.send_to_port(to, port, &Message::Hello(hello));
         self.count_sent(Kind::Hello, sent);
     }

@@ -61,7 +61,6 @@ impl Sources<'_> {
             None => {}
         }
         let marks = &self.flows[id].sources.marks;
-        self.held
-            .set(id, marks.pushed.deadline().min(marks.pulled.deadline()));
+        self.held.set(id, marks.pushed.deadline().min(marks.pulled.deadline()));
     }
 }

@@ -63,11 +63,7 @@ impl Sources<'_> {
         let parse = |bytes| Message::parse(bytes).or(Err(Dropped::Malformed));
         let kind = match *arrival {
             Arrival::Packet(ref bytes) => return self.on_packet(bytes),
-            Arrival::Control {
-                from,
-                port,
-                ref bytes,
-            } => match parse(bytes)? {
+            Arrival::Control { from, port, ref bytes } => match parse(bytes)? {
                 Message::Hello(hello) => self.on_hello(from, port, hello),
                 // Any user of the peer's host can send from another port.
                 _ if port != CONTROL_PORT => return Err(Dropped::Stranger),
@@ -81,13 +77,7 @@ impl Sources<'_> {
                 self.greet(from);
                 return Err(Dropped::Stranger);
             }
-            Arrival::Datagram {
-                from,
-                qpn,
-                class,
-                at,
-                ref bytes,
-            } => match parse(bytes)? {
+            Arrival::Datagram { from, qpn, class, at, ref bytes } => match parse(bytes)? {
                 Message::Probe(probe) => self.on_probe(from, qpn, class.is_marked(), probe),
                 Message::Check(check) => self.on_check(from, qpn, class, check),
                 Message::Reply(reply) => self.on_reply(from, reply, self.clock.at(at))?,
@@ -113,9 +103,7 @@ impl Sources<'_> {
 
     /// The flow of the local QP `qpn`, provided that `peer` is its other end.
     fn flow_with(&self, peer: IpAddr, qpn: u32) -> Result<FlowId, Dropped> {
-        self.flows
-            .by_own_qpn(self.endpoint.address(), peer, qpn)
-            .ok_or(Dropped::Stranger)
+        self.flows.by_own_qpn(self.endpoint.address(), peer, qpn).ok_or(Dropped::Stranger)
     }
 
     fn count_sent(&mut self, kind: Kind, outcome: std::io::Result<()>) {

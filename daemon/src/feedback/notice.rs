@@ -13,20 +13,10 @@ impl Sources<'_> {
         if !self.config.switches.contains(&from) {
             return Err(Dropped::Stranger);
         }
-        let Notice {
-            receiver,
-            receiver_qpn,
-            flows,
-            port_rate,
-        } = notice;
-        let id = self
-            .flows
-            .by_peer_qpn(self.endpoint.address(), receiver, receiver_qpn);
+        let Notice { receiver, receiver_qpn, flows, port_rate } = notice;
+        let id = self.flows.by_peer_qpn(self.endpoint.address(), receiver, receiver_qpn);
         // The switch is trusted, so the flow has ended, or is not paced.
-        self.signal(
-            id.ok_or(Dropped::Late)?,
-            Feedback::Notice { flows, port_rate },
-        );
+        self.signal(id.ok_or(Dropped::Late)?, Feedback::Notice { flows, port_rate });
         Ok(Kind::Notice)
     }
 }

@@ -18,11 +18,7 @@ const PERIOD: Duration = Duration::from_millis(20);
 /// Feeds the loop whenever the config asks for it.
 pub async fn follow(device: Arc<Device>) {
     let mut setups = device.setup.subscribe();
-    while setups
-        .wait_for(|setup| setup.config.port_loop)
-        .await
-        .is_ok()
-    {
+    while setups.wait_for(|setup| setup.config.port_loop).await.is_ok() {
         feed(&device).await;
     }
 }
@@ -36,25 +32,16 @@ async fn feed(device: &Device) {
         let setup = device.setup();
         let mut cnps = 0;
         if setup.config.port_loop {
-            let read = move || {
-                (
-                    setup.main_port().and_then(|port| counter.read(&port.path)),
-                    counter,
-                )
-            };
+            let read =
+                move || (setup.main_port().and_then(|port| counter.read(&port.path)), counter);
             let Ok((count, returned)) = spawn_blocking(read).await else {
                 return;
             };
-            cnps = count
-                .zip(before)
-                .map_or(0, |(now, before): (u64, u64)| now - before);
+            cnps = count.zip(before).map_or(0, |(now, before): (u64, u64)| now - before);
             (counter, before) = (returned, count);
         }
         // Once switched off, quiet periods follow until the loop has let go.
-        let limiting = device
-            .engine
-            .ask(|answer| Command::PortCnps(cnps, answer))
-            .await;
+        let limiting = device.engine.ask(|answer| Command::PortCnps(cnps, answer)).await;
         if limiting == Ok(false) && !device.config().port_loop {
             return;
         }

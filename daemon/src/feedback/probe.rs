@@ -29,10 +29,7 @@ impl Sources<'_> {
     pub fn send_probe(&mut self, id: FlowId, probe: control::Probe) {
         let (own, peer) = self.flows[id].ends();
         if !probe.baseline
-            && self
-                .flows
-                .by_own_qpn(own, peer, self.flows[id].registration.qpn)
-                != Some(id)
+            && self.flows.by_own_qpn(own, peer, self.flows[id].registration.qpn) != Some(id)
         {
             return;
         }
@@ -47,10 +44,7 @@ impl Sources<'_> {
             false => (flow.data_path(), 0),
         };
         let message = Message::Probe(Probe {
-            flow: FlowKey {
-                sender_qpn: qp.qpn,
-                receiver_qpn: qp.peer_qpn,
-            },
+            flow: FlowKey { sender_qpn: qp.qpn, receiver_qpn: qp.peer_qpn },
             wants: probe.wants,
             gap: probe.gap,
             sent_at: self.clock.now(),
@@ -64,37 +58,21 @@ impl Sources<'_> {
 
     /// Sends a probe back, with its wish cleared if that was for marks that cannot be seen here.
     pub(super) fn on_probe(&mut self, from: IpAddr, qpn: u32, marked: bool, probe: Probe) -> Kind {
-        let flow = self
-            .flow_with(from, probe.flow.receiver_qpn)
-            .ok()
-            .filter(|&id| {
-                self.flows[id].registration.peer_qpn == probe.flow.sender_qpn
-                    && self.endpoint.sees_packets().is_ok()
-            });
-        let Probe {
-            mut wants,
-            gap,
-            baseline,
-            ..
-        } = probe;
+        let flow = self.flow_with(from, probe.flow.receiver_qpn).ok().filter(|&id| {
+            self.flows[id].registration.peer_qpn == probe.flow.sender_qpn
+                && self.endpoint.sees_packets().is_ok()
+        });
+        let Probe { mut wants, gap, baseline, .. } = probe;
         match flow {
-            Some(id) => self.flows[id].sources.marks.subscribe_peer(control::Probe {
-                wants,
-                gap,
-                baseline,
-            }),
+            Some(id) => {
+                self.flows[id].sources.marks.subscribe_peer(control::Probe { wants, gap, baseline })
+            }
             None if matches!(wants, Signal::Cnp | Signal::Echo) => wants = Signal::Rtt,
             None => {}
         }
 
-        let reply = Message::Reply(Probe {
-            wants,
-            marked,
-            ..probe
-        });
-        let sent = self
-            .endpoint
-            .send_datagram(Path::control(from), qpn, &reply, 0);
+        let reply = Message::Reply(Probe { wants, marked, ..probe });
+        let sent = self.endpoint.send_datagram(Path::control(from), qpn, &reply, 0);
         self.count_sent(Kind::Reply, sent);
         Kind::Probe
     }
@@ -123,17 +101,9 @@ impl Sources<'_> {
             self.stats.marked_probes += u64::from(probe.marked);
         }
         let (served, feedback) = flow.sources.telemetry.read(probe.wants, &probe.telemetry);
-        let Probe {
-            baseline, marked, ..
-        } = probe;
+        let Probe { baseline, marked, .. } = probe;
         let served = served.then_some(probe.wants);
-        let reply = Reply {
-            baseline,
-            round_trip,
-            served,
-            marked,
-            feedback,
-        };
+        let reply = Reply { baseline, round_trip, served, marked, feedback };
         self.controller.on_reply(id, &reply, self.clock.now());
         Ok(Kind::Reply)
     }

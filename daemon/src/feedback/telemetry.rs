@@ -29,10 +29,7 @@ impl History {
                 for (hop, record) in self.0.iter_mut().zip(stamps.records()) {
                     *hop = record.after(*hop);
                 }
-                (
-                    true,
-                    Some(Feedback::Telemetry(&self.0[..stamps.records().len()])),
-                )
+                (true, Some(Feedback::Telemetry(&self.0[..stamps.records().len()])))
             }
             Signal::Int => (false, None),
             Signal::Pint => {

@@ -123,30 +123,19 @@ pub struct Counter {
 
 impl Counter {
     pub fn new(quantity: &'static Quantity) -> Self {
-        Self {
-            quantity,
-            files: Default::default(),
-        }
+        Self { quantity, files: Default::default() }
     }
 
     /// `None` while the port has no such counter, or it is unreadable or `N/A`: unknown is not zero.
     pub fn read(&mut self, port: &Path) -> Option<u64> {
-        let number = |file: &str| {
-            std::fs::read_to_string(port.join(file))
-                .ok()?
-                .trim()
-                .parse()
-                .ok()
-        };
+        let number =
+            |file: &str| std::fs::read_to_string(port.join(file)).ok()?.trim().parse().ok();
         self.quantity.sources.iter().find_map(|group| {
             let mut readable = false;
             for (file, count) in group.iter().zip(&mut self.files) {
                 readable |= number(file).map(|reading| count.update(reading)).is_some();
             }
-            let sum = self
-                .files
-                .iter()
-                .fold(0u64, |sum, count| sum.saturating_add(count.total));
+            let sum = self.files.iter().fold(0u64, |sum, count| sum.saturating_add(count.total));
             readable.then(|| sum.saturating_mul(self.quantity.unit))
         })
     }

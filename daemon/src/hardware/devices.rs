@@ -31,17 +31,9 @@ pub fn scan(sysfs: &Sysfs) -> BTreeMap<String, Fingerprint> {
         let ports = children(&folder.join("ports"))
             .map(|port| ["state", "rate"].map(|file| read(&port.join(file))))
             .collect();
-        Some((
-            name,
-            Fingerprint {
-                instance: fs::metadata(folder).ok()?.ino(),
-                ports,
-            },
-        ))
+        Some((name, Fingerprint { instance: fs::metadata(folder).ok()?.ino(), ports }))
     };
-    children(&sysfs.root().join("class/infiniband_verbs"))
-        .filter_map(fingerprint)
-        .collect()
+    children(&sysfs.root().join("class/infiniband_verbs")).filter_map(fingerprint).collect()
 }
 
 /// Says when the GID tables are worth reading again: after any change of the host's addresses.
@@ -61,10 +53,7 @@ impl AddressWatch {
         )?;
         let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
         socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
-        Ok(Self {
-            socket,
-            changed_before: false,
-        })
+        Ok(Self { socket, changed_before: false })
     }
 
     /// True twice for each change, because the kernel updates a GID table a little later.
@@ -90,11 +79,8 @@ pub fn roce_ports(sysfs: &Sysfs, device: &str) -> Vec<Port> {
 
 /// The physical interfaces that carry a port: those below any VLAN or bond that its GIDs name.
 pub fn physical_interfaces(sysfs: &Sysfs, port: &Port) -> Vec<String> {
-    let mut pending: Vec<String> = port
-        .gids
-        .iter()
-        .filter_map(|gid| gid.interface.clone())
-        .collect();
+    let mut pending: Vec<String> =
+        port.gids.iter().filter_map(|gid| gid.interface.clone()).collect();
     let (mut seen, mut physical) = (Vec::new(), Vec::new());
     while let Some(interface) = pending.pop() {
         if seen.contains(&interface) {
@@ -118,15 +104,9 @@ pub(super) fn device_folder(sysfs: &Sysfs, device: &str) -> PathBuf {
 }
 
 pub(super) fn read(file: &Path) -> Option<String> {
-    fs::read_to_string(file)
-        .ok()
-        .map(|text| text.trim().to_owned())
+    fs::read_to_string(file).ok().map(|text| text.trim().to_owned())
 }
 
 fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

@@ -5,10 +5,8 @@ use rocecc::verbs::{Port, Sysfs};
 use super::devices::{physical_interfaces, read};
 
 /// For each driver that counts them apart: the CNPs that slowed a flow, and those that did not.
-const OBEYED_AND_IGNORED: [(&str, &str); 2] = [
-    ("rp_cnp_handled", "rp_cnp_ignored"),
-    ("cnpHandled", "cnpIgnored"),
-];
+const OBEYED_AND_IGNORED: [(&str, &str); 2] =
+    [("rp_cnp_handled", "rp_cnp_ignored"), ("cnpHandled", "cnpIgnored")];
 
 /// In words, from the vendor's own switch where there is one, and else from the counters.
 pub fn describe(sysfs: &Sysfs, port: &Port) -> String {
@@ -18,10 +16,7 @@ pub fn describe(sysfs: &Sysfs, port: &Port) -> String {
     if let Some(priorities) = enabled_priorities(sysfs, port) {
         return match priorities.as_slice() {
             [] => "DCQCN is off for every priority".into(),
-            some => format!(
-                "DCQCN is on for priorities {}; the lower rate wins",
-                some.join(", ")
-            ),
+            some => format!("DCQCN is on for priorities {}; the lower rate wins", some.join(", ")),
         };
     }
     let counts = OBEYED_AND_IGNORED
@@ -39,11 +34,7 @@ pub fn describe(sysfs: &Sysfs, port: &Port) -> String {
 /// From NVIDIA's own driver. The one in the kernel has no such files.
 fn enabled_priorities(sysfs: &Sysfs, port: &Port) -> Option<Vec<String>> {
     let interface = physical_interfaces(sysfs, port).into_iter().next()?;
-    let folder = sysfs
-        .root()
-        .join("class/net")
-        .join(interface)
-        .join("ecn/roce_rp/enable");
+    let folder = sysfs.root().join("class/net").join(interface).join("ecn/roce_rp/enable");
     let mut enabled = Vec::new();
     for priority in (0..8).map(|priority| priority.to_string()) {
         if read(&folder.join(&priority))? == "1" {

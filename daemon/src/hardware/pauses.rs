@@ -15,11 +15,8 @@ const NAME_LEN: usize = 32;
 const ROOM: usize = 1 << 16;
 
 /// What comes before and after the priority, less `rx_` or `tx_`: mlx5, bnxt_en, then ice.
-const NAMES: [(&str, &str); 3] = [
-    ("prio", "_pause"),
-    ("pfc_ena_frames_pri", ""),
-    ("priority_", "_xoff.nic"),
-];
+const NAMES: [(&str, &str); 3] =
+    [("prio", "_pause"), ("pfc_ena_frames_pri", ""), ("priority_", "_xoff.nic")];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pauses {
@@ -31,10 +28,7 @@ pub struct Pauses {
 /// Empty for an interface whose driver has no such statistics.
 pub fn read(interface: &str) -> Vec<Pauses> {
     let statistics = statistics(interface).unwrap_or_default();
-    statistics
-        .iter()
-        .filter_map(|(name, frames)| recognise(name, *frames))
-        .collect()
+    statistics.iter().filter_map(|(name, frames)| recognise(name, *frames)).collect()
 }
 
 pub(super) fn recognise(name: &str, frames: u64) -> Option<Pauses> {
@@ -43,49 +37,25 @@ pub(super) fn recognise(name: &str, frames: u64) -> Option<Pauses> {
     let priority = NAMES
         .iter()
         .find_map(|(before, after)| name.strip_prefix(before)?.strip_suffix(after)?.parse().ok())?;
-    Some(Pauses {
-        received,
-        priority,
-        frames,
-    })
+    Some(Pauses { received, priority, frames })
 }
 
 /// What `ethtool -S` prints.
 pub fn statistics(interface: &str) -> io::Result<Vec<(String, u64)>> {
     let mask = (1u64 << STATISTICS_SET).to_ne_bytes();
-    let info = ethtool(
-        interface,
-        &[GET_STRING_SET_INFO.to_ne_bytes(), [0; 4]],
-        &mask,
-        4,
-    )?;
+    let info = ethtool(interface, &[GET_STRING_SET_INFO.to_ne_bytes(), [0; 4]], &mask, 4)?;
     let count = *info[16..].first_chunk().ok_or(io::ErrorKind::InvalidData)?;
     let len = u32::from_ne_bytes(count) as usize;
     if len > ROOM / 2 {
         return Err(io::ErrorKind::InvalidData.into());
     }
-    let head = [
-        GET_STRINGS.to_ne_bytes(),
-        STATISTICS_SET.to_ne_bytes(),
-        count,
-    ];
+    let head = [GET_STRINGS.to_ne_bytes(), STATISTICS_SET.to_ne_bytes(), count];
     let names = ethtool(interface, &head, &[], ROOM * NAME_LEN)?;
-    let values = ethtool(
-        interface,
-        &[GET_STATISTICS.to_ne_bytes(), count],
-        &[],
-        ROOM * 8,
-    )?;
-    let names = names[12..].chunks(NAME_LEN).map(|name| {
-        String::from_utf8_lossy(name)
-            .trim_end_matches('\0')
-            .to_owned()
-    });
-    let values = values[8..]
-        .as_chunks()
-        .0
-        .iter()
-        .map(|value| u64::from_ne_bytes(*value));
+    let values = ethtool(interface, &[GET_STATISTICS.to_ne_bytes(), count], &[], ROOM * 8)?;
+    let names = names[12..]
+        .chunks(NAME_LEN)
+        .map(|name| String::from_utf8_lossy(name).trim_end_matches('\0').to_owned());
+    let values = values[8..].as_chunks().0.iter().map(|value| u64::from_ne_bytes(*value));
     Ok(names.zip(values).take(len).collect())
 }
 
@@ -96,22 +66,13 @@ fn ethtool(interface: &str, head: &[[u8; 4]], tail: &[u8], room: usize) -> io::R
     buffer[..command.len()].copy_from_slice(&command);
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru {
-            ifru_data: buffer.as_mut_ptr().cast(),
-        },
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: buffer.as_mut_ptr().cast() },
     };
-    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1]
-        .iter_mut()
-        .zip(interface.bytes())
-    {
+    for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
         *to = from as libc::c_char;
     }
     let socket = UnixDatagram::unbound()?;
     // SAFETY: the name ends in a zero, and the callers leave room for all that the kernel writes.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
-    if result < 0 {
-        Err(io::Error::last_os_error())
-    } else {
-        Ok(buffer)
-    }
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(buffer) }
 }

@@ -18,11 +18,7 @@ fn put(root: &Path, file: &str, content: impl ToString) {
 fn sysfs(listing: &str) -> (TempDir, Sysfs) {
     let root = tempfile::tempdir().unwrap();
     for (path, content) in listing.lines().filter_map(|line| line.split_once(": ")) {
-        put(
-            root.path(),
-            path.trim().trim_start_matches("/sys/"),
-            content,
-        );
+        put(root.path(), path.trim().trim_start_matches("/sys/"), content);
     }
     let sysfs = Sysfs::at(root.path());
     (root, sysfs)
@@ -30,10 +26,7 @@ fn sysfs(listing: &str) -> (TempDir, Sysfs) {
 
 fn readings(port: &Path) -> BTreeMap<&'static str, u64> {
     let read = |quantity| Counter::new(quantity).read(port);
-    QUANTITIES
-        .into_iter()
-        .filter_map(|quantity| Some((quantity.metric, read(quantity)?)))
-        .collect()
+    QUANTITIES.into_iter().filter_map(|quantity| Some((quantity.metric, read(quantity)?))).collect()
 }
 
 #[test]
@@ -48,10 +41,7 @@ fn a_recorded_mlx5_gives_what_it_has_and_no_zero_for_the_rest() {
     ];
     assert_eq!(readings(&port.path), expected.into());
     assert!(firmware::describe(&sysfs, &port).starts_with("unknown"));
-    assert!(
-        devices::roce_ports(&sysfs, "mlx5_0").is_empty(),
-        "its link layer is InfiniBand"
-    );
+    assert!(devices::roce_ports(&sysfs, "mlx5_0").is_empty(), "its link layer is InfiniBand");
 }
 
 #[test]
@@ -71,13 +61,8 @@ fn each_vendors_cnp_counters_are_found_by_name() {
         &["rx_cnp_pkt"],
     ] {
         let port = tempfile::tempdir().unwrap();
-        names
-            .iter()
-            .for_each(|name| put(port.path(), &format!("hw_counters/{name}"), 21));
-        assert_eq!(
-            Counter::new(&CNPS_RECEIVED).read(port.path()),
-            Some(21 * names.len() as u64)
-        );
+        names.iter().for_each(|name| put(port.path(), &format!("hw_counters/{name}"), 21));
+        assert_eq!(Counter::new(&CNPS_RECEIVED).read(port.path()), Some(21 * names.len() as u64));
     }
 }
 
@@ -132,8 +117,5 @@ fn pause_counters_are_known_by_name() {
     assert_eq!(known("rx_prio3_pause"), Some((true, 3)));
     assert_eq!(known("tx_pfc_ena_frames_pri5"), Some((false, 5)));
     assert_eq!(known("rx_priority_0_xoff.nic"), Some((true, 0)));
-    assert_eq!(
-        ["rx_prio3_pause_duration", "rx_prio3_bytes", "rx_pause"].map(known),
-        [None; 3]
-    );
+    assert_eq!(["rx_prio3_pause_duration", "rx_prio3_bytes", "rx_pause"].map(known), [None; 3]);
 }

@@ -13,19 +13,9 @@ pub fn write(page: &mut Page, device: &Device, snapshot: Option<&Snapshot>) {
     let name = device.name.as_str();
     let labels = &[("device", name)];
     let up = f64::from(snapshot.is_some());
-    page.gauge(
-        "device_up",
-        "1 if the device's control loop answered this scrape.",
-        labels,
-        up,
-    );
+    page.gauge("device_up", "1 if the device's control loop answered this scrape.", labels, up);
     let help = "Connections and requests that were refused.";
-    page.counter(
-        "refused_requests_total",
-        help,
-        labels,
-        device.refusals() as f64,
-    );
+    page.counter("refused_requests_total", help, labels, device.refusals() as f64);
     settings(page, name, &device.setup());
     if let Some(snapshot) = snapshot {
         flows(page, name, snapshot);
@@ -35,69 +25,31 @@ pub fn write(page: &mut Page, device: &Device, snapshot: Option<&Snapshot>) {
     }
 }
 
-fn settings(
-    page: &mut Page,
-    device: &str,
-    Setup {
-        settings,
-        link_rate,
-        ..
-    }: &Setup,
-) {
+fn settings(page: &mut Page, device: &str, Setup { settings, link_rate, .. }: &Setup) {
     let labels = &[("device", device)];
     let algorithm = [labels[0], ("algorithm", settings.cc.as_str())];
     page.gauge("device_info", "The device's algorithm.", &algorithm, 1.0);
     let help = "1 while the daemon decides but delays nothing.";
     page.gauge("observe_only", help, labels, settings.observe_only.into());
     let help = "The link rate from which defaults derive.";
-    page.gauge(
-        "link_rate_bytes_per_second",
-        help,
-        labels,
-        link_rate.bytes_per_second(),
-    );
+    page.gauge("link_rate_bytes_per_second", help, labels, link_rate.bytes_per_second());
     if settings.max_rate.0 < Rate::UNLIMITED {
         let (help, cap) = ("The cap on the device's payload.", settings.max_rate.0);
-        page.gauge(
-            "max_rate_bytes_per_second",
-            help,
-            labels,
-            cap.bytes_per_second(),
-        );
+        page.gauge("max_rate_bytes_per_second", help, labels, cap.bytes_per_second());
     }
 }
 
 fn flows(page: &mut Page, device: &str, snapshot: &Snapshot) {
     let labels = &[("device", device)];
-    page.gauge(
-        "clients",
-        "Connected processes.",
-        labels,
-        snapshot.clients as f64,
-    );
+    page.gauge("clients", "Connected processes.", labels, snapshot.clients as f64);
     for (name, count) in &snapshot.flows {
         let help = "Registered flows, by the algorithm that runs them now.";
-        page.gauge(
-            "flows",
-            help,
-            &[labels[0], ("algorithm", name.as_str())],
-            *count as f64,
-        );
+        page.gauge("flows", help, &[labels[0], ("algorithm", name.as_str())], *count as f64);
     }
     let help = "Flows that run swift because their own signal has stopped.";
-    page.gauge(
-        "fallback_flows",
-        help,
-        labels,
-        snapshot.fallback_flows as f64,
-    );
+    page.gauge("fallback_flows", help, labels, snapshot.fallback_flows as f64);
     let help = "Flows left unpaced for a bad registration or a user's limit.";
-    page.counter(
-        "refused_flows_total",
-        help,
-        labels,
-        snapshot.stats.refused_flows as f64,
-    );
+    page.counter("refused_flows_total", help, labels, snapshot.stats.refused_flows as f64);
     for signal in Signal::ALL {
         let labels = &[labels[0], ("signal", signal.as_str())];
         let present = snapshot.signals.present.contains_key(&signal);
@@ -119,56 +71,26 @@ fn flows(page: &mut Page, device: &str, snapshot: &Snapshot) {
     }
     if let Some(limit) = snapshot.port_limit {
         let help = "The port-level loop's limit, while it holds the device back.";
-        page.gauge(
-            "port_limit_bytes_per_second",
-            help,
-            labels,
-            limit.bytes_per_second(),
-        );
+        page.gauge("port_limit_bytes_per_second", help, labels, limit.bytes_per_second());
     }
 }
 
 fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
     for (totals, activity) in &snapshot.workloads {
         let labels = &[("device", device), ("workload", totals.label.as_str())];
-        page.counter(
-            "sent_bytes_total",
-            "Payload posted.",
-            labels,
-            totals.sent.as_f64(),
-        );
-        page.counter(
-            "acked_bytes_total",
-            "Payload completed.",
-            labels,
-            totals.acked.as_f64(),
-        );
+        page.counter("sent_bytes_total", "Payload posted.", labels, totals.sent.as_f64());
+        page.counter("acked_bytes_total", "Payload completed.", labels, totals.acked.as_f64());
         let help = "Time that flows waited on their limits, summed over flows.";
-        page.counter(
-            "throttled_seconds_total",
-            help,
-            labels,
-            totals.throttled.as_secs_f64(),
-        );
+        page.counter("throttled_seconds_total", help, labels, totals.throttled.as_secs_f64());
         let help = "Flows that reported in the last second.";
         page.gauge("active_flows", help, labels, activity.flows as f64);
         let help = "The active flows' rates, summed. When only observing, those that would be set.";
-        page.gauge(
-            "rate_bytes_per_second",
-            help,
-            labels,
-            activity.rate.bytes_per_second(),
-        );
+        page.gauge("rate_bytes_per_second", help, labels, activity.rate.bytes_per_second());
         if let Some(rhythm) = activity.rhythm {
             let help = "The length of a periodic job's iterations.";
             page.gauge("period_seconds", help, labels, rhythm.period.as_secs_f64());
             let help = "How much of an iteration the job communicates for.";
-            page.gauge(
-                "phase_seconds",
-                help,
-                labels,
-                rhythm.communication.as_secs_f64(),
-            );
+            page.gauge("phase_seconds", help, labels, rhythm.communication.as_secs_f64());
         }
         if let Some(window) = activity.window {
             page.gauge(
@@ -183,25 +105,10 @@ fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
 
 fn timing(page: &mut Page, device: &str, stats: &Stats) {
     let labels = &[("device", device)];
-    page.counter(
-        "reports_total",
-        "Reports read from shared memory.",
-        labels,
-        stats.reports as f64,
-    );
-    page.histogram(
-        "rtt_seconds",
-        "Round-trip times, from completions.",
-        labels,
-        &stats.rtt,
-    );
+    page.counter("reports_total", "Reports read from shared memory.", labels, stats.reports as f64);
+    page.histogram("rtt_seconds", "Round-trip times, from completions.", labels, &stats.rtt);
     let help = "RTT samples dropped because the application polled late.";
-    page.counter(
-        "late_rtt_samples_total",
-        help,
-        labels,
-        stats.late_samples as f64,
-    );
+    page.counter("late_rtt_samples_total", help, labels, stats.late_samples as f64);
     let help = "From a doorbell to its new grants, and from a timer's deadline to the loop.";
     page.histogram("loop_delay_seconds", help, labels, &stats.loop_delay);
 }
@@ -215,52 +122,22 @@ fn feedback(page: &mut Page, device: &str, stats: &Stats) {
             "Data packets seen arriving with a CE mark.",
             stats.marked_packets,
         ),
-        (
-            "marked_probes_total",
-            "This device's probes that got a CE mark.",
-            stats.marked_probes,
-        ),
-        (
-            "cnps_sent_total",
-            "CNPs that the daemon sent.",
-            stats.sent[cnp],
-        ),
-        (
-            "cnps_received_total",
-            "CNPs that the daemon acted on.",
-            stats.received[cnp],
-        ),
-        (
-            "send_errors_total",
-            "CNPs and messages that could not be sent.",
-            stats.send_errors,
-        ),
+        ("marked_probes_total", "This device's probes that got a CE mark.", stats.marked_probes),
+        ("cnps_sent_total", "CNPs that the daemon sent.", stats.sent[cnp]),
+        ("cnps_received_total", "CNPs that the daemon acted on.", stats.received[cnp]),
+        ("send_errors_total", "CNPs and messages that could not be sent.", stats.send_errors),
     ] {
         page.counter(name, help, labels, count as f64);
     }
-    for (index, kind) in Kind::LABELS
-        .into_iter()
-        .enumerate()
-        .filter(|(index, _)| *index != cnp)
-    {
+    for (index, kind) in Kind::LABELS.into_iter().enumerate().filter(|(index, _)| *index != cnp) {
         let labels = &[labels[0], ("kind", kind)];
         let (sent, received) = (stats.sent[index] as f64, stats.received[index] as f64);
-        page.counter(
-            "messages_sent_total",
-            "Messages sent to other daemons.",
-            labels,
-            sent,
-        );
+        page.counter("messages_sent_total", "Messages sent to other daemons.", labels, sent);
         let help = "Messages accepted from other daemons and from switches.";
         page.counter("messages_received_total", help, labels, received);
     }
     for (reason, count) in Dropped::LABELS.into_iter().zip(stats.dropped) {
         let labels = &[labels[0], ("reason", reason)];
-        page.counter(
-            "feedback_dropped_total",
-            "CNPs and messages not used.",
-            labels,
-            count as f64,
-        );
+        page.counter("feedback_dropped_total", "CNPs and messages not used.", labels, count as f64);
     }
 }

@@ -34,10 +34,7 @@ pub async fn serve(listener: TcpListener, roster: Roster) {
         .route("/", get(Html(INDEX)))
         .route("/healthz", get("ok\n"))
         .route("/metrics", get(scrape))
-        .with_state(Exporter {
-            roster,
-            counters: Arc::default(),
-        });
+        .with_state(Exporter { roster, counters: Arc::default() });
     if let Err(error) = axum::serve(listener, routes).await {
         tracing::error!("no longer serving metrics: {error}");
     }
@@ -62,8 +59,5 @@ async fn scrape(State(exporter): State<Exporter>) -> impl IntoResponse {
         counters.write(&mut page, &devices);
         page.into_text()
     });
-    (
-        [(CONTENT_TYPE, prometheus::TEXT_FORMAT)],
-        text.await.unwrap_or_default(),
-    )
+    ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.await.unwrap_or_default())
 }

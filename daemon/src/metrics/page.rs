@@ -17,17 +17,13 @@ impl Page {
     pub fn gauge(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: f64) {
         let mut gauge = proto::Gauge::default();
         gauge.set_value(value);
-        self.add(name, help, MetricType::GAUGE, labels, |metric| {
-            metric.set_gauge(gauge)
-        });
+        self.add(name, help, MetricType::GAUGE, labels, |metric| metric.set_gauge(gauge));
     }
 
     pub fn counter(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: f64) {
         let mut counter = proto::Counter::default();
         counter.set_value(value);
-        self.add(name, help, MetricType::COUNTER, labels, |metric| {
-            metric.set_counter(counter)
-        });
+        self.add(name, help, MetricType::COUNTER, labels, |metric| metric.set_counter(counter));
     }
 
     pub fn histogram(
@@ -81,8 +77,6 @@ impl Page {
     pub fn into_text(self) -> String {
         let families: Vec<MetricFamily> = self.0.into_values().collect();
         // It refuses only a family with no name or no sample.
-        TextEncoder::new()
-            .encode_to_string(&families)
-            .unwrap_or_default()
+        TextEncoder::new().encode_to_string(&families).unwrap_or_default()
     }
 }

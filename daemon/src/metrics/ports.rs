@@ -34,27 +34,15 @@ impl PortCounters {
 fn write_port(page: &mut Page, device: &Device, port: &Port, counters: &mut [Counter]) {
     let number = port.number.to_string();
     let labels = [("device", device.name.as_str()), ("port", &number)];
-    page.gauge(
-        "port_active",
-        "1 if the port is active.",
-        &labels,
-        port.is_active().into(),
-    );
+    page.gauge("port_active", "1 if the port is active.", &labels, port.is_active().into());
     for counter in counters {
         if let Some(count) = counter.read(&port.path) {
-            page.counter(
-                counter.quantity.metric,
-                counter.quantity.help,
-                &labels,
-                count as f64,
-            );
+            page.counter(counter.quantity.metric, counter.quantity.help, &labels, count as f64);
         }
     }
     // A bond's links are summed.
     let mut frames: BTreeMap<(bool, u8), f64> = BTreeMap::new();
-    for count in physical_interfaces(&device.sysfs, port)
-        .iter()
-        .flat_map(|name| pauses::read(name))
+    for count in physical_interfaces(&device.sysfs, port).iter().flat_map(|name| pauses::read(name))
     {
         *frames.entry((count.received, count.priority)).or_default() += count.frames as f64;
     }

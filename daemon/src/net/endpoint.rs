@@ -67,11 +67,7 @@ pub struct Path {
 impl Path {
     /// Any way to `peer`, in the control class.
     pub fn control(peer: IpAddr) -> Self {
-        Self {
-            peer,
-            class: TrafficClass::CONTROL,
-            source_port: !PORT_ENTROPY,
-        }
+        Self { peer, class: TrafficClass::CONTROL, source_port: !PORT_ENTROPY }
     }
 }
 
@@ -100,10 +96,7 @@ impl Endpoint {
         let address = gid.gid.ip();
         let interface = gid.interface.clone().unwrap_or_default();
         let scope = if_nametoindex(interface.as_str()).unwrap_or(0);
-        let wish = GidPreference {
-            index: Some(gid.index),
-            ..GidPreference::default()
-        };
+        let wish = GidPreference { index: Some(gid.index), ..GidPreference::default() };
         let device = verbs::Device::open(port, &wish)?;
         let control = control_socket(scoped(address, CONTROL_PORT, scope))
             .with_context(|| format!("cannot use UDP port {CONTROL_PORT} of {address}"))?;
@@ -114,28 +107,14 @@ impl Endpoint {
                 .map_err(|error| format!("a packet socket needs CAP_NET_RAW ({error})")),
         };
         let datagrams = Datagrams::new(&device, QKEY, QUEUE_DEPTH, verbs::Mtu::MAX.get())?;
-        let (gid_file, mtu) = (
-            port.path.join(format!("gids/{}", gid.index)),
-            device.mtu().get(),
-        );
-        Ok(Self {
-            address,
-            scope,
-            interface,
-            gid_file,
-            mtu,
-            control,
-            datagrams,
-            packets,
-        })
+        let (gid_file, mtu) = (port.path.join(format!("gids/{}", gid.index)), device.mtu().get());
+        Ok(Self { address, scope, interface, gid_file, mtu, control, datagrams, packets })
     }
 
     /// Whether the address still has the same GID index and interface.
     pub fn is_current(&self) -> bool {
         let gid = std::fs::read_to_string(&self.gid_file).unwrap_or_default();
-        gid.trim()
-            .parse()
-            .is_ok_and(|gid: IpAddr| gid.to_canonical() == self.address)
+        gid.trim().parse().is_ok_and(|gid: IpAddr| gid.to_canonical() == self.address)
             && if_nametoindex(self.interface.as_str()).unwrap_or(0) == self.scope
     }
 
@@ -157,16 +136,10 @@ impl Endpoint {
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>)> {
-        let tap = self
-            .packets
-            .iter()
-            .map(|packets| (Source::Packets, packets.tap.as_fd()));
-        [
-            (Source::Control, self.control.as_fd()),
-            (Source::Datagrams, self.datagrams.as_fd()),
-        ]
-        .into_iter()
-        .chain(tap)
+        let tap = self.packets.iter().map(|packets| (Source::Packets, packets.tap.as_fd()));
+        [(Source::Control, self.control.as_fd()), (Source::Datagrams, self.datagrams.as_fd())]
+            .into_iter()
+            .chain(tap)
     }
 
     /// Sends a message as plain UDP in the control class.
@@ -193,11 +166,7 @@ impl Endpoint {
         let mut payload = message.to_bytes();
         payload.resize(payload.len().max(len.min(self.mtu)), 0);
         if self.packets.is_ok() && path.peer != self.address {
-            let datagram = Datagram {
-                source_qpn: self.qpn(),
-                destination_qpn: qpn,
-                qkey: QKEY,
-            };
+            let datagram = Datagram { source_qpn: self.qpn(), destination_qpn: qpn, qkey: QKEY };
             return self.send_raw(path, &self.envelope(path).ud_send(datagram, &payload));
         }
         let route = Route {
@@ -227,10 +196,7 @@ impl Endpoint {
 
     fn send_raw(&self, path: Path, packet: &[u8]) -> io::Result<()> {
         let packets = self.packets.as_ref().or(Err(io::ErrorKind::Unsupported))?;
-        packets
-            .raw
-            .send_to(packet, &scoped(path.peer, 0, self.scope).into())
-            .map(drop)
+        packets.raw.send_to(packet, &scoped(path.peer, 0, self.scope).into()).map(drop)
     }
 
     /// Adds a batch of what has come in. An error means that the endpoint must be opened anew.
@@ -274,17 +240,10 @@ impl PacketAccess {
     fn open(interface: &str, address: IpAddr, scope: u32) -> io::Result<Self> {
         let local = scoped(address, 0, scope);
         let whole_packets = Some(Protocol::from(libc::IPPROTO_RAW));
-        let raw = Socket::new(
-            Domain::for_address(local),
-            Type::RAW.nonblocking(),
-            whole_packets,
-        )?;
+        let raw = Socket::new(Domain::for_address(local), Type::RAW.nonblocking(), whole_packets)?;
         // The kernel routes by the bound address, not by the one in the packet.
         raw.bind(&local.into())?;
-        Ok(Self {
-            tap: packet_socket::open(interface, address)?,
-            raw,
-        })
+        Ok(Self { tap: packet_socket::open(interface, address)?, raw })
     }
 }
 

@@ -19,17 +19,9 @@ const RECEIVE_BUFFER: usize = 4 << 20;
 /// Each packet read starts at its IP header, and is of the same family as `address`.
 pub fn open(interface: &str, address: IpAddr) -> io::Result<Socket> {
     // Asking for one protocol, not for all, keeps the host's outgoing packets off this path.
-    let ether_type = if address.is_ipv4() {
-        libc::ETH_P_IP
-    } else {
-        libc::ETH_P_IPV6
-    };
+    let ether_type = if address.is_ipv4() { libc::ETH_P_IP } else { libc::ETH_P_IPV6 };
     let protocol = i32::from((ether_type as u16).to_be());
-    let socket = Socket::new(
-        Domain::PACKET,
-        Type::DGRAM.nonblocking(),
-        Some(protocol.into()),
-    )?;
+    let socket = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), Some(protocol.into()))?;
     socket.attach_filter(&filter(address))?;
     socket.set_recv_buffer_size(RECEIVE_BUFFER)?;
     let link = nix::ifaddrs::getifaddrs()?

@@ -59,9 +59,7 @@ impl Sites {
     pub fn set_ports(&mut self, ports: &[Port], poller: &Epoll) {
         self.ports = ports.to_vec();
         self.main = None;
-        self.sites
-            .iter_mut()
-            .for_each(|site| site.retry_at = Duration::ZERO);
+        self.sites.iter_mut().for_each(|site| site.retry_at = Duration::ZERO);
         for port in ports {
             if let Ok(gid) = port.choose_gid(&GidPreference::default()) {
                 let site = self.site_of(port.number, gid.gid.ip(), poller);
@@ -77,10 +75,7 @@ impl Sites {
 
     /// `None` if the port has no such RoCE v2 address.
     pub fn site_of(&mut self, port: u8, address: IpAddr, poller: &Epoll) -> Option<SiteId> {
-        let known = self
-            .sites
-            .iter()
-            .position(|site| (site.port, site.address) == (port, address));
+        let known = self.sites.iter().position(|site| (site.port, site.address) == (port, address));
         if known.is_some() {
             return known;
         }
@@ -88,12 +83,7 @@ impl Sites {
             self.reread();
             self.lookup(port, address)?;
         }
-        self.sites.push(Site {
-            port,
-            address,
-            open: Err(String::new()),
-            retry_at: Duration::ZERO,
-        });
+        self.sites.push(Site { port, address, open: Err(String::new()), retry_at: Duration::ZERO });
         self.open(self.sites.len() - 1, poller);
         Some(self.sites.len() - 1)
     }
@@ -107,10 +97,7 @@ impl Sites {
     pub fn close(&mut self, id: SiteId, reason: String) {
         let site = &mut self.sites[id];
         if site.open.as_ref().err() != Some(&reason) {
-            warn!(
-                "{}: no probes or marks at {}: {reason}",
-                self.device, site.address
-            );
+            warn!("{}: no probes or marks at {}: {reason}", self.device, site.address);
         }
         site.open = Err(reason);
     }
@@ -130,25 +117,16 @@ impl Sites {
 
     /// A working endpoint, one that sees packets if there is one; or why there is none.
     pub fn best(&self) -> Result<&Endpoint, &str> {
-        let open = self
-            .sites
-            .iter()
-            .filter_map(|site| Some(&site.open.as_ref().ok()?.0));
-        open.max_by_key(|endpoint| endpoint.sees_packets().is_ok())
-            .ok_or_else(|| {
-                let failure = self.sites.iter().find_map(|site| site.open.as_ref().err());
-                failure.map_or("the device has no RoCE v2 address", String::as_str)
-            })
+        let open = self.sites.iter().filter_map(|site| Some(&site.open.as_ref().ok()?.0));
+        open.max_by_key(|endpoint| endpoint.sees_packets().is_ok()).ok_or_else(|| {
+            let failure = self.sites.iter().find_map(|site| site.open.as_ref().err());
+            failure.map_or("the device has no RoCE v2 address", String::as_str)
+        })
     }
 
     fn lookup(&self, port: u8, address: IpAddr) -> Option<(&Port, &rocecc::verbs::GidEntry)> {
         let port = self.ports.iter().find(|known| known.number == port)?;
-        Some((
-            port,
-            port.gids
-                .iter()
-                .find(|entry| entry.is_v2 && entry.gid.ip() == address)?,
-        ))
+        Some((port, port.gids.iter().find(|entry| entry.is_v2 && entry.gid.ip() == address)?))
     }
 
     fn reread(&mut self) {
@@ -164,9 +142,8 @@ impl Sites {
         if self.sites[id].open.is_ok() {
             self.sites[id].open = Err(String::new());
         }
-        let opened = self
-            .lookup(port, address)
-            .ok_or_else(|| anyhow::anyhow!("the address is gone"));
+        let opened =
+            self.lookup(port, address).ok_or_else(|| anyhow::anyhow!("the address is gone"));
         let watched = opened.and_then(|(port, gid)| {
             let endpoint = Endpoint::open(port, gid, self.tap)?;
             anyhow::ensure!(endpoint.is_current(), "the address is gone or has moved");
@@ -180,10 +157,9 @@ impl Sites {
             Ok(endpoint) => {
                 match endpoint.sees_packets() {
                     Ok(()) => info!("{}: at {address}, marks come from packets", self.device),
-                    Err(why) => info!(
-                        "{}: at {address}, marks come from probes: {why}",
-                        self.device
-                    ),
+                    Err(why) => {
+                        info!("{}: at {address}, marks come from probes: {why}", self.device)
+                    }
                 }
                 self.sites[id].open = Ok((endpoint, Peers::default()));
             }

@@ -14,11 +14,7 @@ use rocecc::units::{Bytes, Rate, Span};
 use crate::rig::{DEVICE, Rig, eventually, qp};
 
 fn done(bytes: u64) -> Progress {
-    Progress {
-        sent: Bytes::new(bytes),
-        acked: Bytes::new(bytes),
-        ..Progress::default()
-    }
+    Progress { sent: Bytes::new(bytes), acked: Bytes::new(bytes), ..Progress::default() }
 }
 
 #[test]
@@ -27,9 +23,7 @@ fn limits_lapse_gradually_after_a_kill_and_return_with_the_daemon() {
     let mut client = rig.client("train");
     let flow = client.register(qp(1));
     client.report(flow, done(5000));
-    eventually("the cap applies", || {
-        client.grant(flow).rate < Rate::gbps(1.1)
-    });
+    eventually("the cap applies", || client.grant(flow).rate < Rate::gbps(1.1));
     let capped = client.grant(flow).rate;
     rig.daemon.kill().and_then(|()| rig.daemon.wait()).unwrap();
 
@@ -54,9 +48,7 @@ fn limits_lapse_gradually_after_a_kill_and_return_with_the_daemon() {
     assert_eq!(client.grant(flow).rate, capped);
     client.report(flow, done(9000));
     client.report(flow, done(9700));
-    eventually("only new bytes count", || {
-        rig.metric("rocecc_sent_bytes_total") == Some(700.0)
-    });
+    eventually("only new bytes count", || rig.metric("rocecc_sent_bytes_total") == Some(700.0));
 }
 
 #[test]
@@ -80,29 +72,20 @@ fn a_stopped_daemon_blocks_no_call_and_loses_no_bytes() {
 fn another_protocol_version_is_refused_by_name_and_its_client_runs_unpaced() {
     let rig = Rig::start("");
     let mut stream = UnixStream::connect(socket_path(&rig.path("run"), DEVICE)).unwrap();
-    stream
-        .write_all(b"{\"version\": 2, \"request\": {\"something\": \"new\"}}\n")
-        .unwrap();
+    stream.write_all(b"{\"version\": 2, \"request\": {\"something\": \"new\"}}\n").unwrap();
     let refusal: Answer = serde_json::from_reader(stream).unwrap();
     assert!(matches!(&refusal, Answer::Refused(why) if why.contains("version 1, not 2")));
 
     let other_daemon = UnixListener::bind(socket_path(&rig.path("run"), "other")).unwrap();
-    let mut client = Client::connect(Options {
-        run_dir: rig.path("run"),
-        ..Options::new("other", Clock::REAL)
-    });
+    let mut client =
+        Client::connect(Options { run_dir: rig.path("run"), ..Options::new("other", Clock::REAL) });
     let (mut stream, _) = other_daemon.accept().unwrap();
-    BufReader::new(&stream)
-        .read_line(&mut String::new())
-        .unwrap();
+    BufReader::new(&stream).read_line(&mut String::new()).unwrap();
     stream.write_all(&line(&refusal)).unwrap();
     client.wake(Clock::REAL.now(), true);
     let flow = client.register(qp(1));
     assert!(client.state().to_string().contains("protocol version"));
-    assert_eq!(
-        (client.grant(flow), client.traffic_class(7)),
-        (Grant::UNLIMITED, 7)
-    );
+    assert_eq!((client.grant(flow), client.traffic_class(7)), (Grant::UNLIMITED, 7));
 }
 
 #[test]
@@ -110,20 +93,14 @@ fn nonsense_from_one_client_leaves_another_served() {
     let rig = Rig::start("max_rate = '10G'\ninterleave = 'schedule'");
     let (mut honest, mut broken) = (rig.client("honest"), rig.client("broken"));
     let flows = [0, 1, 2].map(|qpn| broken.register(qp(qpn)));
-    broken.register(rocecc::client::Registration {
-        mtu: Bytes::ZERO,
-        ..qp(3)
-    });
+    broken.register(rocecc::client::Registration { mtu: Bytes::ZERO, ..qp(3) });
     rig.await_flows(&mut broken, 3);
     let mut random = rand_pcg::Pcg32::seed_from_u64(1);
     for flow in flows.into_iter().cycle().take(100_000) {
         let [a, b, c, d, e, f] =
             [(); 6].map(|()| random.random::<u64>() >> random.random_range(0..64));
         let [sent, acked, backlog, size] = [a, b, c, d].map(Bytes::new);
-        let sample = Some(Sample {
-            rtt: Span::from_ticks(e),
-            size,
-        });
+        let sample = Some(Sample { rtt: Span::from_ticks(e), size });
         broken.report(
             flow,
             Progress {
@@ -136,11 +113,7 @@ fn nonsense_from_one_client_leaves_another_served() {
             },
         );
     }
-    for bytes in [
-        &[b'x'; 5000][..],
-        b"\xff\x00\n",
-        b"{\"version\": 1, \"request\": 5}\n",
-    ] {
+    for bytes in [&[b'x'; 5000][..], b"\xff\x00\n", b"{\"version\": 1, \"request\": 5}\n"] {
         let mut stream = UnixStream::connect(socket_path(&rig.path("run"), DEVICE)).unwrap();
         stream.write_all(bytes).unwrap();
         // It ends, with an answer or a reset.
@@ -150,27 +123,21 @@ fn nonsense_from_one_client_leaves_another_served() {
     let flow = honest.register(qp(9));
     rig.await_flows(&mut honest, 1);
     honest.report(flow, done(1000));
-    eventually("the report is read", || {
-        rig.status().jobs[0].flows[0].acked_bytes == 1000
-    });
+    eventually("the report is read", || rig.status().jobs[0].flows[0].acked_bytes == 1000);
     assert_eq!(rig.metric("rocecc_refused_flows_total"), Some(1.0));
 }
 
 /// Registers and drops 10,000 flows again and again, on new connections and with new QP numbers.
 fn memory_stays_flat(rounds: u32) {
     let rig = Rig::start("");
-    let descriptors = || {
-        std::fs::read_dir(format!("/proc/{}/fd", rig.daemon.id()))
-            .unwrap()
-            .count()
-    };
+    let descriptors =
+        || std::fs::read_dir(format!("/proc/{}/fd", rig.daemon.id())).unwrap().count();
     let mut resident = Vec::new();
     let at_rest = descriptors();
     for round in 0..rounds {
         let mut client = rig.client(&format!("job{round}"));
-        let flows: Vec<_> = (0..10_000)
-            .map(|qpn| client.register(qp(round * 10_000 + qpn)))
-            .collect();
+        let flows: Vec<_> =
+            (0..10_000).map(|qpn| client.register(qp(round * 10_000 + qpn))).collect();
         rig.await_flows(&mut client, flows.len());
         resident.push(rig.resident_mib());
         if round % 2 == 0 {
@@ -178,9 +145,7 @@ fn memory_stays_flat(rounds: u32) {
             rig.await_flows(&mut client, 0);
         }
         drop(client);
-        eventually("the client is gone", || {
-            rig.metric("rocecc_clients") == Some(0.0)
-        });
+        eventually("the client is gone", || rig.metric("rocecc_clients") == Some(0.0));
     }
     let (early, last) = (resident[1], resident[resident.len() - 1]);
     println!("{early:.1} MiB in the second round, {last:.1} MiB at the end");

@@ -11,16 +11,8 @@ use crate::rig::{Rig, eventually, put, qp};
 const CNP_COUNTER: &str = "sys/class/infiniband/nic0/ports/1/hw_counters/rp_cnp_handled";
 
 fn completed(bytes: Bytes) -> Progress {
-    let sample = Some(Sample {
-        rtt: Span::micros(10),
-        size: Bytes::kib(16),
-    });
-    Progress {
-        sent: bytes,
-        acked: bytes,
-        sample,
-        ..Progress::default()
-    }
+    let sample = Some(Sample { rtt: Span::micros(10), size: Bytes::kib(16) });
+    Progress { sent: bytes, acked: bytes, sample, ..Progress::default() }
 }
 
 #[test]
@@ -35,36 +27,20 @@ fn promtool_accepts_the_page_and_the_manual_lists_all_of_it() {
         rig.metric("rocecc_window_bytes").is_some()
     });
     let page = rig.metrics();
-    assert_eq!(
-        page.matches("\nrocecc_sent_bytes_total{").count(),
-        3,
-        "two jobs and `other`"
-    );
+    assert_eq!(page.matches("\nrocecc_sent_bytes_total{").count(), 3, "two jobs and `other`");
     assert_eq!(rig.metric("rocecc_port_cnps_received_total"), Some(7.0));
     assert_eq!(rig.metric("rocecc_port_cnps_sent_total"), None);
 
-    let mut promtool = Command::new("promtool")
-        .args(["check", "metrics"])
-        .stdin(Stdio::piped())
-        .spawn()
-        .unwrap();
-    promtool
-        .stdin
-        .take()
-        .unwrap()
-        .write_all(page.as_bytes())
-        .unwrap();
+    let mut promtool =
+        Command::new("promtool").args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
+    promtool.stdin.take().unwrap().write_all(page.as_bytes()).unwrap();
     assert!(promtool.wait().unwrap().success());
 
     let manual = include_str!("../../../docs/metrics.md");
-    for name in page
-        .lines()
-        .filter_map(|line| line.strip_prefix("# TYPE rocecc_")?.split(' ').next())
+    for name in
+        page.lines().filter_map(|line| line.strip_prefix("# TYPE rocecc_")?.split(' ').next())
     {
-        assert!(
-            manual.contains(&format!("`{name}`")),
-            "docs/metrics.md lacks {name}"
-        );
+        assert!(manual.contains(&format!("`{name}`")), "docs/metrics.md lacks {name}");
     }
 }
 

@@ -27,10 +27,7 @@ impl Rig {
         let folder = tempfile::tempdir().unwrap();
         put(&folder.path().join("roceccd.toml"), config);
         add_device(folder.path(), DEVICE);
-        let rig = Self {
-            daemon: command(folder.path()).spawn().unwrap(),
-            folder,
-        };
+        let rig = Self { daemon: command(folder.path()).spawn().unwrap(), folder };
         rig.await_daemon();
         rig
     }
@@ -41,9 +38,7 @@ impl Rig {
     }
 
     pub fn await_daemon(&self) {
-        eventually("the daemon answers", || {
-            admin::status(&self.path("run"), DEVICE).is_ok()
-        });
+        eventually("the daemon answers", || admin::status(&self.path("run"), DEVICE).is_ok());
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -64,11 +59,8 @@ impl Rig {
 
     pub fn client(&self, job: &str) -> Client {
         let (job, run_dir) = (job.into(), self.path("run"));
-        let mut client = Client::connect(Options {
-            job,
-            run_dir,
-            ..Options::new(DEVICE, Clock::REAL)
-        });
+        let mut client =
+            Client::connect(Options { job, run_dir, ..Options::new(DEVICE, Clock::REAL) });
         eventually("the client is welcomed", || {
             client.service(Clock::REAL.now());
             matches!(client.state(), rocecc::client::State::Paced { .. })
@@ -78,13 +70,7 @@ impl Rig {
 
     pub fn metrics(&self) -> String {
         let log = self.log();
-        let address = log
-            .rsplit("http://")
-            .next()
-            .unwrap()
-            .split('/')
-            .next()
-            .unwrap();
+        let address = log.rsplit("http://").next().unwrap().split('/').next().unwrap();
         let mut stream = TcpStream::connect(address).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
         let mut response = String::new();
@@ -95,11 +81,7 @@ impl Rig {
     /// The sum of the series that start with `name`, if there are any.
     pub fn metric(&self, name: &str) -> Option<f64> {
         let value = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
-        self.metrics()
-            .lines()
-            .filter(|line| line.starts_with(name))
-            .map(value)
-            .reduce(|a, b| a + b)
+        self.metrics().lines().filter(|line| line.starts_with(name)).map(value).reduce(|a, b| a + b)
     }
 
     /// Services the client until the daemon holds exactly `count` flows.
@@ -112,13 +94,7 @@ impl Rig {
 
     pub fn resident_mib(&self) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.daemon.id())).unwrap();
-        let kib = status
-            .split("VmRSS:")
-            .nth(1)
-            .unwrap()
-            .split_whitespace()
-            .next()
-            .unwrap();
+        let kib = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap();
         kib.parse::<f64>().unwrap() / 1024.0
     }
 }
@@ -130,18 +106,10 @@ impl Drop for Rig {
 }
 
 fn command(folder: &Path) -> Command {
-    let log = File::options()
-        .create(true)
-        .append(true)
-        .open(folder.join("log"))
-        .unwrap();
+    let log = File::options().create(true).append(true).open(folder.join("log")).unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_roceccd"));
-    command
-        .args(["--metrics", "127.0.0.1:0", "--config"])
-        .arg(folder.join("roceccd.toml"));
-    command
-        .env("ROCECC_RUN_DIR", folder.join("run"))
-        .env("ROCECC_SYSFS", folder.join("sys"));
+    command.args(["--metrics", "127.0.0.1:0", "--config"]).arg(folder.join("roceccd.toml"));
+    command.env("ROCECC_RUN_DIR", folder.join("run")).env("ROCECC_SYSFS", folder.join("sys"));
     command.env_remove("STATE_DIRECTORY").stderr(log);
     command
 }
@@ -152,28 +120,19 @@ pub fn add_device(folder: &Path, name: &str) {
     put(&port.join("state"), "4: ACTIVE");
     put(&port.join("link_layer"), "Ethernet");
     put(&port.join("rate"), "100 Gb/sec (4X EDR)");
-    put(
-        &folder.join(format!("sys/class/infiniband_verbs/uverbs-{name}/ibdev")),
-        name,
-    );
+    put(&folder.join(format!("sys/class/infiniband_verbs/uverbs-{name}/ibdev")), name);
 }
 
 /// Replaces a file in one step.
 pub fn put(path: &Path, content: &str) {
     let draft = path.with_extension("draft");
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    fs::write(&draft, content)
-        .and_then(|()| fs::rename(draft, path))
-        .unwrap();
+    fs::write(&draft, content).and_then(|()| fs::rename(draft, path)).unwrap();
 }
 
 /// A QP to one of 100 peers, at addresses set aside for documentation. Nothing is sent to them.
 pub fn qp(qpn: u32) -> Registration {
-    let gid = |last: u32| {
-        std::net::Ipv4Addr::new(192, 0, 2, last as u8)
-            .to_ipv6_mapped()
-            .octets()
-    };
+    let gid = |last: u32| std::net::Ipv4Addr::new(192, 0, 2, last as u8).to_ipv6_mapped().octets();
     let (gid, peer_gid, mtu) = (gid(1), gid(2 + qpn % 100), Bytes::kib(4));
     Registration {
         port: 1,
@@ -191,10 +150,7 @@ pub fn qp(qpn: u32) -> Registration {
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(
-            start.elapsed() < Duration::from_secs(60),
-            "never happened: {what}"
-        );
+        assert!(start.elapsed() < Duration::from_secs(60), "never happened: {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
 }

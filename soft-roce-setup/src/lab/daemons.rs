@@ -124,15 +124,10 @@ impl Daemons {
     }
 
     fn await_socket(&mut self, host: usize) -> Result<()> {
-        wait_until(START_TIMEOUT, || {
-            socket(host).exists() || self.pid(host).is_none()
-        });
+        wait_until(START_TIMEOUT, || socket(host).exists() || self.pid(host).is_none());
         if !socket(host).exists() {
             let log = fs::read_to_string(log(host)).unwrap_or_default();
-            bail!(
-                "the daemon of host {host} did not start: {}",
-                log.trim_end()
-            );
+            bail!("the daemon of host {host} did not start: {}", log.trim_end());
         }
         Ok(())
     }

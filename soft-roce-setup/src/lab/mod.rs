@@ -34,31 +34,17 @@ struct Lab {
 
 impl Lab {
     fn new() -> Result<Self> {
-        Ok(Self {
-            daemons: None,
-            switch: None,
-            network: Network::new()?,
-        })
+        Ok(Self { daemons: None, switch: None, network: Network::new()? })
     }
 
     /// Starts afresh: empty queues, counters at zero, and daemons that remember nothing.
     fn configure(&mut self, setup: &Setup, capture: Option<&Path>) -> Result<()> {
         let scenario = setup.source.load()?;
         (self.daemons, self.switch) = (None, None);
-        self.network
-            .arrange(scenario.fabric.hosts, scenario.fabric.mtu)?;
-        self.switch = Some(Switch::start(
-            &scenario,
-            setup,
-            self.network.taps(),
-            capture,
-        )?);
+        self.network.arrange(scenario.fabric.hosts, scenario.fabric.mtu)?;
+        self.switch = Some(Switch::start(&scenario, setup, self.network.taps(), capture)?);
         let daemons = self.daemons.insert(Daemons::new(&scenario, setup)?);
-        if setup.daemons {
-            daemons.start_all()
-        } else {
-            Ok(())
-        }
+        if setup.daemons { daemons.start_all() } else { Ok(()) }
     }
 
     fn switch(&self) -> Result<&Switch> {

@@ -88,10 +88,7 @@ impl Network {
             self.taps.push(new_interface(&interface(host))?);
             let mac = mac(host).map(|byte| format!("{byte:02x}")).join(":");
             // A packet that does not fit in this queue would break its QP.
-            script += &format!(
-                "link set {} address {mac} txqueuelen 32000\n",
-                interface(host)
-            );
+            script += &format!("link set {} address {mac} txqueuelen 32000\n", interface(host));
             script += &rules("add", host);
         }
         for host in 0..hosts {
@@ -148,12 +145,9 @@ fn rules(verb: &str, host: usize) -> String {
 
 fn new_interface(name: &str) -> Result<Tap> {
     let tap = Tap::create(name).with_context(|| format!("cannot create the TAP device {name}"))?;
-    for (key, value) in [
-        ("accept_local", "1"),
-        ("rp_filter", "0"),
-        ("arp_ignore", "1"),
-        ("arp_announce", "2"),
-    ] {
+    for (key, value) in
+        [("accept_local", "1"), ("rp_filter", "0"), ("arp_ignore", "1"), ("arp_announce", "2")]
+    {
         fs::write(format!("/proc/sys/net/ipv4/conf/{name}/{key}"), value)?;
     }
     // Only to keep the links quiet, and absent where IPv6 is off.
@@ -172,10 +166,7 @@ fn batch(script: &str, errors: Errors) -> Result<()> {
     match errors {
         Errors::Stop => output(tool("ip").args(["-batch", "-"]), script.as_bytes()).map(drop),
         Errors::Ignore => {
-            let _ = output(
-                tool("ip").args(["-force", "-batch", "-"]),
-                script.as_bytes(),
-            );
+            let _ = output(tool("ip").args(["-force", "-batch", "-"]), script.as_bytes());
             Ok(())
         }
     }

@@ -59,9 +59,7 @@ pub fn add(pairs: impl IntoIterator<Item = (String, String)>) -> Result<()> {
 }
 
 pub fn remove(devices: impl IntoIterator<Item = String>) -> Result<()> {
-    let present = devices
-        .into_iter()
-        .filter(|device| Path::new(DEVICES).join(device).exists());
+    let present = devices.into_iter().filter(|device| Path::new(DEVICES).join(device).exists());
     batch(present.map(|device| format!("link delete {device}\n")))
 }
 
@@ -71,30 +69,15 @@ pub fn ensure_unused(device: &str) -> Result<()> {
         fs::read_to_string(format!("/sys/class/infiniband_verbs/{name}/ibdev"))
             .is_ok_and(|owner| owner.trim() == device)
     };
-    let Some(node) = names_in("/sys/class/infiniband_verbs")
-        .into_iter()
-        .find(is_ours)
-    else {
+    let Some(node) = names_in("/sys/class/infiniband_verbs").into_iter().find(is_ours) else {
         return Ok(());
     };
     let node = PathBuf::from(format!("/dev/infiniband/{node}"));
-    for pid in names_in("/proc")
-        .iter()
-        .filter(|name| name.parse::<u32>().is_ok())
-    {
-        let files = fs::read_dir(format!("/proc/{pid}/fd"))
-            .into_iter()
-            .flatten()
-            .flatten();
-        if files
-            .filter_map(|file| fs::read_link(file.path()).ok())
-            .any(|target| target == node)
-        {
+    for pid in names_in("/proc").iter().filter(|name| name.parse::<u32>().is_ok()) {
+        let files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        if files.filter_map(|file| fs::read_link(file.path()).ok()).any(|target| target == node) {
             let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-            bail!(
-                "{device} is in use by {} (process {pid}): end that first",
-                name.trim()
-            );
+            bail!("{device} is in use by {} (process {pid}): end that first", name.trim());
         }
     }
     Ok(())
@@ -106,16 +89,13 @@ pub fn interface_of(device: &str) -> Option<String> {
 }
 
 fn device_on(interface: &str) -> Option<String> {
-    names_in(DEVICES)
-        .into_iter()
-        .find(|device| interface_of(device).as_deref() == Some(interface))
+    names_in(DEVICES).into_iter().find(|device| interface_of(device).as_deref() == Some(interface))
 }
 
 fn names_in(folder: &str) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
+    let mut names: Vec<_> =
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();
     names
 }

@@ -29,11 +29,7 @@ impl Service {
         let _ = fs::remove_file(protocol::socket());
         let listener = UnixListener::bind(protocol::socket())?;
         fs::set_permissions(protocol::socket(), fs::Permissions::from_mode(0o600))?;
-        Ok(Self {
-            lab,
-            listener,
-            _lock: lock,
-        })
+        Ok(Self { lab, listener, _lock: lock })
     }
 
     /// Serves until the lab is taken down. The daemons end with the calling thread.
@@ -86,19 +82,9 @@ pub fn serve_in_background() -> Result<u8> {
 /// Starts a lab that outlives this process.
 pub fn start_in_background() -> Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
-    command
-        .arg("serve")
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped());
-    let stderr = command
-        .spawn()?
-        .stderr
-        .context("no pipe to the lab's process")?;
-    let said = BufReader::new(stderr)
-        .lines()
-        .collect::<Result<Vec<_>, _>>()?
-        .join("\n");
+    command.arg("serve").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    let stderr = command.spawn()?.stderr.context("no pipe to the lab's process")?;
+    let said = BufReader::new(stderr).lines().collect::<Result<Vec<_>, _>>()?.join("\n");
     if said != READY {
         bail!("{}", said.trim_start_matches("rocecc-lab: "));
     }
@@ -117,10 +103,7 @@ pub fn down() -> Result<()> {
 fn lock() -> Result<File> {
     fs::create_dir_all(STATE_FOLDER)?;
     let folder = File::open(STATE_FOLDER)?;
-    folder
-        .try_lock()
-        .ok()
-        .context("another lab is starting or stopping on this machine")?;
+    folder.try_lock().ok().context("another lab is starting or stopping on this machine")?;
     Ok(folder)
 }
 

@@ -42,73 +42,34 @@ fn run_jobs(setup: &Setup, on_event: &mut dyn FnMut(Event)) -> Result<Run> {
     let hosts = setup.source.load()?.fabric.hosts;
     let devices: Vec<_> = (0..hosts).map(network::device).collect();
     let mut command = Command::new(process::sibling("rocecc-allreduce")?);
-    command
-        .arg("--scenario")
-        .arg(file_of(&setup.source)?)
-        .arg("--json")
-        .arg(&result);
-    command.args(
-        setup
-            .source
-            .overrides
-            .iter()
-            .map(|setting| format!("--set={setting}")),
-    );
-    command.args([
-        "--devices",
-        &devices.join(","),
-        "--seed",
-        &setup.seed.to_string(),
-    ]);
+    command.arg("--scenario").arg(file_of(&setup.source)?).arg("--json").arg(&result);
+    command.args(setup.source.overrides.iter().map(|setting| format!("--set={setting}")));
+    command.args(["--devices", &devices.join(","), "--seed", &setup.seed.to_string()]);
     // The user's own settings for real devices, or a launcher's, must not reach the lab's.
-    command
-        .env_clear()
-        .env(DILATION_VARIABLE, setup.dilation.to_string());
+    command.env_clear().env(DILATION_VARIABLE, setup.dilation.to_string());
     let messages = Path::new(STATE_FOLDER).join("jobs.log");
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(fs::File::create(&messages)?);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(fs::File::create(&messages)?);
     let mut jobs = Tied::spawn(&mut command)?;
     while jobs.0.try_wait()?.is_none() {
         std::thread::sleep(PROGRESS_INTERVAL);
         let counters: Counters = ask(&Request::Counters)?;
         on_event(Event::Delivered(
-            counters
-                .hosts
-                .iter()
-                .map(|host| host.received.payload_bytes)
-                .sum(),
+            counters.hosts.iter().map(|host| host.received.payload_bytes).sum(),
         ));
     }
     for (host, device) in devices.iter().enumerate() {
-        let pid: Option<u32> = ask(&Request::Daemon {
-            host,
-            action: Action::Pid,
-        })?;
+        let pid: Option<u32> = ask(&Request::Daemon { host, action: Action::Pid })?;
         let log = || fs::read_to_string(format!("{STATE_FOLDER}/{device}.log")).unwrap_or_default();
-        ensure!(
-            pid.is_some(),
-            "the daemon of host {host} ended: {}",
-            log().trim_end()
-        );
+        ensure!(pid.is_some(), "the daemon of host {host} ended: {}", log().trim_end());
     }
     // Wrong data also fails the program, but leaves a result that says so.
-    let text = fs::read_to_string(&result)
-        .ok()
-        .filter(|text| !text.is_empty());
+    let text = fs::read_to_string(&result).ok().filter(|text| !text.is_empty());
     let status = jobs.0.wait()?;
     let text = text.with_context(|| {
         let said = fs::read_to_string(&messages).unwrap_or_default();
-        format!(
-            "rocecc-allreduce left no result ({status})\n{}",
-            said.trim_end()
-        )
+        format!("rocecc-allreduce left no result ({status})\n{}", said.trim_end())
     })?;
-    Report::from_json(&text)?
-        .runs
-        .pop()
-        .context("rocecc-allreduce reported no run")
+    Report::from_json(&text)?.runs.pop().context("rocecc-allreduce reported no run")
 }
 
 /// The user's own file if we can see it, since the scenario may name files beside it.
@@ -128,21 +89,16 @@ fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
     let origin = Time::from_ticks(run.origin_ticks.take().unwrap_or(0));
     let from_origin = |lines: Vec<Line>| lines.iter().map(|line| shift(line, origin)).collect();
     run.warnings.extend(counters.warnings);
-    let fallbacks: u64 = (0..counters.hosts.len())
-        .map(fallbacks)
-        .sum::<Result<_>>()?;
+    let fallbacks: u64 = (0..counters.hosts.len()).map(fallbacks).sum::<Result<_>>()?;
     if fallbacks > 0 {
-        run.warnings.push(format!(
-            "a flow lost its signal, and fell back to swift, {fallbacks} times"
-        ));
+        run.warnings
+            .push(format!("a flow lost its signal, and fell back to swift, {fallbacks} times"));
     }
     run.extra.insert("marks".into(), counters.marks.into());
     run.extra.insert("cnps".into(), counters.cnps.into());
     run.extra.insert("notices".into(), counters.notices.into());
-    run.extra
-        .insert("feedback_share".into(), counters.feedback_share.into());
-    run.extra
-        .insert("switch_late_p99_us".into(), counters.late_p99_us.into());
+    run.extra.insert("feedback_share".into(), counters.feedback_share.into());
+    run.extra.insert("switch_late_p99_us".into(), counters.late_p99_us.into());
     Ok(Run {
         utilisation: Some(counters.utilisation),
         queue_p99_bytes: Some(counters.queue_p99_bytes),
@@ -164,12 +120,8 @@ fn fallbacks(host: usize) -> Result<u64> {
     let mut stream = TcpStream::connect(network::metrics_address(host))?;
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
     let page = std::io::read_to_string(stream)?;
-    let series = page
-        .lines()
-        .filter(|line| line.starts_with("rocecc_fallbacks_total"));
-    Ok(series
-        .filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok())
-        .sum())
+    let series = page.lines().filter(|line| line.starts_with("rocecc_fallbacks_total"));
+    Ok(series.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum())
 }
 
 fn shift(line: &Line, origin: Time) -> Line {

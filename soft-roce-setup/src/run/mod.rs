@@ -42,11 +42,7 @@ pub fn compare(documents: &[Document], options: &RunOptions) -> Result<u8> {
     }
     let (finished, status) = perform_all(&plans, options);
     // What finished before a failure is still worth having.
-    let wrong = if finished.is_empty() {
-        0
-    } else {
-        report(&plans, finished, options)?
-    };
+    let wrong = if finished.is_empty() { 0 } else { report(&plans, finished, options)? };
     ensure!(wrong == 0, "{wrong} elements or bytes failed their check");
     status
 }
@@ -58,22 +54,15 @@ fn perform_all(plans: &[Plan], options: &RunOptions) -> (BTreeMap<usize, Run>, R
     std::thread::scope(|scope| {
         let start = |first: usize| {
             let sender = sender.clone();
-            let setups = plans[first..]
-                .iter()
-                .step_by(guests)
-                .map(|plan| plan.setup.clone())
-                .collect();
+            let setups =
+                plans[first..].iter().step_by(guests).map(|plan| plan.setup.clone()).collect();
             scope.spawn(move || {
                 let mut position = first;
                 Work::Run { setups }.perform(
                     options.machine.shape(),
                     options.machine.pcap.as_deref(),
                     &mut |event| {
-                        let step = if matches!(event, Event::Finished(_)) {
-                            guests
-                        } else {
-                            0
-                        };
+                        let step = if matches!(event, Event::Finished(_)) { guests } else { 0 };
                         let _ = sender.send((position, event));
                         position += step;
                     },
@@ -89,24 +78,12 @@ fn perform_all(plans: &[Plan], options: &RunOptions) -> (BTreeMap<usize, Run>, R
                 Event::Finished(run) => {
                     let (wall_s, settings) =
                         (progress.finish(position), plans[position].settings.clone());
-                    finished.insert(
-                        position,
-                        Run {
-                            wall_s,
-                            settings,
-                            ..*run
-                        },
-                    );
+                    finished.insert(position, Run { wall_s, settings, ..*run });
                 }
             }
         }
-        let mut outcomes = threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap_or(Ok(1)));
-        (
-            finished,
-            outcomes.try_fold(0, |worst, outcome| Ok(worst.max(outcome?))),
-        )
+        let mut outcomes = threads.into_iter().map(|thread| thread.join().unwrap_or(Ok(1)));
+        (finished, outcomes.try_fold(0, |worst, outcome| Ok(worst.max(outcome?))))
     })
 }
 
@@ -116,41 +93,27 @@ fn guests(options: &RunOptions) -> usize {
         return 1;
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    options
-        .guests
-        .map_or(cores.min(DEFAULT_GUESTS), usize::from)
+    options.guests.map_or(cores.min(DEFAULT_GUESTS), usize::from)
 }
 
 fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
     let mut plans = Vec::new();
     for document in documents {
-        let name = Path::new(document.name())
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy();
+        let name = Path::new(document.name()).file_name().unwrap_or_default().to_string_lossy();
         let variants =
             Variant::all(document.clone().with(&options.set), &options.sweep).map_err(bad_input)?;
         for Variant { settings, scenario } in variants {
             scenario.require_jobs().map_err(bad_input)?;
             ensure_fits(&scenario)?;
             let source = Source::of(&scenario)?;
-            let dilation = options
-                .dilation
-                .map_or_else(|| setup::dilation_for(&scenario), Ok)?;
+            let dilation = options.dilation.map_or_else(|| setup::dilation_for(&scenario), Ok)?;
             let file = (documents.len() > 1).then(|| format!("scenario={name}"));
-            let settings: Vec<_> = file
-                .into_iter()
-                .chain(settings.iter().map(ToString::to_string))
-                .collect();
-            let algorithms = if options.cc.is_empty() {
-                &[scenario.control.cc][..]
-            } else {
-                &options.cc
-            };
+            let settings: Vec<_> =
+                file.into_iter().chain(settings.iter().map(ToString::to_string)).collect();
+            let algorithms =
+                if options.cc.is_empty() { &[scenario.control.cc][..] } else { &options.cc };
             if plans.len() + algorithms.len() * options.seed.len() > MAX_RUNS {
-                return Err(bad_input(format!(
-                    "too many runs; allowed: up to {MAX_RUNS}"
-                )));
+                return Err(bad_input(format!("too many runs; allowed: up to {MAX_RUNS}")));
             }
             for &seed in &options.seed {
                 let payload = progress::payload(&scenario, seed);
@@ -182,10 +145,9 @@ fn ensure_fits(scenario: &Scenario) -> Result<()> {
             let message = format!(
                 "the jobs' members would hold {total} in all; allowed in the lab: up to {MAX_JOB_BYTES}"
             );
-            return Err(bad_input(scenario.explain(Invalid::new(
-                format_args!("job.{}.size", job.name),
-                message,
-            ))));
+            return Err(bad_input(
+                scenario.explain(Invalid::new(format_args!("job.{}.size", job.name), message)),
+            ));
         }
     }
     Ok(())
@@ -193,38 +155,22 @@ fn ensure_fits(scenario: &Scenario) -> Result<()> {
 
 /// Prints a table per scenario, writes the files, and returns how much data was wrong.
 fn report(plans: &[Plan], finished: BTreeMap<usize, Run>, options: &RunOptions) -> Result<u64> {
-    let named: Vec<_> = finished
-        .iter()
-        .map(|(&position, run)| (plans[position].scenario.as_str(), run))
-        .collect();
+    let named: Vec<_> =
+        finished.iter().map(|(&position, run)| (plans[position].scenario.as_str(), run)).collect();
     let mut names = Vec::new();
     for group in named.chunk_by(|a, b| a.0 == b.0) {
         let mut runs: Vec<Run> = group.iter().map(|&(_, run)| run.clone()).collect();
-        runs.iter_mut().for_each(|run| {
-            run.settings
-                .retain(|setting| !setting.starts_with("scenario="))
-        });
+        runs.iter_mut()
+            .for_each(|run| run.settings.retain(|setting| !setting.starts_with("scenario=")));
         println!("{}", Report::new(Engine::Lab, group[0].0, runs).table());
         names.push(group[0].0);
     }
-    let report = Report::new(
-        Engine::Lab,
-        &names.join(", "),
-        finished.into_values().collect(),
-    );
+    let report = Report::new(Engine::Lab, &names.join(", "), finished.into_values().collect());
     let write = |path: &Path, text: String| {
         fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
     };
-    options
-        .json
-        .as_deref()
-        .map(|path| write(path, report.to_json()))
-        .transpose()?;
-    options
-        .html
-        .as_deref()
-        .map(|path| write(path, report.html()))
-        .transpose()?;
+    options.json.as_deref().map(|path| write(path, report.to_json())).transpose()?;
+    options.html.as_deref().map(|path| write(path, report.html())).transpose()?;
     Ok(report.wrong())
 }
 
@@ -232,9 +178,5 @@ fn report(plans: &[Plan], finished: BTreeMap<usize, Run>, options: &RunOptions) 
 fn ensure_writable(path: &Path) -> std::io::Result<()> {
     let existed = path.symlink_metadata().is_ok();
     File::options().append(true).create(true).open(path)?;
-    if existed {
-        Ok(())
-    } else {
-        fs::remove_file(path)
-    }
+    if existed { Ok(()) } else { fs::remove_file(path) }
 }

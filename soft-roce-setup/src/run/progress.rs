@@ -49,37 +49,19 @@ impl<'a> Progress<'a> {
     /// Returns the run's wall time in seconds.
     pub fn finish(&mut self, position: usize) -> f64 {
         self.advance(position, u64::MAX);
-        let wall_s = self
-            .running
-            .remove(&position)
-            .map_or(0.0, |(start, _)| start.elapsed().as_secs_f64());
-        self.bar
-            .suspend(|| eprintln!("{}: done in {wall_s:.1} s", self.label(position)));
+        let wall_s =
+            self.running.remove(&position).map_or(0.0, |(start, _)| start.elapsed().as_secs_f64());
+        self.bar.suspend(|| eprintln!("{}: done in {wall_s:.1} s", self.label(position)));
         wall_s
     }
 
     fn label(&self, position: usize) -> String {
-        let Plan {
-            scenario,
-            setup,
-            settings,
-            ..
-        } = &self.plans[position];
-        let settings = settings
-            .iter()
-            .filter(|setting| !setting.starts_with("scenario="));
-        let mut label = format!(
-            "[{}/{}] {scenario} under {}",
-            position + 1,
-            self.plans.len(),
-            setup.cc
-        );
+        let Plan { scenario, setup, settings, .. } = &self.plans[position];
+        let settings = settings.iter().filter(|setting| !setting.starts_with("scenario="));
+        let mut label =
+            format!("[{}/{}] {scenario} under {}", position + 1, self.plans.len(), setup.cc);
         label.extend(settings.map(|setting| format!(", {setting}")));
-        if self
-            .plans
-            .iter()
-            .any(|other| other.setup.seed != setup.seed)
-        {
+        if self.plans.iter().any(|other| other.setup.seed != setup.seed) {
             label += &format!(", seed {}", setup.seed);
         }
         label
@@ -88,8 +70,5 @@ impl<'a> Progress<'a> {
 
 /// The bytes that the scenario's jobs send.
 pub fn payload(scenario: &Scenario, seed: u64) -> u64 {
-    Workload::all(scenario, seed)
-        .iter()
-        .map(|workload| workload.total_bytes().get())
-        .sum()
+    Workload::all(scenario, seed).iter().map(|workload| workload.total_bytes().get()).sum()
 }

@@ -17,11 +17,8 @@ const BUFFER: usize = 64 * 1024;
 
 /// Starts a file that any number of captures can then append to.
 pub fn create(path: &Path) -> std::io::Result<File> {
-    let header = PcapHeader {
-        endianness: ENDIANNESS,
-        ts_resolution: RESOLUTION,
-        ..PcapHeader::default()
-    };
+    let header =
+        PcapHeader { endianness: ENDIANNESS, ts_resolution: RESOLUTION, ..PcapHeader::default() };
     Ok(PcapWriter::with_header(File::create(path)?, header)
         .map_err(std::io::Error::other)?
         .into_writer())
@@ -34,10 +31,8 @@ pub struct Capture {
 
 impl Capture {
     pub fn append_to(path: &Path) -> Result<Self> {
-        let file = File::options()
-            .append(true)
-            .open(path)
-            .with_context(|| path.display().to_string())?;
+        let file =
+            File::options().append(true).open(path).with_context(|| path.display().to_string())?;
         let (frames, queue) = channel::<(Time, Vec<u8>)>();
         let writer = std::thread::spawn(move || {
             let mut file = BufWriter::with_capacity(BUFFER, file);

@@ -62,11 +62,7 @@ impl Engine {
             config = config.with_every_signal();
         }
         config.tap = true;
-        let mut algorithms = scenario
-            .jobs
-            .iter()
-            .filter_map(|job| job.cc)
-            .chain([setup.cc]);
+        let mut algorithms = scenario.jobs.iter().filter_map(|job| job.cc).chain([setup.cc]);
         let reads_marks =
             algorithms.any(|name| matches!(name.signal(), Some(Signal::Cnp | Signal::Echo)));
         let shows_marks = reads_marks || setup.every_signal || capture.is_some();
@@ -100,11 +96,7 @@ impl Engine {
     /// is not yet on its last link cannot arrive until that link's delay after the model's next step.
     pub fn next_deadline(&self) -> Option<Time> {
         let unforeseen = self.fabric.next_deadline()? + self.link_delay;
-        Some(
-            self.arrivals
-                .peek()
-                .map_or(unforeseen, |&Reverse(arrival)| arrival.min(unforeseen)),
-        )
+        Some(self.arrivals.peek().map_or(unforeseen, |&Reverse(arrival)| arrival.min(unforeseen)))
     }
 
     /// Brings the fabric up to the present.
@@ -120,10 +112,8 @@ impl Engine {
                     self.lateness[((late + 1.0).log2() * LATENESS_STEPS) as u8 as usize] += 1;
                 }
                 Event::Notice(notice) if !self.faults.no_notices => {
-                    if let Some((header, packet)) = self
-                        .notifier
-                        .as_ref()
-                        .and_then(|notifier| notifier.packet_for(&notice))
+                    if let Some((header, packet)) =
+                        self.notifier.as_ref().and_then(|notifier| notifier.packet_for(&notice))
                     {
                         self.fabric.send(header, packet);
                     }
@@ -132,27 +122,18 @@ impl Engine {
                     if (self.fabric.port(port).peer as usize) < self.taps.len() {
                         let size =
                             Bytes::new(packet.frame.as_bytes().len() as u64 + u64::from(FRAMING));
-                        self.arrivals.push(Reverse(
-                            at + size / self.link_rate + self.link_delay + ROUNDING,
-                        ));
+                        self.arrivals
+                            .push(Reverse(at + size / self.link_rate + self.link_delay + ROUNDING));
                     }
                     self.record(at, || packet.frame.into_inner());
                 }
-                Event::Pause {
-                    priority, pause, ..
-                } => {
-                    self.record(at, || {
-                        Pfc::for_priority(priority, pause).emit(SWITCH_MAC).into()
-                    });
+                Event::Pause { priority, pause, .. } => {
+                    self.record(at, || Pfc::for_priority(priority, pause).emit(SWITCH_MAC).into());
                 }
                 Event::Notice(_) | Event::Departed { .. } | Event::Timer(_) => {}
             }
         }
-        while self
-            .arrivals
-            .peek()
-            .is_some_and(|&Reverse(arrival)| arrival <= now)
-        {
+        while self.arrivals.peek().is_some_and(|&Reverse(arrival)| arrival <= now) {
             self.arrivals.pop();
         }
     }
@@ -161,10 +142,8 @@ impl Engine {
     pub fn take_frames(&mut self, host: usize) {
         while let Some(bytes) = self.taps[host].receive(&mut self.buffer) {
             let length = bytes.len();
-            let peer = bytes
-                .get(..6)
-                .and_then(host_with_mac)
-                .filter(|&peer| peer < self.taps.len());
+            let peer =
+                bytes.get(..6).and_then(host_with_mac).filter(|&peer| peer < self.taps.len());
             match (peer, Frame::from_ethernet(bytes.to_vec())) {
                 (Some(peer), Ok(frame)) => self.admit(host, peer, frame),
                 _ => self.pass_unmodelled(host, peer, length),
@@ -188,12 +167,7 @@ impl Engine {
     }
 
     fn is_lost(&mut self, header: &Header, packet: &Packet) -> bool {
-        let Faults {
-            no_feedback,
-            max_frame,
-            loss,
-            ..
-        } = self.faults;
+        let Faults { no_feedback, max_frame, loss, .. } = self.faults;
         (no_feedback && header.kind == Kind::Control)
             || max_frame.is_some_and(|most| packet.frame.as_bytes().len() > most)
             || (loss > 0.0 && header.kind != Kind::Other && self.rng.random::<f64>() < loss)
@@ -204,18 +178,9 @@ impl Engine {
         let frame = &self.buffer[..length];
         let is_multicast = frame.first().is_some_and(|byte| byte & 1 == 1);
         let receives = |other| {
-            if is_multicast {
-                other != host
-            } else {
-                Some(other) == peer
-            }
+            if is_multicast { other != host } else { Some(other) == peer }
         };
-        for (_, tap) in self
-            .taps
-            .iter()
-            .enumerate()
-            .filter(|&(other, _)| receives(other))
-        {
+        for (_, tap) in self.taps.iter().enumerate().filter(|&(other, _)| receives(other)) {
             tap.send(frame);
         }
         self.record(self.fabric.now(), || frame.to_vec());
@@ -230,12 +195,8 @@ impl Engine {
     pub fn counters(&self) -> Counters {
         let (totals, busiest) = (self.fabric.totals(), self.fabric.busiest_port());
         let late = self.late_p99();
-        let mut warnings: Vec<String> = self
-            .fabric
-            .warning()
-            .map(String::from)
-            .into_iter()
-            .collect();
+        let mut warnings: Vec<String> =
+            self.fabric.warning().map(String::from).into_iter().collect();
         if late > self.tolerance {
             warnings.push(format!(
                 "the switch ran up to {late} late (p99), and the figures hold only up to {}: raise --dilation from {}",
@@ -268,25 +229,16 @@ impl Engine {
     }
 
     pub fn history(&self) -> Traces {
-        let mut ports: Vec<_> = self
-            .fabric
-            .ports()
-            .filter(|port| port.on_switch && !port.active().is_zero())
-            .collect();
+        let mut ports: Vec<_> =
+            self.fabric.ports().filter(|port| port.on_switch && !port.active().is_zero()).collect();
         ports.sort_by_key(|port| Reverse(port.sent_bytes));
         let queue = ports.into_iter().map(|port| {
             let mut line = Line::new(self.name(port));
-            port.series
-                .iter()
-                .for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
+            port.series.iter().for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
             line
         });
         let (rate, rtt) = self.observer.lines();
-        Traces {
-            queue: queue.collect(),
-            rate,
-            rtt,
-        }
+        Traces { queue: queue.collect(), rate, rtt }
     }
 
     fn late_p99(&self) -> Span {
@@ -297,7 +249,7 @@ impl Engine {
             beyond
         });
         Span::nanos(
-            bucket.map_or(0.0, |bucket| ((bucket + 1) as f64 / LATENESS_STEPS).exp2()) as u64,
+            bucket.map_or(0.0, |bucket| ((bucket + 1) as f64 / LATENESS_STEPS).exp2()) as u64
         )
     }
 

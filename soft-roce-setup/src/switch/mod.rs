@@ -50,16 +50,11 @@ impl Switch {
     ) -> Result<Self> {
         let clock = Clock::dilated(setup.dilation)?;
         let capture = capture.map(Capture::append_to).transpose()?;
-        let engine = Arc::new(Mutex::new(Engine::new(
-            scenario, setup, clock, taps, capture,
-        )?));
+        let engine = Arc::new(Mutex::new(Engine::new(scenario, setup, clock, taps, capture)?));
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC)?;
         let (stopped, running) = std::io::pipe()?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(
-            &timer,
-            EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, TIMER),
-        )?;
+        epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, TIMER))?;
         epoll.add(&stopped, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
         for (host, tap) in taps.iter().enumerate() {
             // Edge-triggered, since a TAP device that someone has deleted is ready for ever.
@@ -69,20 +64,15 @@ impl Switch {
             )?;
         }
         let shared = Arc::clone(&engine);
-        let thread = std::thread::Builder::new()
-            .name("switch".into())
-            .spawn(move || {
-                // Without the privilege it runs late, and its counters say so.
-                let _ = process::run_in_real_time(PRIORITY);
-                if let Err(error) = forward(&shared, &epoll, &timer, clock) {
-                    eprintln!("rocecc-lab: the switch has stopped: {error}");
-                }
-                drop(stopped);
-            })?;
-        Ok(Self {
-            engine,
-            thread: Some((running, thread)),
-        })
+        let thread = std::thread::Builder::new().name("switch".into()).spawn(move || {
+            // Without the privilege it runs late, and its counters say so.
+            let _ = process::run_in_real_time(PRIORITY);
+            if let Err(error) = forward(&shared, &epoll, &timer, clock) {
+                eprintln!("rocecc-lab: the switch has stopped: {error}");
+            }
+            drop(stopped);
+        })?;
+        Ok(Self { engine, thread: Some((running, thread)) })
     }
 
     pub fn counters(&self) -> Counters {
@@ -139,10 +129,7 @@ fn forward(
                 host => engine.take_frames(host as usize),
             }
         }
-        if let Some(deadline) = engine
-            .next_deadline()
-            .filter(|&deadline| armed != Some(deadline))
-        {
+        if let Some(deadline) = engine.next_deadline().filter(|&deadline| armed != Some(deadline)) {
             let expiry = Expiration::OneShot(clock.reading_at(deadline).into());
             timer.set(expiry, TimerSetTimeFlags::TFD_TIMER_ABSTIME)?;
             armed = Some(deadline);

@@ -56,9 +56,7 @@ impl Observer {
     }
 
     pub fn sent(&mut self, header: &Header, packet: &Packet) {
-        self.hosts[header.tuple.src as usize]
-            .sent
-            .count(header, packet);
+        self.hosts[header.tuple.src as usize].sent.count(header, packet);
         match packet.frame.bth() {
             Some(bth) if bth.opcode == Opcode::CNP => self.cnps += 1,
             Some(bth) if header.kind == Kind::Data => {
@@ -76,8 +74,7 @@ impl Observer {
                 self.note_data(now, (src, dst), packet);
                 if bth.ack_request {
                     forget_if_full(&mut self.unacknowledged);
-                    self.unacknowledged
-                        .insert(((src, dst), bth.psn), packet.left_host);
+                    self.unacknowledged.insert(((src, dst), bth.psn), packet.left_host);
                 }
             }
             (Kind::Ack, Some(bth)) => {
@@ -89,10 +86,8 @@ impl Observer {
             (Kind::Control, _)
                 if self.active.is_some() && self.recent_feedback.len() < MAX_ENTRIES =>
             {
-                self.recent_feedback.extend([
-                    (2 * src as usize, header.size),
-                    (2 * dst as usize + 1, header.size),
-                ]);
+                self.recent_feedback
+                    .extend([(2 * src as usize, header.size), (2 * dst as usize + 1, header.size)]);
             }
             _ => {}
         }
@@ -107,10 +102,7 @@ impl Observer {
 
     /// Goodput and round trip between each two hosts.
     pub fn lines(&self) -> (Vec<Line>, Vec<Line>) {
-        self.pairs
-            .values()
-            .map(|pair| (pair.rate.clone(), pair.rtt.clone()))
-            .unzip()
+        self.pairs.values().map(|pair| (pair.rate.clone(), pair.rtt.clone())).unzip()
     }
 
     fn check_sequence(&mut self, hosts: Hosts, bth: Bth) {
@@ -132,12 +124,7 @@ impl Observer {
         }
         let pair = self.pairs.entry(hosts).or_insert_with(|| {
             let line = Line::new(format!("host {} to {}", hosts.0, hosts.1));
-            Pair {
-                since: packet.left_host,
-                payload: 0,
-                rate: line.clone(),
-                rtt: line,
-            }
+            Pair { since: packet.left_host, payload: 0, rate: line.clone(), rtt: line }
         });
         pair.payload += packet.payload();
         if pair.payload >= RATE_SAMPLE {

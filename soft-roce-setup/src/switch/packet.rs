@@ -58,40 +58,23 @@ pub fn classify(
     } else {
         frame
     };
-    let (src_port, dst_port) = frame
-        .ports()
-        .map_or((0, 0), |ports| (ports.source, ports.destination));
+    let (src_port, dst_port) =
+        frame.ports().map_or((0, 0), |ports| (ports.source, ports.destination));
     let bth = frame.bth();
     let header = Header {
-        tuple: Tuple {
-            src,
-            dst,
-            src_port,
-            dst_port,
-        },
+        tuple: Tuple { src, dst, src_port, dst_port },
         qp: bth.map_or(0, |bth| bth.destination_qpn),
         size: frame.as_bytes().len() as u32 + FRAMING,
         priority: frame.traffic_class().priority(),
         kind: kind(bth.map(|bth| bth.opcode), dst_port),
         ecn_capable: frame.traffic_class().is_ecn_capable() && !faults.no_marks,
-        telemetry: match frame
-            .probe()
-            .filter(|_| !faults.no_stamps)
-            .map(|probe| probe.wants)
-        {
+        telemetry: match frame.probe().filter(|_| !faults.no_stamps).map(|probe| probe.wants) {
             Some(Signal::Int) => Telemetry::Int,
             Some(Signal::Pint) => Telemetry::Pint,
             _ => Telemetry::None,
         },
     };
-    (
-        header,
-        Packet {
-            frame,
-            left_host: Time::ZERO,
-            shows_marks: true,
-        },
-    )
+    (header, Packet { frame, left_host: Time::ZERO, shows_marks: true })
 }
 
 fn kind(opcode: Option<Opcode>, port: u16) -> Kind {

@@ -24,10 +24,8 @@ impl Tap {
             *slot = byte as libc::c_char;
         }
         let ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_TUN_EXCL) as libc::c_short;
-        let mut request = libc::ifreq {
-            ifr_name,
-            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags },
-        };
+        let mut request =
+            libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags } };
         // SAFETY: TUNSETIFF reads and writes one `ifreq`, and `request` is one, with a terminated name.
         nix::errno::Errno::result(unsafe {
             libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request)

@@ -45,16 +45,8 @@ impl<W: Write> Sender<W> {
     }
 
     pub fn send(&self, stream: Stream, payload: &[u8]) -> io::Result<()> {
-        let frame = [
-            &[stream as u8],
-            &(payload.len() as u32).to_le_bytes()[..],
-            payload,
-        ]
-        .concat();
-        self.0
-            .lock()
-            .unwrap_or_else(|poisoned| poisoned.into_inner())
-            .write_all(&frame)
+        let frame = [&[stream as u8], &(payload.len() as u32).to_le_bytes()[..], payload].concat();
+        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner()).write_all(&frame)
     }
 }
 
@@ -62,9 +54,7 @@ pub fn receive(port: &mut impl Read) -> Result<(Stream, Vec<u8>)> {
     let mut header = [0; 5];
     port.read_exact(&mut header)?;
     let [kind, length @ ..] = header;
-    let stream = *STREAMS
-        .get(usize::from(kind))
-        .context("a frame of unknown kind")?;
+    let stream = *STREAMS.get(usize::from(kind)).context("a frame of unknown kind")?;
     let length = u32::from_le_bytes(length) as usize;
     ensure!(length <= MAX_PAYLOAD, "a frame of {length} bytes");
     let mut payload = vec![0; length];
@@ -80,16 +70,11 @@ mod tests {
     fn frames_keep_their_stream_and_a_cut_one_is_an_error() {
         let mut wire = Vec::new();
         for stream in STREAMS {
-            Sender::new(&mut wire)
-                .send(stream, &vec![7; stream as usize])
-                .unwrap();
+            Sender::new(&mut wire).send(stream, &vec![7; stream as usize]).unwrap();
         }
         let mut reader = &wire[..];
         for stream in STREAMS {
-            assert_eq!(
-                receive(&mut reader).unwrap(),
-                (stream, vec![7; stream as usize])
-            );
+            assert_eq!(receive(&mut reader).unwrap(), (stream, vec![7; stream as usize]));
         }
         assert!(receive(&mut &[2, 9, 0, 0, 0, 1][..]).is_err());
         assert!(receive(&mut &[2, 255, 255, 255, 255][..]).is_err());

@@ -14,45 +14,27 @@ use std::sync::Arc;
 
 /// Process 1. It starts [`serve`] and reaps orphans, or leaves that to systemd.
 pub fn init() -> Result<u8> {
-    ensure!(
-        getpid().as_raw() == 1,
-        "this command is only for the lab's virtual machine"
-    );
+    ensure!(getpid().as_raw() == 1, "this command is only for the lab's virtual machine");
     let mut port = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let job: Job = serde_json::from_slice(&channel::receive(&mut port)?.1)?;
     system::set_up(&job)?;
     let program = std::env::current_exe()?;
-    let mut path = program
-        .with_file_name("")
-        .components()
-        .as_path()
-        .as_os_str()
-        .to_owned();
+    let mut path = program.with_file_name("").components().as_path().as_os_str().to_owned();
     let inherited = job.environment.iter().find(|(name, _)| name == "PATH");
     path.push(":");
     path.push(inherited.map_or("/usr/bin".as_ref(), |(_, value)| value.as_os_str()));
     path.push(":/usr/sbin:/sbin");
     std::fs::write(JOB_FILE, serde_json::to_vec(&job)?)?;
     let mut guest = Command::new(program);
-    guest
-        .arg("guest")
-        .env_clear()
-        .envs(job.environment)
-        .env("PATH", path)
-        .current_dir(&job.folder);
+    guest.arg("guest").env_clear().envs(job.environment).env("PATH", path).current_dir(&job.folder);
     let guest = guest.spawn()?.id();
     if matches!(job.work, Work::Systemd { .. }) {
         system::prepare_systemd()?;
-        let error = Command::new(system::SYSTEMD)
-            .arg("--unit=basic.target")
-            .stdin(Stdio::null())
-            .exec();
+        let error =
+            Command::new(system::SYSTEMD).arg("--unit=basic.target").stdin(Stdio::null()).exec();
         return Err(error).context("cannot start systemd");
     }
-    while nix::sys::wait::wait()?
-        .pid()
-        .is_none_or(|pid| pid.as_raw() as u32 != guest)
-    {}
+    while nix::sys::wait::wait()?.pid().is_none_or(|pid| pid.as_raw() as u32 != guest) {}
     anyhow::bail!("the guest's main process has ended")
 }
 
@@ -60,10 +42,7 @@ const JOB_FILE: &str = "/run/rocecc-lab-job.json";
 
 /// Does the job, with its streams connected to the host's. The host then ends the machine.
 pub fn serve() -> Result<u8> {
-    ensure!(
-        getppid().as_raw() == 1,
-        "this command is only for the lab's virtual machine"
-    );
+    ensure!(getppid().as_raw() == 1, "this command is only for the lab's virtual machine");
     let job: Job = serde_json::from_slice(&std::fs::read(JOB_FILE)?)?;
     std::fs::remove_file(JOB_FILE)?;
     let port = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);

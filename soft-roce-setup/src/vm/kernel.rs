@@ -11,11 +11,8 @@ use std::path::{Path, PathBuf};
 pub const KERNEL_VARIABLE: &str = "ROCECC_LAB_KERNEL";
 
 /// In order of preference. The cloud flavours lack Soft-RoCE and 9p.
-const METAPACKAGES: [&str; 3] = [
-    "linux-image-6.12-amd64",
-    "linux-image-amd64",
-    "linux-image-generic",
-];
+const METAPACKAGES: [&str; 3] =
+    ["linux-image-6.12-amd64", "linux-image-amd64", "linux-image-generic"];
 
 pub const INIT: &str = include_str!("../../guest/init.sh");
 
@@ -49,39 +46,27 @@ pub fn prepare(cache: &Path) -> Result<()> {
         Err(_) => download(&METAPACKAGES, &scratch)?,
     };
     let files = index(&root)?;
-    let kernel = files
-        .get("vmlinuz")
-        .with_context(|| format!("no vmlinuz in {}", root.display()))?;
+    let kernel =
+        files.get("vmlinuz").with_context(|| format!("no vmlinuz in {}", root.display()))?;
     fs::copy(kernel, cache.join("vmlinuz"))?;
-    fs::write(
-        scratch.join("initrd"),
-        initramfs(&files, &scratch.join("initramfs"))?,
-    )?;
+    fs::write(scratch.join("initrd"), initramfs(&files, &scratch.join("initramfs"))?)?;
     fs::rename(scratch.join("initrd"), cache.join("initrd"))?;
     Ok(fs::remove_dir_all(&scratch)?)
 }
 
 /// Unpacks the first of `metapackages` that apt knows. Nothing is installed.
 fn download(metapackages: &[&str], scratch: &Path) -> Result<PathBuf> {
-    let found = metapackages
-        .iter()
-        .map(|name| kernel_packages(name))
-        .find(|list| !list.is_empty());
+    let found = metapackages.iter().map(|name| kernel_packages(name)).find(|list| !list.is_empty());
     let Some(packages) = found else {
         bail!(
             "apt knows none of {}: run `apt-get update`, or set {KERNEL_VARIABLE} (see docs/lab.md)",
             metapackages.join(", ")
         );
     };
-    eprintln!(
-        "rocecc-lab: downloading {} for the guest (once; nothing is installed)",
-        packages[0]
-    );
+    eprintln!("rocecc-lab: downloading {} for the guest (once; nothing is installed)", packages[0]);
     let mut apt = tool("apt-get");
     output(
-        apt.args(["-qq", "download", "busybox-static"])
-            .args(&packages)
-            .current_dir(scratch),
+        apt.args(["-qq", "download", "busybox-static"]).args(&packages).current_dir(scratch),
         b"",
     )?;
     let root = scratch.join("root");
@@ -101,12 +86,7 @@ fn kernel_packages(name: &str) -> Vec<String> {
     };
     let mut packages = Vec::new();
     for line in String::from_utf8_lossy(&listing).lines() {
-        for package in line
-            .trim()
-            .strip_prefix("Depends: ")
-            .filter(is_kernel)
-            .iter()
-        {
+        for package in line.trim().strip_prefix("Depends: ").filter(is_kernel).iter() {
             packages.push(package.to_string());
             packages.extend(kernel_packages(package));
         }
@@ -121,10 +101,8 @@ fn index(root: &Path) -> Result<HashMap<String, PathBuf>> {
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(&folder).with_context(|| folder.display().to_string())? {
             let entry = entry?;
-            let (name, kind) = (
-                entry.file_name().to_string_lossy().into_owned(),
-                entry.file_type()?,
-            );
+            let (name, kind) =
+                (entry.file_name().to_string_lossy().into_owned(), entry.file_type()?);
             if kind.is_dir() {
                 folders.push(entry.path());
             } else if let Some((module, _)) = name.split_once(".ko") {
@@ -140,9 +118,7 @@ fn index(root: &Path) -> Result<HashMap<String, PathBuf>> {
 }
 
 fn initramfs(files: &HashMap<String, PathBuf>, tree: &Path) -> Result<Vec<u8>> {
-    let busybox = files
-        .get("busybox")
-        .context("no bin/busybox beside the kernel")?;
+    let busybox = files.get("busybox").context("no bin/busybox beside the kernel")?;
     if !files.contains_key("rdma_rxe") {
         bail!("this kernel has no rdma_rxe module: set {KERNEL_VARIABLE} to a generic one");
     }
@@ -151,10 +127,8 @@ fn initramfs(files: &HashMap<String, PathBuf>, tree: &Path) -> Result<Vec<u8>> {
         fs::create_dir_all(tree.join(folder))?;
         listing += &format!("{folder}\n");
     }
-    let mut contents = vec![
-        ("init".into(), INIT.into()),
-        ("bin/busybox".into(), fs::read(busybox)?),
-    ];
+    let mut contents =
+        vec![("init".into(), INIT.into()), ("bin/busybox".into(), fs::read(busybox)?)];
     let mut modules = Vec::new();
     for name in MODULES {
         add_module(name, files, &mut modules)?;
@@ -169,10 +143,7 @@ fn initramfs(files: &HashMap<String, PathBuf>, tree: &Path) -> Result<Vec<u8>> {
         listing += &format!("{name}\n");
     }
     let mut cpio = std::process::Command::new(fs::canonicalize(busybox)?);
-    output(
-        cpio.args(["cpio", "-o", "-H", "newc"]).current_dir(tree),
-        listing.as_bytes(),
-    )
+    output(cpio.args(["cpio", "-o", "-H", "newc"]).current_dir(tree), listing.as_bytes())
 }
 
 /// Appends `name` to `modules`, after those that it needs.
@@ -181,9 +152,7 @@ fn add_module(
     files: &HashMap<String, PathBuf>,
     modules: &mut Vec<(String, Vec<u8>)>,
 ) -> Result<()> {
-    let Some(file) = files
-        .get(name)
-        .filter(|_| modules.iter().all(|(known, _)| known != name))
+    let Some(file) = files.get(name).filter(|_| modules.iter().all(|(known, _)| known != name))
     else {
         return Ok(());
     };
@@ -201,13 +170,9 @@ fn add_module(
 
 /// The `depends` entry of a module's information section.
 fn dependencies(module: &[u8]) -> Vec<String> {
-    let list = module
-        .split(|&byte| byte == 0)
-        .find_map(|entry| entry.strip_prefix(b"depends="));
+    let list = module.split(|&byte| byte == 0).find_map(|entry| entry.strip_prefix(b"depends="));
     let list = String::from_utf8_lossy(list.unwrap_or_default());
-    list.split_terminator(',')
-        .map(|name| name.replace('-', "_"))
-        .collect()
+    list.split_terminator(',').map(|name| name.replace('-', "_")).collect()
 }
 
 #[cfg(test)]

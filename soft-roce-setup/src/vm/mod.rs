@@ -75,13 +75,13 @@ fn relay(
     let mut port = BufReader::with_capacity(BLOCK, port);
     while let Ok((stream, payload)) = channel::receive(&mut port) {
         match (stream, &mut capture) {
-            (Stream::Stdout, _) => io::stdout()
-                .write_all(&payload)
-                .and_then(|()| io::stdout().flush())?,
+            (Stream::Stdout, _) => {
+                io::stdout().write_all(&payload).and_then(|()| io::stdout().flush())?
+            }
             (Stream::Stderr, _) => io::stderr().write_all(&payload)?,
-            (Stream::Capture, Some(file)) => file
-                .write_all(&payload)
-                .context("cannot write the capture")?,
+            (Stream::Capture, Some(file)) => {
+                file.write_all(&payload).context("cannot write the capture")?
+            }
             (Stream::Event, _) => on_event(serde_json::from_slice(&payload)?),
             (Stream::Exit, _) => return Ok(payload.first().copied()),
             _ => bail!("the guest sent an unexpected {stream:?} frame"),

@@ -76,23 +76,10 @@ impl Machine {
         let (monitor, qemu_monitor) = UnixStream::pair()?;
         let (console, qemu_console) = std::io::pipe()?;
         let mut command = tool(QEMU);
-        command
-            .current_dir(cache)
-            .args(hardware(shape))
-            .args(shares(folder))
-            .args(more);
-        command.args([
-            "-chardev",
-            &format!("socket,id=port,fd={}", guest_port.as_raw_fd()),
-        ]);
-        command.args([
-            "-chardev",
-            &format!("socket,id=monitor,fd={}", qemu_monitor.as_raw_fd()),
-        ]);
-        command
-            .stdin(Stdio::null())
-            .stdout(qemu_console.try_clone()?)
-            .stderr(qemu_console);
+        command.current_dir(cache).args(hardware(shape)).args(shares(folder)).args(more);
+        command.args(["-chardev", &format!("socket,id=port,fd={}", guest_port.as_raw_fd())]);
+        command.args(["-chardev", &format!("socket,id=monitor,fd={}", qemu_monitor.as_raw_fd())]);
+        command.stdin(Stdio::null()).stdout(qemu_console.try_clone()?).stderr(qemu_console);
         process::pass_descriptors(
             &mut command,
             vec![guest_port.as_raw_fd(), qemu_monitor.as_raw_fd()],
@@ -100,19 +87,12 @@ impl Machine {
         let qemu = Tied::spawn(&mut command)?;
         monitor.set_read_timeout(Some(BOOT_TIMEOUT))?;
         let console = std::thread::spawn(|| last_lines(console));
-        Ok(Self {
-            qemu,
-            monitor: BufReader::new(monitor),
-            console,
-            port,
-        })
+        Ok(Self { qemu, monitor: BufReader::new(monitor), console, port })
     }
 
     fn save_when_ready(&mut self, file: &str) -> Result<()> {
         self.port.set_read_timeout(Some(BOOT_TIMEOUT))?;
-        self.port
-            .read_exact(&mut [0; b"ready\n".len()])
-            .context("the guest did not boot")?;
+        self.port.read_exact(&mut [0; b"ready\n".len()]).context("the guest did not boot")?;
         self.migrate("migrate", &format!("exec:cat >{file}"))
     }
 
@@ -142,17 +122,12 @@ impl Machine {
 
     fn send(&mut self, command: &str, arguments: Value) -> Result<()> {
         let request = json!({"execute": command, "arguments": arguments, "id": command});
-        self.monitor
-            .get_mut()
-            .write_all(request.to_string().as_bytes())
-            .context("QEMU has ended")
+        self.monitor.get_mut().write_all(request.to_string().as_bytes()).context("QEMU has ended")
     }
 
     fn receive(&mut self) -> Result<Value> {
         let mut line = String::new();
-        self.monitor
-            .read_line(&mut line)
-            .context("QEMU does not answer")?;
+        self.monitor.read_line(&mut line).context("QEMU does not answer")?;
         let message: Value = serde_json::from_str(&line).ok().context("QEMU has ended")?;
         match message["error"]["desc"].as_str() {
             Some(error) => bail!("QEMU: {error}"),
@@ -188,17 +163,11 @@ fn snapshot(cache: &Path, shape: Shape) -> Result<String> {
 }
 
 fn cache_folder() -> Result<PathBuf> {
-    let base = std::env::var_os("XDG_CACHE_HOME")
-        .filter(|folder| !folder.is_empty())
-        .map(PathBuf::from);
-    let base = base
-        .or(std::env::home_dir().map(|home| home.join(".cache")))
-        .context("HOME is not set")?;
-    let recipe = (
-        std::env::var_os(kernel::KERNEL_VARIABLE),
-        kernel::INIT,
-        kernel::MODULES,
-    );
+    let base =
+        std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    let base =
+        base.or(std::env::home_dir().map(|home| home.join(".cache"))).context("HOME is not set")?;
+    let recipe = (std::env::var_os(kernel::KERNEL_VARIABLE), kernel::INIT, kernel::MODULES);
     let folder = base.join("rocecc-lab").join(digest(recipe));
     fs::create_dir_all(&folder)
         .with_context(|| format!("cannot create {}: set XDG_CACHE_HOME", folder.display()))?;
@@ -212,22 +181,14 @@ fn digest(value: impl Hash) -> String {
 }
 
 fn hardware(shape: Shape) -> Vec<String> {
-    let clock = if shape.realtime {
-        ""
-    } else {
-        "-icount shift=0,sleep=off"
-    };
+    let clock = if shape.realtime { "" } else { "-icount shift=0,sleep=off" };
     let options = format!(
         "-nodefaults -no-user-config -nic none -display none -no-reboot -accel tcg -cpu qemu64 -m 3G -smp {} {clock} \
          -kernel vmlinuz -initrd initrd -serial stdio -mon chardev=monitor,mode=control \
          -device virtio-serial -device virtserialport,chardev=port,nr=1 -append",
         shape.cpus
     );
-    options
-        .split_whitespace()
-        .chain([KERNEL_OPTIONS])
-        .map(String::from)
-        .collect()
+    options.split_whitespace().chain([KERNEL_OPTIONS]).map(String::from).collect()
 }
 
 fn shares(folder: Option<&Path>) -> [String; 4] {
@@ -238,12 +199,7 @@ fn shares(folder: Option<&Path>) -> [String; 4] {
         };
         format!("local,security_model=none,multidevs=remap,mount_tag={tag},path={path}")
     };
-    [
-        "-virtfs".into(),
-        share("root", None),
-        "-virtfs".into(),
-        share("folder", folder),
-    ]
+    ["-virtfs".into(), share("root", None), "-virtfs".into(), share("folder", folder)]
 }
 
 fn last_lines(console: impl Read) -> String {

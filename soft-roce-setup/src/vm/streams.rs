@@ -42,11 +42,7 @@ impl Streams {
             // Also open for writing, so that it neither blocks now nor ends between two runs.
             outputs.push((
                 Stream::Capture,
-                File::options()
-                    .read(true)
-                    .write(true)
-                    .open(CAPTURE_PIPE)?
-                    .into(),
+                File::options().read(true).write(true).open(CAPTURE_PIPE)?.into(),
             ));
         }
         std::thread::spawn(move || feed(port, input.into()));
@@ -54,15 +50,9 @@ impl Streams {
         let mut pumps = Vec::new();
         for (stream, source) in outputs {
             let (sender, finished) = (Arc::clone(sender), finished.try_clone()?);
-            pumps.push(std::thread::spawn(move || {
-                pump(source.into(), stream, &sender, &finished)
-            }));
+            pumps.push(std::thread::spawn(move || pump(source.into(), stream, &sender, &finished)));
         }
-        Ok(Self {
-            pumps,
-            running,
-            capture,
-        })
+        Ok(Self { pumps, running, capture })
     }
 
     /// The file whose bytes become the host's capture.
@@ -86,32 +76,15 @@ fn use_pipes() -> Result<Ends> {
     dup2_stdin(stdin.0)?;
     dup2_stdout(stdout.1)?;
     dup2_stderr(stderr.1)?;
-    Ok((
-        stdin.1.into(),
-        vec![
-            (Stream::Stdout, stdout.0.into()),
-            (Stream::Stderr, stderr.0.into()),
-        ],
-    ))
+    Ok((stdin.1.into(), vec![(Stream::Stdout, stdout.0.into()), (Stream::Stderr, stderr.0.into())]))
 }
 
 fn use_terminal((ws_row, ws_col): (u16, u16)) -> Result<Ends> {
-    let terminal = openpty(
-        &Winsize {
-            ws_row,
-            ws_col,
-            ws_xpixel: 0,
-            ws_ypixel: 0,
-        },
-        None,
-    )?;
+    let terminal = openpty(&Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
     dup2_stdin(&terminal.slave)?;
     dup2_stdout(&terminal.slave)?;
     dup2_stderr(&terminal.slave)?;
-    Ok((
-        terminal.master.try_clone()?,
-        vec![(Stream::Stdout, terminal.master.try_clone()?)],
-    ))
+    Ok((terminal.master.try_clone()?, vec![(Stream::Stdout, terminal.master.try_clone()?)]))
 }
 
 fn feed(mut port: File, mut input: File) {
@@ -132,11 +105,7 @@ fn pump(mut source: File, stream: Stream, sender: &Sender<File>, finished: &Pipe
             continue;
         }
         let [readable, finishing] = ready.map(|fd| fd.any() == Some(true));
-        let length = if readable {
-            source.read(&mut block).unwrap_or(0)
-        } else {
-            0
-        };
+        let length = if readable { source.read(&mut block).unwrap_or(0) } else { 0 };
         if length == 0 || sender.send(stream, &block[..length]).is_err() {
             return;
         }

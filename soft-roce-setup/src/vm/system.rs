@@ -37,39 +37,23 @@ pub fn set_up(job: &Job) -> Result<()> {
     }
     fs::create_dir_all(&job.folder)?;
     // Each verbs program loads every provider that is listed here, which is most of its start-up.
-    attach(
-        "tmpfs",
-        "providers",
-        Path::new("/etc/libibverbs.d"),
-        "mode=755",
-    )?;
+    attach("tmpfs", "providers", Path::new("/etc/libibverbs.d"), "mode=755")?;
     replace("/etc/libibverbs.d/rxe.driver", "driver rxe\n")?;
     symlink("/proc/self/fd", "/dev/fd")?;
     for (number, name) in ["stdin", "stdout", "stderr"].iter().enumerate() {
         symlink(format!("fd/{number}"), format!("/dev/{name}"))?;
     }
     // The snapshot's date is that of the first boot.
-    clock_settime(
-        ClockId::CLOCK_REALTIME,
-        job.date.duration_since(UNIX_EPOCH)?.into(),
-    )?;
+    clock_settime(ClockId::CLOCK_REALTIME, job.date.duration_since(UNIX_EPOCH)?.into())?;
     nix::unistd::sethostname(HOSTNAME)?;
-    replace(
-        "/etc/hosts",
-        &format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"),
-    )?;
+    replace("/etc/hosts", &format!("127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n"))?;
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)?;
     Ok(setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, OPEN_FILES)?)
 }
 
 /// Hides the host's own services and identity from systemd.
 pub fn prepare_systemd() -> Result<()> {
-    attach(
-        "tmpfs",
-        "units",
-        Path::new("/etc/systemd/system"),
-        "mode=755",
-    )?;
+    attach("tmpfs", "units", Path::new("/etc/systemd/system"), "mode=755")?;
     // These would walk the host's folders, or wait for disks that are not there.
     for unit in [
         "systemd-tmpfiles-setup",
@@ -86,15 +70,7 @@ pub fn prepare_systemd() -> Result<()> {
 
 fn attach(kind: &str, source: &str, at: &Path, options: &str) -> Result<()> {
     fs::create_dir_all(at)
-        .and_then(|()| {
-            Ok(mount(
-                Some(source),
-                at,
-                Some(kind),
-                MsFlags::empty(),
-                Some(options),
-            )?)
-        })
+        .and_then(|()| Ok(mount(Some(source), at, Some(kind), MsFlags::empty(), Some(options))?))
         .with_context(|| format!("cannot mount {}", at.display()))
 }
 

@@ -111,40 +111,19 @@ impl Conditional {
         let locate = |(cluster, ranks): (usize, &Vec<usize>)| {
             Some((cluster, ranks.iter().position(|&r| r == rank)?))
         };
-        let (cluster, place) = clusters
-            .iter()
-            .enumerate()
-            .find_map(locate)
-            .ok_or(ConditionError::Clusters)?;
-        let others = clusters
-            .iter()
-            .map(|ranks| ranks[0])
-            .filter(|&leader| place == 0 && leader != rank);
+        let (cluster, place) =
+            clusters.iter().enumerate().find_map(locate).ok_or(ConditionError::Clusters)?;
+        let others =
+            clusters.iter().map(|ranks| ranks[0]).filter(|&leader| place == 0 && leader != rank);
         Ok(Self {
             condition,
-            members: clusters[cluster][..if place == 0 {
-                clusters[cluster].len()
-            } else {
-                1
-            }]
+            members: clusters[cluster][..if place == 0 { clusters[cluster].len() } else { 1 }]
                 .into(),
             place,
             cluster,
             cluster_sizes: clusters.iter().map(Vec::len).collect(),
-            remotes: others
-                .map(|leader| Remote {
-                    leader,
-                    ..Remote::default()
-                })
-                .collect(),
-            values: vec![
-                None;
-                if place == 0 {
-                    clusters[cluster].len()
-                } else {
-                    0
-                }
-            ],
+            remotes: others.map(|leader| Remote { leader, ..Remote::default() }).collect(),
+            values: vec![None; if place == 0 { clusters[cluster].len() } else { 0 }],
             waiting: None,
             round: 0,
             reported: 0,
@@ -159,25 +138,14 @@ impl Conditional {
     /// The ranks that this one exchanges notes with, each with how many notes it may send beyond
     /// one that is still unread.
     pub fn peers(&self) -> Vec<(usize, u64)> {
-        let near = if self.place == 0 {
-            &self.members[1..]
-        } else {
-            &self.members[..1]
-        };
-        let far = self
-            .remotes
-            .iter()
-            .map(|remote| (remote.leader, 4 * MAX_LEAD));
+        let near = if self.place == 0 { &self.members[1..] } else { &self.members[..1] };
+        let far = self.remotes.iter().map(|remote| (remote.leader, 4 * MAX_LEAD));
         near.iter().map(|&rank| (rank, 1)).chain(far).collect()
     }
 
     /// Begins this rank's next round, once it has taken the last one's decision.
     pub fn contribute(&mut self, value: f64) -> Result<(), ConditionError> {
-        let in_bounds = self
-            .condition
-            .bounds
-            .as_ref()
-            .is_none_or(|bounds| bounds.contains(&value));
+        let in_bounds = self.condition.bounds.as_ref().is_none_or(|bounds| bounds.contains(&value));
         if !(value.is_finite() && in_bounds) {
             return Err(ConditionError::Value(value));
         }
@@ -235,10 +203,7 @@ impl Conditional {
     }
 
     pub fn tally(&self) -> Tally {
-        Tally {
-            distant_notes: self.remotes.iter().map(|remote| remote.sent).sum(),
-            ..self.tally
-        }
+        Tally { distant_notes: self.remotes.iter().map(|remote| remote.sent).sum(), ..self.tally }
     }
 
     fn lead(&mut self) {
@@ -246,10 +211,7 @@ impl Conditional {
             remote.finished || self.round < remote.progress.0.saturating_add(MAX_LEAD)
         };
         if self.values.iter().all(Option::is_some) && self.remotes.iter().all(within_lead) {
-            let partial = self
-                .condition
-                .fold
-                .over(self.values.iter_mut().filter_map(Option::take));
+            let partial = self.condition.fold.over(self.values.iter_mut().filter_map(Option::take));
             self.open_round(partial);
         }
         if let Some(above) = self.waiting.and_then(|partial| self.decide(partial, true)) {
@@ -263,9 +225,7 @@ impl Conditional {
         self.waiting = Some(partial);
         if self.decide(partial, false).is_some() {
             self.tally.local += 1;
-            self.remotes
-                .iter_mut()
-                .for_each(|remote| remote.withheld.push_back((round, partial)));
+            self.remotes.iter_mut().for_each(|remote| remote.withheld.push_back((round, partial)));
             return;
         }
         match self.decide(partial, true) {
@@ -273,30 +233,21 @@ impl Conditional {
             None => self.tally.waited += 1,
         }
         // The others are likely to be undecided too, and would otherwise pay a round trip to ask.
-        self.tell_all(Note::Partial {
-            round,
-            value: partial,
-        });
+        self.tell_all(Note::Partial { round, value: partial });
         if self.last_needed.replace(round).is_none() {
             self.report();
         }
     }
 
     fn close_round(&mut self, above: bool) {
-        self.notes.extend(
-            self.members[1..]
-                .iter()
-                .map(|&rank| (rank, Note::Decision(above))),
-        );
+        self.notes.extend(self.members[1..].iter().map(|&rank| (rank, Note::Decision(above))));
         for remote in &mut self.remotes {
             remote.partials.remove(&self.round);
         }
         (self.waiting, self.decision) = (None, Some(above));
         self.round += 1;
-        let lost_patience = self
-            .last_needed
-            .take_if(|needed| self.round > *needed + PATIENCE)
-            .is_some();
+        let lost_patience =
+            self.last_needed.take_if(|needed| self.round > *needed + PATIENCE).is_some();
         if lost_patience || self.round >= self.reported + MAX_LEAD / 4 {
             self.report();
         }
@@ -304,11 +255,7 @@ impl Conditional {
 
     /// The answer, if this cluster's `partial` settles it, alone or with the remote ones at hand.
     fn decide(&self, partial: f64, use_remote: bool) -> Option<bool> {
-        let Condition {
-            fold,
-            threshold,
-            bounds,
-        } = &self.condition;
+        let Condition { fold, threshold, bounds } = &self.condition;
         let known = |cluster: usize| match cluster.cmp(&self.cluster) {
             std::cmp::Ordering::Equal => Some(partial),
             _ if !use_remote => None,
@@ -318,13 +265,9 @@ impl Conditional {
                 .copied(),
         };
         let total = |missing: Option<f64>| {
-            let partials = self
-                .cluster_sizes
-                .iter()
-                .enumerate()
-                .map(|(cluster, &size)| {
-                    known(cluster).or_else(|| Some(fold.over(std::iter::repeat_n(missing?, size))))
-                });
+            let partials = self.cluster_sizes.iter().enumerate().map(|(cluster, &size)| {
+                known(cluster).or_else(|| Some(fold.over(std::iter::repeat_n(missing?, size))))
+            });
             Some(fold.over(partials.collect::<Option<Vec<_>>>()?))
         };
         if let Some(exact) = total(None) {
@@ -339,21 +282,14 @@ impl Conditional {
 
     fn report(&mut self) {
         self.reported = self.round;
-        self.tell_all(Note::Progress {
-            round: self.round,
-            subscribed: self.last_needed.is_some(),
-        });
+        self.tell_all(Note::Progress { round: self.round, subscribed: self.last_needed.is_some() });
     }
 
     fn tell_all(&mut self, note: Note) {
-        self.remotes
-            .iter_mut()
-            .for_each(|remote| remote.tell(note, &mut self.notes));
+        self.remotes.iter_mut().for_each(|remote| remote.tell(note, &mut self.notes));
     }
 
     fn serve(&mut self) {
-        self.remotes
-            .iter_mut()
-            .for_each(|remote| remote.serve(self.finished, &mut self.notes));
+        self.remotes.iter_mut().for_each(|remote| remote.serve(self.finished, &mut self.notes));
     }
 }

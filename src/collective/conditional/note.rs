@@ -37,14 +37,8 @@ impl Note {
         Some(match words.map(u64::from_le_bytes) {
             [0, _, bits] => Self::Value(f64::from_bits(bits)),
             [1, _, flag] => Self::Decision(flag != 0),
-            [2, round, bits] => Self::Partial {
-                round,
-                value: f64::from_bits(bits),
-            },
-            [3, round, flag] => Self::Progress {
-                round,
-                subscribed: flag != 0,
-            },
+            [2, round, bits] => Self::Partial { round, value: f64::from_bits(bits) },
+            [3, round, flag] => Self::Progress { round, subscribed: flag != 0 },
             [4, ..] => Self::Finished,
             [5, notes, _] => Self::Closed { notes },
             _ => return None,

@@ -44,15 +44,9 @@ impl Remote {
     }
 
     pub fn serve(&mut self, we_finished: bool, notes: &mut Vec<(usize, Note)>) {
-        let (from, subscribed) = if self.finished {
-            (u64::MAX, false)
-        } else {
-            self.progress
-        };
-        while let Some(&(round, value)) = self
-            .withheld
-            .front()
-            .filter(|(round, _)| subscribed || *round < from)
+        let (from, subscribed) = if self.finished { (u64::MAX, false) } else { self.progress };
+        while let Some(&(round, value)) =
+            self.withheld.front().filter(|(round, _)| subscribed || *round < from)
         {
             self.withheld.pop_front();
             if round >= from {

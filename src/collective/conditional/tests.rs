@@ -5,11 +5,7 @@ use rand_pcg::Pcg64;
 use super::*;
 
 fn residual(threshold: f64) -> Condition {
-    Condition {
-        fold: Fold::Sum,
-        threshold,
-        bounds: Some(0.0..=f64::INFINITY),
-    }
+    Condition { fold: Fold::Sum, threshold, bounds: Some(0.0..=f64::INFINITY) }
 }
 
 /// Runs ranks and delivers notes in a random order. Returns each rank's decisions.
@@ -43,12 +39,7 @@ fn decisions(
             begun[rank] += 1;
         }
         decided[rank].extend(ranks[rank].take_decision());
-        in_flight.extend(
-            ranks[rank]
-                .take_notes()
-                .into_iter()
-                .map(|(to, note)| (rank, to, note)),
-        );
+        in_flight.extend(ranks[rank].take_notes().into_iter().map(|(to, note)| (rank, to, note)));
     }
     panic!("the ranks never finished");
 }
@@ -58,10 +49,7 @@ fn only_an_undecided_cluster_uses_the_long_link() {
     for (value, decision, notes) in [(1.5, Some(true), 0), (0.2, None, 2), (1.0, None, 2)] {
         let mut leader = Conditional::new(&[vec![0], vec![1]], 0, residual(1.0)).unwrap();
         leader.contribute(value).unwrap();
-        assert_eq!(
-            (leader.take_decision(), leader.take_notes().len()),
-            (decision, notes)
-        );
+        assert_eq!((leader.take_decision(), leader.take_notes().len()), (decision, notes));
     }
 }
 
@@ -73,13 +61,7 @@ fn a_leader_runs_only_so_far_ahead() {
         leader.take_decision()
     };
     assert_eq!(std::iter::from_fn(&mut round).count() as u64, MAX_LEAD);
-    leader.receive(
-        1,
-        Note::Progress {
-            round: 1,
-            subscribed: false,
-        },
-    );
+    leader.receive(1, Note::Progress { round: 1, subscribed: false });
     assert_eq!(leader.take_decision(), Some(true));
 }
 

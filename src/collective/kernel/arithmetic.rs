@@ -144,19 +144,10 @@ impl Stored for Half {
 
     #[inline(always)]
     fn widen(bits: u16) -> f32 {
-        let (sign, rest) = (
-            u32::from(bits & 0x8000) << 16,
-            u32::from(bits & 0x7fff) << 13,
-        );
+        let (sign, rest) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
         // The multiplication also makes subnormals normal.
         let finite = (f32::from_bits(rest) * REBIAS).to_bits();
-        f32::from_bits(
-            sign | if rest >= 0x7c00 << 13 {
-                rest | 0x7f80_0000
-            } else {
-                finite
-            },
-        )
+        f32::from_bits(sign | if rest >= 0x7c00 << 13 { rest | 0x7f80_0000 } else { finite })
     }
 
     #[inline(always)]
@@ -165,15 +156,8 @@ impl Stored for Half {
         let bits = size.to_bits();
         // Floats near a half are as far apart as subnormals, so the addition does the rounding.
         let subnormal = (size + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
-        let normal = bits
-            .wrapping_sub(112 << 23)
-            .wrapping_add(0xfff + (bits >> 13 & 1))
-            >> 13;
-        let finite = if size < 1.0 / 16_384.0 {
-            subnormal
-        } else {
-            normal
-        };
+        let normal = bits.wrapping_sub(112 << 23).wrapping_add(0xfff + (bits >> 13 & 1)) >> 13;
+        let finite = if size < 1.0 / 16_384.0 { subnormal } else { normal };
         let special = if size.is_nan() { 0x7e00 } else { 0x7c00 };
         (sign | if size < 65_536.0 { finite } else { special }) as u16
     }

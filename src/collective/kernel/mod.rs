@@ -38,9 +38,7 @@ impl Instructions {
         };
         #[cfg(not(target_arch = "x86_64"))]
         let wider: [Option<Set>; 0] = [];
-        std::iter::once(Set::Baseline)
-            .chain(wider.into_iter().flatten())
-            .map(Self)
+        std::iter::once(Set::Baseline).chain(wider.into_iter().flatten()).map(Self)
     }
 
     pub fn best() -> Self {
@@ -100,10 +98,7 @@ impl Kernel {
             DataType::F64 => select::<Plain<f64>>,
             DataType::Bf16 => select::<Brain>,
         };
-        Self {
-            run: select(with.0, operation),
-            divisor,
-        }
+        Self { run: select(with.0, operation), divisor }
     }
 
     /// `out = a op b`. Panics unless the three are equally long.
@@ -111,15 +106,7 @@ impl Kernel {
         assert!(out.len() == a.len() && a.len() == b.len());
         let (out, a, bytes) = (out.as_mut_ptr(), a.as_ptr(), b.len());
         // SAFETY: each is `bytes` long, and `Instructions` holds only sets that the CPU has.
-        unsafe {
-            (self.run)(Operands {
-                out,
-                a,
-                b: b.as_ptr(),
-                bytes,
-                divisor: self.divisor,
-            })
-        }
+        unsafe { (self.run)(Operands { out, a, b: b.as_ptr(), bytes, divisor: self.divisor }) }
     }
 
     /// `out = out op b`. Panics unless the two are equally long.
@@ -127,15 +114,7 @@ impl Kernel {
         assert!(out.len() == b.len());
         let (out, bytes) = (out.as_mut_ptr(), b.len());
         // SAFETY: as in `combine`; the loop reads each element before it writes it.
-        unsafe {
-            (self.run)(Operands {
-                out,
-                a: out,
-                b: b.as_ptr(),
-                bytes,
-                divisor: self.divisor,
-            })
-        }
+        unsafe { (self.run)(Operands { out, a: out, b: b.as_ptr(), bytes, divisor: self.divisor }) }
     }
 }
 
@@ -149,13 +128,9 @@ fn select<S: Stored>(set: Set, operation: Operation) -> Loop {
             Set::Avx512 => reduce_avx512::<S, OPERATION>,
         }
     }
-    [
-        build::<S, 0>,
-        build::<S, 1>,
-        build::<S, 2>,
-        build::<S, 3>,
-        build::<S, 4>,
-    ][operation as usize](set)
+    [build::<S, 0>, build::<S, 1>, build::<S, 2>, build::<S, 3>, build::<S, 4>][operation as usize](
+        set,
+    )
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -176,13 +151,7 @@ unsafe fn reduce_avx512<S: Stored, const OPERATION: usize>(operands: Operands) {
 /// The operands are as [`Operands`] describes, and with `F16C` the CPU has that extension.
 #[inline(always)]
 unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: Operands) {
-    let Operands {
-        out,
-        a,
-        b,
-        bytes,
-        divisor,
-    } = operands;
+    let Operands { out, a, b, bytes, divisor } = operands;
     let apply = |a: S::Number, b: S::Number| match Operation::ALL[OPERATION] {
         Operation::Sum => a.plus(b),
         Operation::Prod => a.times(b),
@@ -205,9 +174,7 @@ unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: 
         }
         for at in (0..(bytes - whole) / element).map(|index| whole + index * element) {
             let load = |from: *const u8| S::widen(from.add(at).cast::<S::Bits>().read_unaligned());
-            out.add(at)
-                .cast::<S::Bits>()
-                .write_unaligned(S::narrow(apply(load(a), load(b))));
+            out.add(at).cast::<S::Bits>().write_unaligned(S::narrow(apply(load(a), load(b))));
         }
     }
 }

@@ -11,10 +11,7 @@ fn check<T: Element + PartialEq + std::fmt::Debug>(expected: impl Fn(Operation, 
     rand_pcg::Pcg64::seed_from_u64(1).fill_bytes(&mut random);
     let (a, b) = random[1..].split_at(random.len() / 2);
     let read = |bytes: &[u8]| -> Vec<T> {
-        bytes
-            .chunks(size_of::<T>())
-            .map(|it| T::read_from_bytes(it).unwrap())
-            .collect()
+        bytes.chunks(size_of::<T>()).map(|it| T::read_from_bytes(it).unwrap()).collect()
     };
     for (with, &operation) in
         Instructions::available().flat_map(|with| Operation::ALL.iter().map(move |it| (with, it)))

@@ -81,10 +81,7 @@ impl Hub {
     fn serve(&mut self) -> Result<(), Verdict> {
         let mut events = [EpollEvent::empty(); 64];
         while self.listener.is_some() || self.members.values().any(|member| !member.has_left) {
-            let timeout = match self
-                .deadline
-                .map(|it| it.checked_duration_since(Instant::now()))
-            {
+            let timeout = match self.deadline.map(|it| it.checked_duration_since(Instant::now())) {
                 Some(None) => return Err(self.blame()),
                 Some(Some(left)) => EpollTimeout::from(left.as_millis().min(60_000) as u16 + 1),
                 None => EpollTimeout::NONE,
@@ -114,14 +111,8 @@ impl Hub {
         self.last_id += 1;
         let event = EpollEvent::new(EpollFlags::EPOLLIN, self.last_id);
         if protocol::configure(&stream).is_ok() && self.poller.add(&stream, event).is_ok() {
-            self.connections.insert(
-                self.last_id,
-                Connection {
-                    stream,
-                    unread: vec![],
-                    rank: None,
-                },
-            );
+            self.connections
+                .insert(self.last_id, Connection { stream, unread: vec![], rank: None });
         }
         if self.connections.len() > self.own.ranks + MAX_STRANGERS
             && let Some((&oldest, _)) = self.connections.iter().find(|(_, it)| it.rank.is_none())
@@ -136,11 +127,7 @@ impl Hub {
             return Ok(());
         };
         let mut bytes = [0; 16 << 10];
-        let limit = if connection.rank.is_some() {
-            MAX_LINE
-        } else {
-            MAX_HELLO
-        };
+        let limit = if connection.rank.is_some() { MAX_LINE } else { MAX_HELLO };
         let count = match connection.stream.read(&mut bytes) {
             Ok(count @ 1..) if connection.unread.len() < limit => count,
             _ => return self.hang_up(id),
@@ -163,11 +150,7 @@ impl Hub {
     }
 
     fn hang_up(&mut self, id: u64) -> Result<(), Verdict> {
-        match self
-            .connections
-            .remove(&id)
-            .and_then(|connection| connection.rank)
-        {
+        match self.connections.remove(&id).and_then(|connection| connection.rank) {
             Some(rank) if !self.members[&rank].has_left => {
                 let died = || Verdict::failed(format!("{} has died", self.name(rank)));
                 Err(self.first_fault().unwrap_or_else(died))
@@ -186,16 +169,11 @@ impl Hub {
             ))
         } else if hello.ranks != self.own.ranks || rank >= self.own.ranks {
             let (theirs, ours) = (hello.ranks, self.own.ranks);
-            Some(format!(
-                "rank {rank} was told of {theirs} ranks, but rank 0 of {ours}"
-            ))
+            Some(format!("rank {rank} was told of {theirs} ranks, but rank 0 of {ours}"))
         } else {
             let taken = self.members.contains_key(&rank);
             taken.then(|| {
-                format!(
-                    "there already is a {}: give each process its own",
-                    self.name(rank)
-                )
+                format!("there already is a {}: give each process its own", self.name(rank))
             })
         };
         if let Some(reason) = refusal {
@@ -205,18 +183,9 @@ impl Hub {
             }
             return Ok(());
         }
-        self.connections
-            .entry(id)
-            .and_modify(|connection| connection.rank = Some(rank));
-        self.members.insert(
-            rank,
-            Member {
-                hello,
-                connection: id,
-                has_left: false,
-                is_waiting: None,
-            },
-        );
+        self.connections.entry(id).and_modify(|connection| connection.rank = Some(rank));
+        self.members
+            .insert(rank, Member { hello, connection: id, has_left: false, is_waiting: None });
         if self.members.len() == self.own.ranks {
             (self.listener, self.deadline) = (None, None);
             self.first_fault().map_or(Ok(()), Err)?;
@@ -232,19 +201,12 @@ impl Hub {
     }
 
     fn fault_of(&self, rank: usize, fault: Verdict) -> Verdict {
-        Verdict {
-            reason: format!("{}: {}", self.name(rank), fault.reason),
-            ..fault
-        }
+        Verdict { reason: format!("{}: {}", self.name(rank), fault.reason), ..fault }
     }
 
     fn compare_settings(&self) -> Result<(), Verdict> {
         for (&rank, Member { hello, .. }) in &self.members {
-            let keys: BTreeSet<_> = hello
-                .settings
-                .keys()
-                .chain(self.own.settings.keys())
-                .collect();
+            let keys: BTreeSet<_> = hello.settings.keys().chain(self.own.settings.keys()).collect();
             for key in keys {
                 let value = |of: &Hello| of.settings.get(key).cloned().unwrap_or("unset".into());
                 let (theirs, ours) = (value(hello), value(&self.own));
@@ -262,14 +224,9 @@ impl Hub {
 
     fn obey(&mut self, rank: usize, message: ToHub) -> Result<(), Verdict> {
         match message {
-            ToHub::Post { to, key, value } => self.tell(
-                to,
-                &FromHub::Post {
-                    from: rank,
-                    key,
-                    value,
-                },
-            ),
+            ToHub::Post { to, key, value } => {
+                self.tell(to, &FromHub::Post { from: rank, key, value })
+            }
             ToHub::Abort(fault) => return Err(self.fault_of(rank, fault)),
             ToHub::Suspect(reason) if self.suspicion.is_none() => {
                 self.suspicion = Some(format!("{}: {reason}", self.name(rank)));
@@ -277,9 +234,7 @@ impl Hub {
                 self.tell(0..self.own.ranks, &FromHub::RollCall);
             }
             ToHub::Here { is_waiting } => {
-                self.members
-                    .entry(rank)
-                    .and_modify(|it| it.is_waiting = Some(is_waiting));
+                self.members.entry(rank).and_modify(|it| it.is_waiting = Some(is_waiting));
             }
             ToHub::Goodbye => {
                 self.first_fault().map_or(Ok(()), Err)?;
@@ -310,32 +265,25 @@ impl Hub {
     /// What to say when the deadline has passed.
     fn blame(&self) -> Verdict {
         if self.listener.is_some() {
-            return self
-                .first_fault()
-                .unwrap_or_else(|| Verdict::failed(self.list_missing()));
+            return self.first_fault().unwrap_or_else(|| Verdict::failed(self.list_missing()));
         }
         let Some(suspicion) = &self.suspicion else {
             return Verdict::failed(format!("{} has finished and gone", self.name(0)));
         };
         let first = |is: fn(&Member) -> bool| {
-            self.members
-                .iter()
-                .find(|(_, member)| is(member))
-                .map(|(&rank, _)| self.name(rank))
+            self.members.iter().find(|(_, member)| is(member)).map(|(&rank, _)| self.name(rank))
         };
-        Verdict::failed(
-            if let Some(rank) = first(|it| it.is_waiting.is_none() && !it.has_left) {
-                format!(
-                    "{rank} does not answer: it is stopped, or its host is down. Noticed by {suspicion}"
-                )
-            } else if let Some(rank) = first(|it| it.has_left) {
-                format!("{suspicion}. Meanwhile {rank} has finished and gone")
-            } else if let Some(rank) = first(|it| it.is_waiting == Some(false)) {
-                format!("{suspicion}. Meanwhile {rank} is busy with something else")
-            } else {
-                suspicion.clone()
-            },
-        )
+        Verdict::failed(if let Some(rank) = first(|it| it.is_waiting.is_none() && !it.has_left) {
+            format!(
+                "{rank} does not answer: it is stopped, or its host is down. Noticed by {suspicion}"
+            )
+        } else if let Some(rank) = first(|it| it.has_left) {
+            format!("{suspicion}. Meanwhile {rank} has finished and gone")
+        } else if let Some(rank) = first(|it| it.is_waiting == Some(false)) {
+            format!("{suspicion}. Meanwhile {rank} is busy with something else")
+        } else {
+            suspicion.clone()
+        })
     }
 
     fn list_missing(&self) -> String {
@@ -361,10 +309,7 @@ impl Hub {
     }
 
     fn name(&self, rank: usize) -> String {
-        let hello = self
-            .members
-            .get(&rank)
-            .map_or(&self.own, |member| &member.hello);
+        let hello = self.members.get(&rank).map_or(&self.own, |member| &member.hello);
         format!("rank {rank} ({})", hello.place)
     }
 }

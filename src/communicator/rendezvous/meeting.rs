@@ -61,10 +61,7 @@ impl Meeting {
             master,
             port: (PORTS.start + crc32fast::hash(job.as_bytes()) % PORTS.len() as u32) as u16,
             listener: None,
-            token: format!(
-                "{job}/{}",
-                variables.get("ROCECC_TOKEN").unwrap_or_default()
-            ),
+            token: format!("{job}/{}", variables.get("ROCECC_TOKEN").unwrap_or_default()),
             place: host.to_string_lossy().into_owned(),
             settings: BTreeMap::from([("version".into(), env!("CARGO_PKG_VERSION").into())]),
             timeout: Duration::from_secs(600),
@@ -84,35 +81,19 @@ impl Meeting {
             )));
         }
         let session = if rank == 0 { self.host() } else { self.join() }?;
-        session.state.send(&ToHub::Hello(Hello {
-            fault,
-            ..self.hello()
-        }));
+        session.state.send(&ToHub::Hello(Hello { fault, ..self.hello() }));
         // The hub's wait began before ours, so it has the last word.
         let timeout = self.timeout.saturating_add(ROLL_CALL);
-        match session
-            .state
-            .wait(timeout, |inbox| inbox.is_welcome.then_some(()))?
-        {
+        match session.state.wait(timeout, |inbox| inbox.is_welcome.then_some(()))? {
             Some(()) => Ok(session),
             None => Err(session.state.give_up_on_master()),
         }
     }
 
     fn hello(&self) -> Hello {
-        let (token, place, settings) = (
-            self.token.clone(),
-            self.place.clone(),
-            self.settings.clone(),
-        );
-        Hello {
-            token,
-            rank: self.rank,
-            ranks: self.ranks,
-            place,
-            settings,
-            fault: None,
-        }
+        let (token, place, settings) =
+            (self.token.clone(), self.place.clone(), self.settings.clone());
+        Hello { token, rank: self.rank, ranks: self.ranks, place, settings, fault: None }
     }
 
     fn address(&self) -> String {
@@ -132,14 +113,7 @@ impl Meeting {
             }
             let stream = TcpStream::connect(own)?;
             let hub = Hub::new(listener, self.hello(), self.address(), self.timeout)?;
-            self.start(
-                stream,
-                Some(
-                    thread::Builder::new()
-                        .name("hub".into())
-                        .spawn(|| hub.run())?,
-                ),
-            )
+            self.start(stream, Some(thread::Builder::new().name("hub".into()).spawn(|| hub.run())?))
         };
         listener.and_then(start).map_err(|error| {
             let address = self.address();
@@ -172,14 +146,9 @@ impl Meeting {
     }
 
     fn join(&self) -> Result<Session, Error> {
-        let addresses = (self.master.as_str(), self.port)
-            .to_socket_addrs()
-            .map_err(|error| {
-                Error::Usage(format!(
-                    "rank 0's host {:?} has no address: {error}",
-                    self.master
-                ))
-            })?;
+        let addresses = (self.master.as_str(), self.port).to_socket_addrs().map_err(|error| {
+            Error::Usage(format!("rank 0's host {:?} has no address: {error}", self.master))
+        })?;
         let (start, mut pause) = (Instant::now(), Duration::from_millis(5));
         let mut failures = BTreeMap::new();
         while start.elapsed() < self.timeout {

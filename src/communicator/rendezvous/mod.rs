@@ -93,9 +93,7 @@ impl Group {
         values: &[(usize, T)],
     ) -> Result<Vec<T>, Error> {
         self.calls += 1;
-        values
-            .iter()
-            .try_for_each(|(peer, value)| self.post([*peer], value))?;
+        values.iter().try_for_each(|(peer, value)| self.post([*peer], value))?;
         values.iter().map(|(peer, _)| self.take(*peer)).collect()
     }
 
@@ -103,11 +101,7 @@ impl Group {
     pub fn gather<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>, Error> {
         self.calls += 1;
         self.post([0], value)?;
-        let from = if self.rank == 0 {
-            0..self.ranks()
-        } else {
-            0..0
-        };
+        let from = if self.rank == 0 { 0..self.ranks() } else { 0..0 };
         from.map(|member| self.take(member)).collect()
     }
 
@@ -135,9 +129,7 @@ impl Group {
 
     /// Ends the job because of a fault at this rank. Every rank gets the error that this returns.
     pub fn abort(&self, error: &Error) -> Error {
-        self.check()
-            .err()
-            .unwrap_or_else(|| self.session.state.appeal(&ToHub::Abort(error.into())))
+        self.check().err().unwrap_or_else(|| self.session.state.appeal(&ToHub::Abort(error.into())))
     }
 
     /// Ends the job because of a symptom that another rank may have caused.
@@ -175,22 +167,15 @@ impl Group {
     ) -> Result<(), Error> {
         let value = serde_json::to_value(value).map_err(|error| Error::Usage(error.to_string()))?;
         let to = to.into_iter().map(|member| self.job_rank(member)).collect();
-        self.session.state.send(&ToHub::Post {
-            to,
-            key: self.key(),
-            value,
-        });
+        self.session.state.send(&ToHub::Post { to, key: self.key(), value });
         Ok(())
     }
 
     fn take<T: DeserializeOwned>(&self, member: usize) -> Result<T, Error> {
         let key = (self.job_rank(member), self.key());
         let (from, timeout) = (key.0, self.timeout);
-        let value = (self
-            .session
-            .state
-            .wait(timeout, |inbox| inbox.posts.remove(&key))?)
-        .ok_or_else(|| self.suspect(format!("no word from rank {from} for {timeout:?}")))?;
+        let value = (self.session.state.wait(timeout, |inbox| inbox.posts.remove(&key))?)
+            .ok_or_else(|| self.suspect(format!("no word from rank {from} for {timeout:?}")))?;
         serde_json::from_value(value).map_err(|error| {
             self.abort(&Error::Usage(format!(
                 "rank {from} made another call than this rank: {error}"

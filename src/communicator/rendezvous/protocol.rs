@@ -63,35 +63,22 @@ pub struct Verdict {
 
 impl From<&Error> for Verdict {
     fn from(error: &Error) -> Self {
-        Self {
-            reason: error.to_string(),
-            is_bad_input: error.is_bad_input(),
-        }
+        Self { reason: error.to_string(), is_bad_input: error.is_bad_input() }
     }
 }
 
 impl Verdict {
     pub fn failed(reason: String) -> Self {
-        Self {
-            reason,
-            is_bad_input: false,
-        }
+        Self { reason, is_bad_input: false }
     }
 
     pub fn bad_input(reason: String) -> Self {
-        Self {
-            reason,
-            is_bad_input: true,
-        }
+        Self { reason, is_bad_input: true }
     }
 
     pub fn error(&self) -> Error {
         let reason = self.reason.clone();
-        if self.is_bad_input {
-            Error::Usage(reason)
-        } else {
-            Error::Failed(reason)
-        }
+        if self.is_bad_input { Error::Usage(reason) } else { Error::Failed(reason) }
     }
 }
 

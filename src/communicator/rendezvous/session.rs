@@ -59,9 +59,7 @@ impl Session {
             master,
         });
         let shared = Arc::clone(&state);
-        thread::Builder::new()
-            .name("rendezvous".into())
-            .spawn(move || shared.listen(reading))?;
+        thread::Builder::new().name("rendezvous".into()).spawn(move || shared.listen(reading))?;
         Ok(Self { state, hub })
     }
 }
@@ -88,9 +86,7 @@ impl State {
                     locked(&self.inbox).posts.insert((from, key), value);
                 }
                 FromHub::RollCall => {
-                    self.send(&ToHub::Here {
-                        is_waiting: self.waiting.load(Relaxed) > 0,
-                    });
+                    self.send(&ToHub::Here { is_waiting: self.waiting.load(Relaxed) > 0 });
                 }
                 FromHub::Verdict(verdict) => drop(self.end(verdict)),
             }
@@ -119,9 +115,7 @@ impl State {
 
     #[inline]
     pub fn check(&self) -> Result<(), Error> {
-        self.verdict
-            .get()
-            .map_or(Ok(()), |verdict| Err(verdict.error()))
+        self.verdict.get().map_or(Ok(()), |verdict| Err(verdict.error()))
     }
 
     /// Waits until `find` finds something; `None` if the time runs out.
@@ -132,13 +126,10 @@ impl State {
     ) -> Result<Option<T>, Error> {
         let mut found = None;
         self.waiting.fetch_add(1, Relaxed);
-        drop(
-            self.changed
-                .wait_timeout_while(locked(&self.inbox), timeout, |inbox| {
-                    found = find(inbox);
-                    found.is_none() && self.verdict.get().is_none()
-                }),
-        );
+        drop(self.changed.wait_timeout_while(locked(&self.inbox), timeout, |inbox| {
+            found = find(inbox);
+            found.is_none() && self.verdict.get().is_none()
+        }));
         self.waiting.fetch_sub(1, Relaxed);
         if found.is_none() {
             self.check()?;

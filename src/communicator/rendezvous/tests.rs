@@ -43,15 +43,9 @@ fn groups_and_subgroups_exchange_values() {
         if let Some(mut pair) = all.subgroup("pair", &[2, 0]) {
             swapped = pair.exchange(&[(1 - pair.rank(), all.rank())])?;
         }
-        Ok(format!(
-            "{:?} {swapped:?}",
-            all.all_gather(&(10 * all.rank()))?
-        ))
+        Ok(format!("{:?} {swapped:?}", all.all_gather(&(10 * all.rank()))?))
     });
-    assert_eq!(
-        outcomes,
-        ["[0, 10, 20] [2]", "[0, 10, 20] []", "[0, 10, 20] [0]"]
-    );
+    assert_eq!(outcomes, ["[0, 10, 20] [2]", "[0, 10, 20] []", "[0, 10, 20] [0]"]);
 }
 
 #[test]
@@ -66,16 +60,9 @@ fn strangers_are_refused_and_the_job_goes_on() {
             .unwrap()
             .write_all(b"GET / HTTP/1.0\r\n\r\n")
             .unwrap();
-        let stranger = Meeting {
-            port,
-            token: "theirs".into(),
-            ..meetings(2).remove(1)
-        };
+        let stranger = Meeting { port, token: "theirs".into(), ..meetings(2).remove(1) };
         let refusal = Group::meet(stranger).err().unwrap();
-        assert!(
-            refusal.to_string().contains("belongs to another job"),
-            "{refusal}"
-        );
+        assert!(refusal.to_string().contains("belongs to another job"), "{refusal}");
         Group::meet(second).unwrap().barrier().unwrap();
         assert_eq!(first.join().unwrap(), ["Ok(())"]);
     });
@@ -87,10 +74,7 @@ fn every_rank_hears_of_missing_ranks_and_of_differences() {
     some.retain(|meeting| meeting.rank % 2 == 0);
     some[0].timeout = Duration::from_secs(1);
     for outcome in run(some, |_| Ok("met".into())) {
-        assert!(
-            outcome.starts_with("missing ranks: 1, 3 (of 4)"),
-            "{outcome}"
-        );
+        assert!(outcome.starts_with("missing ranks: 1, 3 (of 4)"), "{outcome}");
     }
     let mut unlike = meetings(3);
     unlike[2].settings.insert("--iters".into(), "5".into());
@@ -108,12 +92,5 @@ fn a_rank_that_dies_is_named_by_all() {
         assert!(group.rank() != 1, "rank 1 dies");
         group.barrier().map(|()| "passed".into())
     });
-    assert_eq!(
-        outcomes,
-        [
-            "rank 1 (host1) has died",
-            "panicked",
-            "rank 1 (host1) has died"
-        ]
-    );
+    assert_eq!(outcomes, ["rank 1 (host1) has died", "panicked", "rank 1 (host1) has died"]);
 }

@@ -58,21 +58,10 @@ impl Announcement {
     pub fn to_bytes(self, now: Time) -> Vec<u8> {
         let relative =
             |at: Time| I64::new((at - now).as_nanos() as i64 - (now - at).as_nanos() as i64);
-        let head = Layout {
-            version: VERSION,
-            job: self.job.0.into(),
-            ..Layout::default()
-        };
+        let head = Layout { version: VERSION, job: self.job.0.into(), ..Layout::default() };
         let layout = match self.news {
-            News::Class(None) => Layout {
-                kind: UNCLASSED,
-                ..head
-            },
-            News::Class(Some(class)) => Layout {
-                kind: CLASSED,
-                class,
-                ..head
-            },
+            News::Class(None) => Layout { kind: UNCLASSED, ..head },
+            News::Class(Some(class)) => Layout { kind: CLASSED, class, ..head },
             News::Slot(slot) => Layout {
                 kind: if slot.begun { BEGUN } else { RESERVED },
                 ready: relative(slot.ready),
@@ -89,11 +78,7 @@ impl Announcement {
         let span = |nanos: u64| Some(Span::nanos(nanos)).filter(|span| *span <= HORIZON);
         let instant = |nanos: I64| {
             let distance = span(nanos.get().unsigned_abs())?;
-            Some(if nanos.get() < 0 {
-                now - distance
-            } else {
-                now + distance
-            })
+            Some(if nanos.get() < 0 { now - distance } else { now + distance })
         };
         let news = match (layout.version, layout.kind) {
             (VERSION, UNCLASSED) => News::Class(None),
@@ -106,9 +91,6 @@ impl Announcement {
             }),
             _ => return None,
         };
-        Some(Self {
-            job: JobKey(layout.job.get()),
-            news,
-        })
+        Some(Self { job: JobKey(layout.job.get()), news })
     }
 }

@@ -22,17 +22,14 @@ pub struct Boost {
 impl Boost {
     #[inline]
     pub fn factor(&self) -> f64 {
-        self.phase_progress
-            .map_or(1.0, |progress| FIRST_FACTOR + progress)
+        self.phase_progress.map_or(1.0, |progress| FIRST_FACTOR + progress)
     }
 
     /// A ceiling on the window, which rises through the phase and always fills an empty path. It
     /// splits a queue unevenly even where marks are too rare to do so within one phase.
     #[inline]
     pub fn window(&self, path: &Path) -> Bytes {
-        self.phase_progress.map_or(Bytes::MAX, |progress| {
-            path.full_window().scale(1.0 + progress)
-        })
+        self.phase_progress.map_or(Bytes::MAX, |progress| path.full_window().scale(1.0 + progress))
     }
 
     /// The feedback as the algorithm should see it.
@@ -43,9 +40,9 @@ impl Boost {
         }
         let share = self.factor().recip();
         Some(match feedback {
-            Feedback::Ack { rtt: Some(rtt) } if rtt > path.base_rtt => Feedback::Ack {
-                rtt: Some(path.base_rtt + (rtt - path.base_rtt).scale(share)),
-            },
+            Feedback::Ack { rtt: Some(rtt) } if rtt > path.base_rtt => {
+                Feedback::Ack { rtt: Some(path.base_rtt + (rtt - path.base_rtt).scale(share)) }
+            }
             Feedback::Marked(bytes) => Feedback::Marked(bytes.scale(share)),
             Feedback::Cnp => {
                 self.owed_cnps += share.min(1.0);

@@ -47,18 +47,9 @@ impl Classes {
         if let Some(class) = claimed.filter(|class| allowed.contains(class)) {
             return Some(class);
         }
-        let users = |class: u8| {
-            self.jobs
-                .values()
-                .filter(|(used, _)| *used == Some(class))
-                .count()
-        };
+        let users = |class: u8| self.jobs.values().filter(|(used, _)| *used == Some(class)).count();
         let mut loads: Vec<_> = allowed.iter().map(|&class| (users(class), class)).collect();
-        let ahead = self
-            .jobs
-            .range(..job)
-            .filter(|(_, (class, _))| class.is_none())
-            .count();
+        let ahead = self.jobs.range(..job).filter(|(_, (class, _))| class.is_none()).count();
         (0..=ahead).try_fold(0, |_, _| {
             let (users, class) = loads.iter_mut().min_by_key(|(users, _)| *users)?;
             *users += 1;

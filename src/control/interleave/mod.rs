@@ -66,10 +66,7 @@ type Outputs = VecDeque<Output>;
 impl Interleaver {
     pub fn configure(&mut self, settings: &Settings) {
         if settings.interleave != Interleave::Schedule {
-            self.jobs
-                .iter_mut()
-                .flatten()
-                .for_each(|job| job.planner = Planner::default());
+            self.jobs.iter_mut().flatten().for_each(|job| job.planner = Planner::default());
         }
     }
 
@@ -81,10 +78,8 @@ impl Interleaver {
         outputs: &mut Outputs,
     ) -> JobId {
         let key = JobKey::of(name);
-        let id = *self
-            .by_key
-            .entry(key)
-            .or_insert_with(|| self.free.pop().unwrap_or(self.jobs.len()));
+        let id =
+            *self.by_key.entry(key).or_insert_with(|| self.free.pop().unwrap_or(self.jobs.len()));
         if id == self.jobs.len() {
             self.jobs.push(None);
         }
@@ -105,10 +100,7 @@ impl Interleaver {
                 job.class_due = now + classes::settling_time(settings);
                 self.timers.set(id, job.class_due);
                 self.announce(
-                    Announcement {
-                        job: key,
-                        news: News::Class(None),
-                    },
+                    Announcement { job: key, news: News::Class(None) },
                     settings,
                     now,
                     outputs,
@@ -151,10 +143,7 @@ impl Interleaver {
     /// The time before which the job's next phase must not begin.
     #[inline]
     pub fn gate(&self, id: JobId) -> Time {
-        self.jobs
-            .get(id)
-            .and_then(Option::as_ref)
-            .map_or(Time::ZERO, |job| job.planner.gate())
+        self.jobs.get(id).and_then(Option::as_ref).map_or(Time::ZERO, |job| job.planner.gate())
     }
 
     #[inline]
@@ -216,10 +205,7 @@ impl Interleaver {
         }
         job.class_due = now + classes::REFRESH;
         self.timers.set(id, job.class_due);
-        let announcement = Announcement {
-            job: job.key,
-            news: News::Class(job.class),
-        };
+        let announcement = Announcement { job: job.key, news: News::Class(job.class) };
         self.announce(announcement, settings, now, outputs);
     }
 
@@ -229,9 +215,7 @@ impl Interleaver {
             return;
         };
         job.learner.end_phase();
-        let slot = job
-            .planner
-            .reserve(job.key, &job.learner, &self.rivals, settings.link_rate);
+        let slot = job.planner.reserve(job.key, &job.learner, &self.rivals, settings.link_rate);
         self.announce_slot(id, slot, settings, now, outputs);
     }
 
@@ -247,10 +231,7 @@ impl Interleaver {
         self.regated.extend(&job.flows);
         if let Some(slot) = slot {
             self.announce(
-                Announcement {
-                    job: job.key,
-                    news: News::Slot(slot),
-                },
+                Announcement { job: job.key, news: News::Slot(slot) },
                 settings,
                 now,
                 outputs,
@@ -296,10 +277,8 @@ impl Interleaver {
                 if class.is_none() {
                     // The newcomer's daemon may have started after our last announcement.
                     let claims = self.jobs.iter().flatten().filter(|job| job.class.is_some());
-                    let repeat = |job: &Job| Announcement {
-                        job: job.key,
-                        news: News::Class(job.class),
-                    };
+                    let repeat =
+                        |job: &Job| Announcement { job: job.key, news: News::Class(job.class) };
                     outputs.extend(claims.map(|job| Output::Announce(repeat(job).to_bytes(now))));
                 }
             }

@@ -72,19 +72,14 @@ impl Learner {
         self.base_rtt = traffic.base_rtt;
         let began = self.current.is_none();
         let phase = self.current.get_or_insert_with(|| Phase {
-            pause: self
-                .history
-                .back()
-                .map_or(Span::ZERO, |last| now - last.end),
+            pause: self.history.back().map_or(Span::ZERO, |last| now - last.end),
             ready: now,
             start: now.max(gate),
             ..Phase::default()
         });
         phase.end = now;
         phase.bytes += traffic.acked;
-        phase.queued |= traffic
-            .rtt
-            .is_some_and(|rtt| rtt > traffic.base_rtt.scale(QUEUED));
+        phase.queued |= traffic.rtt.is_some_and(|rtt| rtt > traffic.base_rtt.scale(QUEUED));
         began
     }
 
@@ -126,10 +121,7 @@ impl Learner {
     fn median(&self, of: impl Fn(&Phase) -> Span) -> Span {
         let mut values = [Span::ZERO; HISTORY];
         let values = &mut values[..self.history.len()];
-        values
-            .iter_mut()
-            .zip(&self.history)
-            .for_each(|(value, phase)| *value = of(phase));
+        values.iter_mut().zip(&self.history).for_each(|(value, phase)| *value = of(phase));
         values.sort_unstable();
         values.get(values.len() / 2).copied().unwrap_or_default()
     }

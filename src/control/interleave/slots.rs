@@ -87,16 +87,10 @@ impl Rivals {
         own: JobKey,
         phase: &'a Phase,
     ) -> impl Iterator<Item = (JobKey, Span)> + 'a {
-        self.0
-            .iter()
-            .filter(move |(job, _)| **job != own)
-            .filter_map(|(job, slots)| {
-                let overlap = slots
-                    .iter()
-                    .map(|slot| slot.overlap(phase.start, phase.end))
-                    .max()?;
-                (overlap * 8 > phase.length()).then_some((*job, overlap))
-            })
+        self.0.iter().filter(move |(job, _)| **job != own).filter_map(|(job, slots)| {
+            let overlap = slots.iter().map(|slot| slot.overlap(phase.start, phase.end)).max()?;
+            (overlap * 8 > phase.length()).then_some((*job, overlap))
+        })
     }
 }
 
@@ -134,12 +128,7 @@ impl Planner {
     pub fn begin(&mut self, learner: &Learner, now: Time) -> Option<Slot> {
         let length = self.length()?;
         let start = learner.current_phase()?.start;
-        self.slot = Some(Slot {
-            ready: now,
-            start,
-            length,
-            begun: true,
-        });
+        self.slot = Some(Slot { ready: now, start, length, begun: true });
         self.slot
     }
 
@@ -152,11 +141,8 @@ impl Planner {
         link_rate: Rate,
     ) -> Option<Slot> {
         (self.slot, self.gate) = (None, Time::ZERO);
-        self.held_phases = if std::mem::take(&mut self.held_by_slower) {
-            self.held_phases + 1
-        } else {
-            0
-        };
+        self.held_phases =
+            if std::mem::take(&mut self.held_by_slower) { self.held_phases + 1 } else { 0 };
         self.resting = if self.held_phases >= LOCKED_PHASES {
             RIVALRY
         } else {
@@ -185,16 +171,7 @@ impl Planner {
         }
         self.lengths.push_back(length.max(needed));
         let (ready, length) = (phase.end + learner.pause(), self.length()?);
-        self.place(
-            own,
-            Slot {
-                ready,
-                start: ready,
-                length,
-                begun: false,
-            },
-            rivals,
-        );
+        self.place(own, Slot { ready, start: ready, length, begun: false }, rivals);
         self.slot
     }
 
@@ -203,9 +180,7 @@ impl Planner {
         let before = self.slot.filter(|slot| !slot.begun && slot.start > now)?;
         self.place(own, before, rivals);
         let distance = |slot: &Slot| (slot.start - before.start).max(before.start - slot.start);
-        let moved = self
-            .slot
-            .filter(|slot| distance(slot) > before.length / SLACK);
+        let moved = self.slot.filter(|slot| distance(slot) > before.length / SLACK);
         // Small moves are not announced, so they must not add up unseen.
         self.slot = moved.or(Some(before));
         moved
@@ -215,9 +190,7 @@ impl Planner {
         let mut taken: Vec<Slot> = (self.yields_to.keys())
             .filter_map(|job| Some((*job, rivals.0.get(job)?)))
             .flat_map(|(job, slots)| {
-                slots
-                    .iter()
-                    .filter(move |slot| slot.goes_before(&wish, job < own))
+                slots.iter().filter(move |slot| slot.goes_before(&wish, job < own))
             })
             .copied()
             .collect();
@@ -236,9 +209,6 @@ impl Planner {
         let waits = self.resting == 0 && !wait.is_zero() && wait <= cost_of_sharing.scale(PATIENCE);
         self.held_by_slower = waits && !others_wait && wait * 3 > wish.length;
         self.gate = if waits { start } else { Time::ZERO };
-        self.slot = Some(Slot {
-            start: self.gate.max(wish.ready),
-            ..wish
-        });
+        self.slot = Some(Slot { start: self.gate.max(wish.ready), ..wish });
     }
 }

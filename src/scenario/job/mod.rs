@@ -65,11 +65,7 @@ pub enum Arrivals {
     /// From a flow file, in order of their start.
     Listed(Arc<[Flow]>),
     /// Poisson arrivals between random members, which offer `load` of each member's link.
-    Random {
-        sizes: Distribution,
-        load: f64,
-        duration: Span,
-    },
+    Random { sizes: Distribution, load: f64, duration: Span },
 }
 
 /// An iteration to convergence, whose only traffic is the test of its residual.
@@ -131,10 +127,7 @@ pub(super) fn check_all(
     if tables.len() > MAX_JOBS {
         return Err(Invalid::new(
             "job",
-            format!(
-                "{} jobs are too many; allowed: up to {MAX_JOBS}",
-                tables.len()
-            ),
+            format!("{} jobs are too many; allowed: up to {MAX_JOBS}", tables.len()),
         ));
     }
     let mut positions = HashMap::new();
@@ -143,9 +136,7 @@ pub(super) fn check_all(
         let name = &keys.name;
         if !(1..=MAX_NAME_CHARS).contains(&name.chars().count()) || name.contains(char::is_control)
         {
-            return Err(invalid(format!(
-                "allowed: 1 to {MAX_NAME_CHARS} printable characters"
-            )));
+            return Err(invalid(format!("allowed: 1 to {MAX_NAME_CHARS} printable characters")));
         }
         if positions.insert(name.clone(), position).is_some() {
             return Err(invalid(format!(
@@ -155,13 +146,9 @@ pub(super) fn check_all(
     }
     let check = |keys: Keys| {
         let table = format!("job.{}", keys.name);
-        keys.check(fabric, folder, &positions)
-            .map_err(|invalid| invalid.under(&table))
+        keys.check(fabric, folder, &positions).map_err(|invalid| invalid.under(&table))
     };
-    let jobs = tables
-        .into_iter()
-        .map(check)
-        .collect::<Result<Vec<_>, _>>()?;
+    let jobs = tables.into_iter().map(check).collect::<Result<Vec<_>, _>>()?;
     jobs.iter().try_for_each(|job| check_leader(job, &jobs))?;
     Ok(jobs)
 }
@@ -172,10 +159,7 @@ fn check_leader(job: &Job, jobs: &[Job]) -> Result<(), Invalid> {
     };
     let problem = if leader.name == job.name {
         "a job cannot follow itself".into()
-    } else if [job, leader]
-        .iter()
-        .any(|job| matches!(job.kind, Kind::Solver(_)))
-    {
+    } else if [job, leader].iter().any(|job| matches!(job.kind, Kind::Solver(_))) {
         "a solver stops when it converges, so it can neither follow nor be followed".into()
     } else if leader.iterations < job.iterations {
         format!(
@@ -185,8 +169,5 @@ fn check_leader(job: &Job, jobs: &[Job]) -> Result<(), Invalid> {
     } else {
         return Ok(());
     };
-    Err(Invalid::new(
-        format_args!("job.{}.after", job.name),
-        problem,
-    ))
+    Err(Invalid::new(format_args!("job.{}.after", job.name), problem))
 }

@@ -27,12 +27,7 @@ impl Planner {
     pub fn new(servers: usize, link_rate: Rate) -> Self {
         // One slight observation of a linear law, until real ones outweigh it.
         let prior = TELLING_CHANGE * TELLING_CHANGE;
-        Self {
-            link_rate,
-            latest: vec![None; servers],
-            products: prior,
-            squares: prior,
-        }
+        Self { link_rate, latest: vec![None; servers], products: prior, squares: prior }
     }
 
     fn exponent(&self) -> f64 {
@@ -40,9 +35,8 @@ impl Planner {
     }
 
     fn predict(&self, server: usize, share: usize) -> f64 {
-        self.latest[server].map_or(0.0, |(known, time)| {
-            time * (share as f64 / known).powf(self.exponent())
-        })
+        self.latest[server]
+            .map_or(0.0, |(known, time)| time * (share as f64 / known).powf(self.exponent()))
     }
 
     /// Takes how long each server took over its share in `layout`.
@@ -79,10 +73,7 @@ impl Planner {
                 .enumerate()
                 .filter(|&(block, server)| layout.owners[block] != server)
                 .collect();
-            let bytes = moves
-                .iter()
-                .map(|&(block, _)| (sizes[block] * VALUE) as u64)
-                .sum();
+            let bytes = moves.iter().map(|&(block, _)| (sizes[block] * VALUE) as u64).sum();
             let profit = saving * iterations.min(HORIZON) as f64
                 - (Bytes::new(bytes) / self.link_rate).as_secs_f64();
             (saving > LEAST_GAIN * now && profit > 0.0).then_some((profit, moves))
@@ -91,10 +82,7 @@ impl Planner {
             relieved(&sizes, layout.owners.clone(), servers, &time),
             afresh(&sizes, servers, &time),
         ];
-        let best = candidates
-            .into_iter()
-            .filter_map(appraise)
-            .max_by(|a, b| a.0.total_cmp(&b.0));
+        let best = candidates.into_iter().filter_map(appraise).max_by(|a, b| a.0.total_cmp(&b.0));
         best.map(|(_, moves)| moves).unwrap_or_default()
     }
 }

@@ -40,15 +40,11 @@ pub(super) struct Layout {
 
 impl Layout {
     pub fn new(job: &Job, keys: &ParameterServer, link_rate: Rate, seed: u64) -> Self {
-        let mut weights: Vec<_> = (1..=keys.blocks)
-            .map(|k| (k as f64).powf(-keys.zipf))
-            .collect();
+        let mut weights: Vec<_> = (1..=keys.blocks).map(|k| (k as f64).powf(-keys.zipf)).collect();
         weights.shuffle(&mut Pcg64::seed_from_u64(!seed));
         // Every block has one parameter, and its share of the rest.
-        let (spare, total) = (
-            (job.size.get() as usize / VALUE - keys.blocks) as f64,
-            weights.iter().sum::<f64>(),
-        );
+        let (spare, total) =
+            ((job.size.get() as usize / VALUE - keys.blocks) as f64, weights.iter().sum::<f64>());
         let mut bounds = vec![0];
         let mut passed = 0.0;
         for (block, weight) in weights.iter().enumerate() {
@@ -57,13 +53,7 @@ impl Layout {
         }
         let servers = keys.speeds.len();
         let owners = (0..keys.blocks).map(|block| block % servers).collect();
-        let mut layout = Self {
-            workers: keys.workers,
-            servers,
-            link_rate,
-            bounds,
-            owners,
-        };
+        let mut layout = Self { workers: keys.workers, servers, link_rate, bounds, owners };
         if keys.partition == Partition::Oracle {
             let time = |server: usize, count: usize| {
                 let traffic = Bytes::new((2 * keys.workers * count * VALUE) as u64) / link_rate;
@@ -79,10 +69,7 @@ impl Layout {
     }
 
     fn sizes(&self) -> Vec<usize> {
-        self.bounds
-            .windows(2)
-            .map(|pair| pair[1] - pair[0])
-            .collect()
+        self.bounds.windows(2).map(|pair| pair[1] - pair[0]).collect()
     }
 
     fn parameters(&self) -> usize {
@@ -99,9 +86,7 @@ impl Layout {
     }
 
     fn apply(&mut self, moves: &[Move]) {
-        moves
-            .iter()
-            .for_each(|&(block, server)| self.owners[block] = server);
+        moves.iter().for_each(|&(block, server)| self.owners[block] = server);
     }
 
     fn update_time(&self, keys: &ParameterServer, count: usize, speed: f64) -> Span {
@@ -114,19 +99,11 @@ impl Layout {
         let number = |word: &[u8; 4]| u32::from_le_bytes(*word) as usize;
         let (count, words) = data.as_chunks().0.split_first()?;
         let (moves, values) = words.split_at_checked(2 * number(count))?;
-        let moves: Vec<_> = moves
-            .chunks(2)
-            .map(|pair| (number(&pair[0]), number(&pair[1])))
-            .collect();
-        let sound = moves
-            .iter()
-            .all(|&(block, server)| block < self.owners.len() && server < self.servers);
-        sound.then(|| {
-            (
-                moves,
-                values.iter().copied().map(f32::from_le_bytes).collect(),
-            )
-        })
+        let moves: Vec<_> =
+            moves.chunks(2).map(|pair| (number(&pair[0]), number(&pair[1]))).collect();
+        let sound =
+            moves.iter().all(|&(block, server)| block < self.owners.len() && server < self.servers);
+        sound.then(|| (moves, values.iter().copied().map(f32::from_le_bytes).collect()))
     }
 }
 

@@ -21,9 +21,6 @@ pub(super) fn step(parameter: f32, gradients: impl ExactSizeIterator<Item = f32>
 /// One parameter after training in a single process.
 pub(super) fn trained_alone(position: usize, workers: usize, iterations: usize) -> f32 {
     (0..iterations).fold(0.0, |parameter, iteration| {
-        step(
-            parameter,
-            (0..workers).map(|worker| gradient(parameter, position, worker, iteration)),
-        )
+        step(parameter, (0..workers).map(|worker| gradient(parameter, position, worker, iteration)))
     })
 }

@@ -7,19 +7,13 @@ pub(super) type Time<'a> = &'a dyn Fn(usize, usize) -> f64;
 
 pub(super) fn loads(sizes: &[usize], owners: &[usize], servers: usize) -> Vec<usize> {
     let mut loads = vec![0; servers];
-    sizes
-        .iter()
-        .zip(owners)
-        .for_each(|(size, &server)| loads[server] += size);
+    sizes.iter().zip(owners).for_each(|(size, &server)| loads[server] += size);
     loads
 }
 
 /// The slowest server, and its time.
 pub(super) fn slowest(loads: &[usize], time: Time<'_>) -> (usize, f64) {
-    let times = loads
-        .iter()
-        .enumerate()
-        .map(|(server, &load)| (server, time(server, load)));
+    let times = loads.iter().enumerate().map(|(server, &load)| (server, time(server, load)));
     times.max_by(|a, b| a.1.total_cmp(&b.1)).unwrap_or_default()
 }
 

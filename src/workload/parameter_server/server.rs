@@ -54,33 +54,23 @@ impl Server {
             && held.all(|block| self.blocks.contains_key(&block))
         {
             self.updating = true;
-            let count = self
-                .layout
-                .blocks_of(self.index)
-                .map(|block| self.layout.range(block).len())
-                .sum();
+            let count =
+                self.layout.blocks_of(self.index).map(|block| self.layout.range(block).len()).sum();
             io.wake(io.now + self.layout.update_time(&self.keys, count, self.speed()));
         }
     }
 
     fn update(&mut self, moves: &[Move]) -> Vec<u8> {
         let gradients: Vec<_> = std::mem::take(&mut self.gradients).into_values().collect();
-        let held = self
-            .blocks
-            .iter_mut()
-            .filter(|(block, _)| self.layout.owners[**block] == self.index);
-        let updated = held
-            .flat_map(|(_, values)| values)
-            .enumerate()
-            .map(|(at, parameter)| {
-                *parameter = model::step(
-                    *parameter,
-                    gradients
-                        .iter()
-                        .map(|values| values.get(at).copied().unwrap_or(f32::NAN)),
-                );
-                *parameter
-            });
+        let held =
+            self.blocks.iter_mut().filter(|(block, _)| self.layout.owners[**block] == self.index);
+        let updated = held.flat_map(|(_, values)| values).enumerate().map(|(at, parameter)| {
+            *parameter = model::step(
+                *parameter,
+                gradients.iter().map(|values| values.get(at).copied().unwrap_or(f32::NAN)),
+            );
+            *parameter
+        });
         encode(moves, updated)
     }
 
@@ -90,24 +80,16 @@ impl Server {
             .copied()
             .filter(|&(block, _)| self.layout.owners[block] == self.index)
             .collect();
-        for heir in leaving
-            .iter()
-            .map(|&(_, server)| server)
-            .collect::<BTreeSet<_>>()
-        {
-            let parcel: Vec<_> = leaving
-                .iter()
-                .copied()
-                .filter(|&(_, server)| server == heir)
-                .collect();
+        for heir in leaving.iter().map(|&(_, server)| server).collect::<BTreeSet<_>>() {
+            let parcel: Vec<_> =
+                leaving.iter().copied().filter(|&(_, server)| server == heir).collect();
             let values: Vec<_> = parcel
                 .iter()
                 .filter_map(|(block, _)| self.blocks.remove(block))
                 .flatten()
                 .collect();
             io.record.count("moved_blocks", parcel.len() as u64);
-            io.record
-                .count("moved_bytes", (values.len() * VALUE) as u64);
+            io.record.count("moved_bytes", (values.len() * VALUE) as u64);
             io.send_data(
                 self.layout.workers + heir,
                 self.updates as u64,
@@ -137,13 +119,8 @@ impl Pattern for Server {
         } else {
             let mut values = values.into_iter();
             for (block, _) in moves {
-                self.blocks.insert(
-                    block,
-                    values
-                        .by_ref()
-                        .take(self.layout.range(block).len())
-                        .collect(),
-                );
+                self.blocks
+                    .insert(block, values.by_ref().take(self.layout.range(block).len()).collect());
             }
         }
         self.update_when_ready(io);
@@ -154,11 +131,7 @@ impl Pattern for Server {
         let reply = self.update(&moves);
         let workers = self.layout.workers;
         (0..workers).for_each(|turn| {
-            io.send_data(
-                (self.index + turn) % workers,
-                self.updates as u64,
-                reply.clone(),
-            )
+            io.send_data((self.index + turn) % workers, self.updates as u64, reply.clone())
         });
         self.hand_over(&moves, io);
         self.updating = false;

@@ -40,23 +40,14 @@ impl Worker {
 
 impl Pattern for Worker {
     fn begin(&mut self, io: &mut Io<'_>) {
-        let Self {
-            rank,
-            layout,
-            parameters,
-            ..
-        } = self;
+        let Self { rank, layout, parameters, .. } = self;
         let moves = std::mem::take(&mut self.planned);
         self.pushed = io.now;
         for server in (0..layout.servers).map(|turn| (*rank + turn) % layout.servers) {
             let gradients = layout
                 .share_of(server)
                 .map(|at| model::gradient(parameters[at], at, *rank, io.iteration));
-            io.send_data(
-                layout.workers + server,
-                io.iteration as u64,
-                encode(&moves, gradients),
-            );
+            io.send_data(layout.workers + server, io.iteration as u64, encode(&moves, gradients));
         }
     }
 
@@ -92,13 +83,7 @@ impl Pattern for Worker {
     fn audit(&self, record: &mut RankRecord) {
         let workers = self.layout.workers;
         let mut digest = 0;
-        for (at, value) in self
-            .parameters
-            .iter()
-            .enumerate()
-            .skip(self.rank)
-            .step_by(workers)
-        {
+        for (at, value) in self.parameters.iter().enumerate().skip(self.rank).step_by(workers) {
             record.wrong += u64::from(
                 value.to_bits() != model::trained_alone(at, workers, self.iterations).to_bits(),
             );

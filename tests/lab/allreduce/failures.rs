@@ -11,10 +11,7 @@ const LONG: Duration = Duration::from_secs(60);
 fn await_row(run: &Background, what: &str, holds: impl Fn(f64) -> bool) {
     let seen = rows(&run.stdout()).len();
     eventually(what, LONG, || {
-        rows(&run.stdout())
-            .iter()
-            .skip(seen)
-            .any(|row| holds(row[9].parse().unwrap()))
+        rows(&run.stdout()).iter().skip(seen).any(|row| holds(row[9].parse().unwrap()))
     });
 }
 
@@ -38,9 +35,7 @@ fn a_run_outlives_its_daemon_and_is_paced_again() {
 
 /// Three ranks in the middle of an endless run, with a timeout of 2 s.
 fn running(lab: &Lab) -> Vec<Background> {
-    let ranks: Vec<_> = (0..3)
-        .map(|it| rank(lab, it, 3, "-b 16K -e 16K -n 2 -N 0 -T 2"))
-        .collect();
+    let ranks: Vec<_> = (0..3).map(|it| rank(lab, it, 3, "-b 16K -e 16K -n 2 -N 0 -T 2")).collect();
     await_row(&ranks[0], "the run begins", |_| true);
     ranks
 }
@@ -50,30 +45,14 @@ fn assert_all_name(victim: usize, signal: Signal, within_seconds: u64, words: &[
     let mut ranks = running(&lab);
     let (victim, start) = (ranks.remove(victim), Instant::now());
     victim.signal(signal);
-    ranks
-        .iter_mut()
-        .for_each(|rank| assert_fails(rank.wait_for(LONG), 1, words));
-    assert!(
-        start.elapsed().as_secs() < within_seconds,
-        "{:?} after {signal}",
-        start.elapsed()
-    );
+    ranks.iter_mut().for_each(|rank| assert_fails(rank.wait_for(LONG), 1, words));
+    assert!(start.elapsed().as_secs() < within_seconds, "{:?} after {signal}", start.elapsed());
 }
 
 #[test]
 fn all_name_a_rank_that_was_killed_or_stopped() {
-    assert_all_name(
-        1,
-        Signal::SIGKILL,
-        2,
-        &["rank 1 (rocecc-lab, rxe1:1) has died"],
-    );
-    assert_all_name(
-        2,
-        Signal::SIGSTOP,
-        8,
-        &["rank 2 (rocecc-lab, rxe2:1) does not answer"],
-    );
+    assert_all_name(1, Signal::SIGKILL, 2, &["rank 1 (rocecc-lab, rxe1:1) has died"]);
+    assert_all_name(2, Signal::SIGSTOP, 8, &["rank 2 (rocecc-lab, rxe2:1) does not answer"]);
 }
 
 #[test]
@@ -90,11 +69,7 @@ fn a_link_that_goes_down_ends_the_run_with_its_addresses() {
     let mut ranks = running(&lab);
     lab.ok("ip link set h2 down");
     for rank in &mut ranks {
-        assert_fails(
-            rank.wait_for(LONG),
-            1,
-            &["GID 10.77.0.3", "both ports are up"],
-        );
+        assert_fails(rank.wait_for(LONG), 1, &["GID 10.77.0.3", "both ports are up"]);
     }
 }
 
@@ -106,11 +81,7 @@ fn a_rank_from_another_job_is_refused() {
     let stranger = lab.sh(&format!(
         "ROCECC_JOB=other rocecc-allreduce {flags} --rank 1 --nranks 2 --master localhost"
     ));
-    assert_fails(
-        stranger,
-        2,
-        &["rank 1 was refused", "belongs to another job"],
-    );
+    assert_fails(stranger, 2, &["rank 1 was refused", "belongs to another job"]);
     rank(&lab, 1, 2, flags).wait().ok();
     assert_says(&first.wait().ok(), &["0 OK"]);
 }

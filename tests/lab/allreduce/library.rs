@@ -18,38 +18,20 @@ fn on_ranks<T: Send>(
     let mut listener = Some(TcpListener::bind("127.0.0.1:0").unwrap());
     let port = listener.as_ref().unwrap().local_addr().unwrap().port();
     let run = |meeting: Meeting| {
-        let port = Sysfs::from_env()
-            .port(&format!("rxe{}", meeting.rank), 1)
-            .unwrap();
+        let port = Sysfs::from_env().port(&format!("rxe{}", meeting.rank), 1).unwrap();
         let device = Device::open(&port, &GidPreference::default())?;
-        let options = Options {
-            clock: Some(Clock::REAL),
-            ..Options::default()
-        };
-        work(Communicator::connect(
-            Group::meet(meeting)?,
-            &device,
-            options,
-        )?)
+        let options = Options { clock: Some(Clock::REAL), ..Options::default() };
+        work(Communicator::connect(Group::meet(meeting)?, &device, options)?)
     };
     std::thread::scope(|scope| {
         let start = |rank| {
             let (listener, master) = (listener.take(), "127.0.0.1".into());
-            let meeting = Meeting {
-                rank,
-                ranks,
-                port,
-                listener,
-                master,
-                ..Meeting::from_env().unwrap()
-            };
+            let meeting =
+                Meeting { rank, ranks, port, listener, master, ..Meeting::from_env().unwrap() };
             scope.spawn(|| run(meeting))
         };
         let threads: Vec<_> = (0..ranks).map(start).collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })
 }
 
@@ -58,21 +40,16 @@ fn calls_of_changing_size_follow_each_other_while_ranks_lag() {
     let _lab = Lab::up("--set fabric.hosts=3");
     let outcomes = on_ranks(3, |mut communicator| {
         let rank = communicator.rank();
-        for (call, count) in [1, 0, 700, 3, 20_001, 5, 5, 30_000, 25_000, 2]
-            .into_iter()
-            .enumerate()
+        for (call, count) in [1, 0, 700, 3, 20_001, 5, 5, 30_000, 25_000, 2].into_iter().enumerate()
         {
             if call % 3 == rank {
                 std::thread::sleep(Duration::from_millis(50));
             }
-            let mut values: Vec<u32> = (0..count)
-                .map(|at| at * (rank as u32 + 1) + call as u32)
-                .collect();
+            let mut values: Vec<u32> =
+                (0..count).map(|at| at * (rank as u32 + 1) + call as u32).collect();
             communicator.allreduce_slice(&mut values, Operation::Sum)?;
             assert!(
-                values
-                    .into_iter()
-                    .eq((0..count).map(|at| 6 * at + 3 * call as u32)),
+                values.into_iter().eq((0..count).map(|at| 6 * at + 3 * call as u32)),
                 "call {call}"
             );
         }
@@ -99,14 +76,7 @@ fn ranks_that_make_different_calls_are_told_so() {
 fn a_lone_flow_that_is_polled_late_is_not_taken_for_congested() {
     const SIZE: usize = 512 << 10;
     let lab = Lab::up("--cc swift --set fabric.hosts=2");
-    let flow = || {
-        admin::status(&run_dir(), "rxe0")
-            .unwrap()
-            .jobs
-            .remove(0)
-            .flows
-            .remove(0)
-    };
+    let flow = || admin::status(&run_dir(), "rxe0").unwrap().jobs.remove(0).flows.remove(0);
     let outcomes = on_ranks(2, |mut communicator| {
         let buffer = communicator.allocate(SIZE)?;
         let mut windows = Vec::new();
@@ -122,11 +92,7 @@ fn a_lone_flow_that_is_polled_late_is_not_taken_for_congested() {
                     tag: 0,
                     id,
                 })?;
-                let deadline = if pause.is_zero() {
-                    Time::NEVER
-                } else {
-                    Time::ZERO
-                };
+                let deadline = if pause.is_zero() { Time::NEVER } else { Time::ZERO };
                 while communicator.wait(deadline)? != Some(Event::Sent { id }) {
                     std::thread::sleep(pause);
                 }
@@ -136,13 +102,8 @@ fn a_lone_flow_that_is_polled_late_is_not_taken_for_congested() {
         }
         communicator.close().map(|()| windows)
     });
-    let [prompt, late] = outcomes[0].as_ref().unwrap()[..] else {
-        panic!("two windows")
-    };
-    assert!(
-        late >= 0.9 * prompt,
-        "the window fell from {prompt} to {late}"
-    );
+    let [prompt, late] = outcomes[0].as_ref().unwrap()[..] else { panic!("two windows") };
+    assert!(late >= 0.9 * prompt, "the window fell from {prompt} to {late}");
     assert!(lab.metric(0, "rocecc_late_rtt_samples_total", &[]) > 0.0);
     assert_eq!(lab.counter("/retransmits"), 0.0);
 }

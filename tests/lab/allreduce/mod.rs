@@ -9,13 +9,9 @@ use crate::harness::{Background, Lab, Output};
 
 /// The fields of each result line.
 fn rows(stdout: &str) -> Vec<Vec<&str>> {
-    let complete = stdout
-        .split_inclusive('\n')
-        .filter(|line| line.ends_with('\n'));
+    let complete = stdout.split_inclusive('\n').filter(|line| line.ends_with('\n'));
     let results = complete.filter(|line| !line.starts_with('#'));
-    results
-        .map(|line| line.split_whitespace().collect())
-        .collect()
+    results.map(|line| line.split_whitespace().collect()).collect()
 }
 
 /// Asserts that a run printed `count` results, and checked them all.
@@ -23,15 +19,8 @@ fn rows(stdout: &str) -> Vec<Vec<&str>> {
 fn assert_right(stdout: &str, count: usize) {
     let rows = rows(stdout);
     assert_eq!(rows.len(), count, "{stdout}");
-    assert!(
-        rows.iter()
-            .all(|row| row.len() == 13 && row[8] == "0" && row[12] == "0"),
-        "{stdout}"
-    );
-    assert_says(
-        stdout,
-        &["# Out of bounds values : 0 OK", "# Avg bus bandwidth    : "],
-    );
+    assert!(rows.iter().all(|row| row.len() == 13 && row[8] == "0" && row[12] == "0"), "{stdout}");
+    assert_says(stdout, &["# Out of bounds values : 0 OK", "# Avg bus bandwidth    : "]);
 }
 
 #[track_caller]

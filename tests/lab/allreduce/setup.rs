@@ -21,28 +21,14 @@ fn faults_of_a_host_come_with_their_remedy() {
     );
     fails("rocecc-allreduce -d rxe0", 2, &["use --ib-dev"]);
     fails("rocecc-allreduce -g 8", 2, &["--ngpus", "only 1"]);
-    fails(
-        &format!("ROCECC_SYSFS=$SCRATCH {PAIR}"),
-        1,
-        &["no RDMA device", "rocecc-lab"],
-    );
+    fails(&format!("ROCECC_SYSFS=$SCRATCH {PAIR}"), 1, &["no RDMA device", "rocecc-lab"]);
     let hidden = |folder| format!("unshare -m sh -c 'mount -t tmpfs none {folder}; {PAIR}'");
-    fails(
-        &hidden("/etc/libibverbs.d"),
-        1,
-        &["libibverbs cannot use it", "ibverbs-providers"],
-    );
+    fails(&hidden("/etc/libibverbs.d"), 1, &["libibverbs cannot use it", "ibverbs-providers"]);
     let without = |capability| format!("setpriv --bounding-set -{capability}");
     fails(
         &format!("ulimit -l 1024; {} {PAIR} -b 4M -e 4M", without("ipc_lock")),
         1,
-        &[
-            "cannot lock 4.0MiB",
-            "may lock 1.0MiB",
-            "ulimit -l",
-            "LimitMEMLOCK",
-            "Docker",
-        ],
+        &["cannot lock 4.0MiB", "may lock 1.0MiB", "ulimit -l", "LimitMEMLOCK", "Docker"],
     );
     fails(
         &format!(
@@ -55,11 +41,7 @@ fn faults_of_a_host_come_with_their_remedy() {
     );
 
     lab.ok("ip link set h0 down");
-    fails(
-        PAIR,
-        1,
-        &["port rxe0:1 is DOWN", "Active RoCE ports: rxe1:1, rxe2:1"],
-    );
+    fails(PAIR, 1, &["port rxe0:1 is DOWN", "Active RoCE ports: rxe1:1, rxe2:1"]);
     assert_says(
         &lab.ok("rocecc-allreduce -b 8 -e 8"),
         &["device rxe1:1", "WARNING: there is one rank"],
@@ -91,20 +73,12 @@ fn faults_of_the_path_name_both_ends() {
     assert_fails(
         lab.sh(PAIR),
         1,
-        &[
-            "GID 10.77.0.1",
-            "GID 10.77.0.2",
-            "1 byte passes, but one of 4096 does not",
-        ],
+        &["GID 10.77.0.1", "GID 10.77.0.2", "1 byte passes, but one of 4096 does not"],
     );
     assert_right(&lab.ok(&format!("{PAIR} --mtu 1024")), 1);
     // Shorter than any RoCE write, and longer than ARP.
     lab.ok("rocecc-lab faults --max-frame 70");
-    assert_fails(
-        lab.sh(PAIR),
-        1,
-        &["GID 10.77.0.1", "GID 10.77.0.2", "UDP port 4791"],
-    );
+    assert_fails(lab.sh(PAIR), 1, &["GID 10.77.0.1", "GID 10.77.0.2", "UDP port 4791"]);
     assert_fails(
         lab.sh(&format!("NCCL_IB_RETRY_CNT=2 {PAIR}")),
         1,
@@ -119,28 +93,11 @@ fn faults_of_the_launch_reach_every_rank() {
     let all_fail = |flags: [&str; 2], ranks, status, parts: &[&str]| {
         let started =
             [0, 1].map(|it| rank(&lab, it, ranks, &format!("-b 8 -e 8 -T 3 {}", flags[it])));
-        started
-            .into_iter()
-            .for_each(|mut rank| assert_fails(rank.wait(), status, parts));
+        started.into_iter().for_each(|mut rank| assert_fails(rank.wait(), status, parts));
     };
-    all_fail(
-        ["", ""],
-        4,
-        1,
-        &["missing ranks: 2, 3 (of 4)", "127.0.0.1 port"],
-    );
-    all_fail(
-        ["", "-n 5"],
-        2,
-        2,
-        &["ranks differ in --iters", "has 5", "has 20"],
-    );
-    all_fail(
-        ["", "-x 9"],
-        2,
-        2,
-        &["rank 1 (rocecc-lab)", "GID index 9 is empty"],
-    );
+    all_fail(["", ""], 4, 1, &["missing ranks: 2, 3 (of 4)", "127.0.0.1 port"]);
+    all_fail(["", "-n 5"], 2, 2, &["ranks differ in --iters", "has 5", "has 20"]);
+    all_fail(["", "-x 9"], 2, 2, &["rank 1 (rocecc-lab)", "GID index 9 is empty"]);
     all_fail(["-x 0", ""], 2, 2, &["different address families"]);
     assert_fails(
         rank(&lab, 1, 2, "-T 1").wait(),

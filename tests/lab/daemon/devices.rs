@@ -16,23 +16,14 @@ const RESCANS: Duration = Duration::from_secs(6);
 fn cnps_arrive(lab: &Lab, gid: GidPreference) {
     // Neighbour discovery has the lowest priority, and would wait for ever on a full link.
     lab.ok("rocecc set --max-rate 10G");
-    let _streams = [1, 2].map(|from| {
-        Plan {
-            gid: gid.clone(),
-            ..Plan::new(from, 0)
-        }
-        .start()
-    });
+    let _streams = [1, 2].map(|from| Plan { gid: gid.clone(), ..Plan::new(from, 0) }.start());
     lab.ok("rocecc set --reset");
     eventually("a CNP arrives", Duration::from_secs(2), || {
         pass(100);
         lab.metric(1, "rocecc_cnps_received_total", &[]) > 0.0
     });
     assert_eq!(flow(1).peer.is_ipv6(), gid.index == Some(0));
-    assert_eq!(
-        (flow(1).cc, flow(1).marks_from_probes),
-        (Name::Dcqcn, false)
-    );
+    assert_eq!((flow(1).cc, flow(1).marks_from_probes), (Name::Dcqcn, false));
 }
 
 #[test]
@@ -51,13 +42,7 @@ fn a_device_that_is_removed_is_let_go_and_served_again_when_it_returns() {
 #[test]
 fn feedback_works_over_ipv6() {
     let lab = lab("--cc dcqcn");
-    cnps_arrive(
-        &lab,
-        GidPreference {
-            index: Some(0),
-            ..GidPreference::default()
-        },
-    );
+    cnps_arrive(&lab, GidPreference { index: Some(0), ..GidPreference::default() });
 }
 
 #[test]
@@ -78,17 +63,8 @@ fn feedback_works_on_a_vlan_that_is_added_later() {
     pass(1100);
     let range = Some("10.78.0.0/24".parse().unwrap());
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        cnps_arrive(
-            &lab,
-            GidPreference {
-                range,
-                ..GidPreference::default()
-            },
-        );
+        cnps_arrive(&lab, GidPreference { range, ..GidPreference::default() });
     }));
-    lab.ok(&for_each_host(&format!(
-        "link delete $v\n{}",
-        rules("delete")
-    )));
+    lab.ok(&for_each_host(&format!("link delete $v\n{}", rules("delete"))));
     assert!(outcome.is_ok());
 }

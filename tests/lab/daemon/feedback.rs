@@ -140,17 +140,11 @@ fn a_flow_falls_back_while_its_peer_has_no_daemon() {
     pass(100);
     lab.daemon(0, "kill");
     pass(400);
-    assert_eq!(
-        (flow(1).cc, flow(1).fallback_from),
-        (Name::Swift, Some(Name::Dcqcn))
-    );
+    assert_eq!((flow(1).cc, flow(1).fallback_from), (Name::Swift, Some(Name::Dcqcn)));
     assert_eq!(lab.metric(1, "rocecc_fallback_flows", &[]), 1.0);
     lab.daemon(0, "start");
     pass(500);
-    assert_eq!(
-        (flow(1).cc, flow(1).marks_from_probes),
-        (Name::Dcqcn, false)
-    );
+    assert_eq!((flow(1).cc, flow(1).marks_from_probes), (Name::Dcqcn, false));
 }
 
 /// Two flows between the same two hosts take different spines, and an unpaced flow floods one.
@@ -161,10 +155,7 @@ fn probes_follow_their_flows_path() {
     let lab = lab(&format!("--cc hpcc {clos}"));
     let uplinks = || ["/ports/4/sent_bytes", "/ports/6/sent_bytes"].map(|port| lab.counter(port));
     let over_spine = |from, to, spine: usize| {
-        let mut plans = (1..64).map(|flow_label| Plan {
-            flow_label,
-            ..Plan::new(from, to)
-        });
+        let mut plans = (1..64).map(|flow_label| Plan { flow_label, ..Plan::new(from, to) });
         plans.find(|plan| {
             let before = uplinks();
             let stream = plan.start();
@@ -181,13 +172,8 @@ fn probes_follow_their_flows_path() {
     lab.ok("rocecc set --device rxe1 --cc none; rocecc set --device rxe1 --max-rate 22G");
     let streams = plans.each_ref().map(Plan::start);
     pass(600);
-    let [crowded, free, _] = shares(&streams, 300)[..] else {
-        unreachable!()
-    };
-    assert!(
-        crowded < 0.15 && free > 0.6,
-        "{crowded} and {free} of the link"
-    );
+    let [crowded, free, _] = shares(&streams, 300)[..] else { unreachable!() };
+    assert!(crowded < 0.15 && free > 0.6, "{crowded} and {free} of the link");
 }
 
 #[test]
@@ -200,24 +186,11 @@ fn feedback_from_a_stranger_is_counted_and_dropped() {
     lab.daemon(0, "kill");
     lab.daemon(2, "kill");
     let before = flow(1);
-    let key = FlowKey {
-        sender_qpn: before.qpn,
-        receiver_qpn: before.peer_qpn,
-    };
-    let echo = |marked| {
-        Message::Echo(Echo {
-            flow: key,
-            marked: Bytes::kib(marked),
-        })
-        .to_bytes()
-    };
+    let key = FlowKey { sender_qpn: before.qpn, receiver_qpn: before.peer_qpn };
+    let echo = |marked| Message::Echo(Echo { flow: key, marked: Bytes::kib(marked) }).to_bytes();
     let (receiver, receiver_qpn) = (before.peer, before.peer_qpn);
-    let notice = Message::Notice(Notice {
-        receiver,
-        receiver_qpn,
-        flows: 99,
-        port_rate: Rate::gbps(1.0),
-    });
+    let notice =
+        Message::Notice(Notice { receiver, receiver_qpn, flows: 99, port_rate: Rate::gbps(1.0) });
     let send = |from: &str, bytes: &[u8]| {
         UdpSocket::bind((from, CONTROL_PORT))
             .unwrap()
@@ -233,10 +206,7 @@ fn feedback_from_a_stranger_is_counted_and_dropped() {
     send("10.77.0.1", &echo(4));
     pass(50);
     let dropped = |reason| lab.metric(1, "rocecc_feedback_dropped_total", &[reason]);
-    assert_eq!(
-        ["stranger", "malformed", "late"].map(dropped),
-        [2.0, 1.0, 1.0]
-    );
+    assert_eq!(["stranger", "malformed", "late"].map(dropped), [2.0, 1.0, 1.0]);
 }
 
 #[test]

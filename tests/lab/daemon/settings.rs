@@ -7,10 +7,7 @@ use super::{flow, lab, pass, shares, status};
 
 #[track_caller]
 fn assert_near(actual: f64, expected: f64, tolerance: f64) {
-    assert!(
-        (actual / expected - 1.0).abs() < tolerance,
-        "{actual:.4}, not {expected:.4}"
-    );
+    assert!((actual / expected - 1.0).abs() < tolerance, "{actual:.4}, not {expected:.4}");
 }
 
 #[test]
@@ -31,13 +28,8 @@ fn every_algorithm_takes_over_a_running_flow() {
 #[ignore = "slow"]
 fn a_cap_holds_across_processes_by_weight_and_over_a_restart() {
     let lab = lab("--cc swift");
-    let streams = [("heavy", 0), ("light", 2)].map(|(job, to)| {
-        Plan {
-            job,
-            ..Plan::new(1, to)
-        }
-        .start()
-    });
+    let streams =
+        [("heavy", 0), ("light", 2)].map(|(job, to)| Plan { job, ..Plan::new(1, to) }.start());
     lab.ok("rocecc set --max-rate 7.5G && rocecc set --job heavy --weight 2");
     for _ in ["as set", "after a restart"] {
         pass(400);
@@ -46,10 +38,7 @@ fn a_cap_holds_across_processes_by_weight_and_over_a_restart() {
         assert_near(shares[0] / shares[1], 2.0, 0.1);
         lab.daemon(1, "restart");
     }
-    assert!(
-        lab.ok("rocecc status --device rxe1")
-            .contains("7.5Gbps (set; the config has none)")
-    );
+    assert!(lab.ok("rocecc status --device rxe1").contains("7.5Gbps (set; the config has none)"));
     lab.ok("rocecc set --reset && rocecc set --user root --max-rate 2.5G");
     pass(400);
     assert_near(shares(&streams, 1000).iter().sum(), 0.1, 0.05);

@@ -50,12 +50,7 @@ struct End {
 
 impl Plan {
     pub fn new(from: usize, to: usize) -> Self {
-        Self {
-            hosts: [from, to],
-            job: "stream",
-            flow_label: 0,
-            gid: GidPreference::default(),
-        }
+        Self { hosts: [from, to], job: "stream", flow_label: 0, gid: GidPreference::default() }
     }
 
     pub fn start(&self) -> Stream {
@@ -65,10 +60,7 @@ impl Plan {
         let shared = Arc::new(Shared::default());
         let theirs = shared.clone();
         let thread = std::thread::spawn(move || write(sender, receiver, flow, &theirs));
-        Stream {
-            shared,
-            thread: Some(thread),
-        }
+        Stream { shared, thread: Some(thread) }
     }
 }
 
@@ -91,17 +83,9 @@ impl End {
 
     fn connect(&mut self, peer: &Self, plan: &Plan) -> FlowId {
         let class = TrafficClass(self.client.traffic_class(TrafficClass::DATA.0));
-        let route = Route {
-            flow_label: plan.flow_label,
-            ..Route::new(peer.device.gid(), class)
-        };
+        let route = Route { flow_label: plan.flow_label, ..Route::new(peer.device.gid(), class) };
         let retry = Retry::default().dilated(clock().dilation());
-        let connection = Connection {
-            route,
-            peer_qp: peer.qp.number(),
-            mtu: Mtu::MAX,
-            retry,
-        };
+        let connection = Connection { route, peer_qp: peer.qp.number(), mtu: Mtu::MAX, retry };
         self.qp.connect(&connection).unwrap();
         self.client.register(Registration {
             port: 1,
@@ -117,18 +101,9 @@ impl End {
 }
 
 fn write(mut sender: End, mut receiver: End, flow: FlowId, shared: &Shared) {
-    let End {
-        qp,
-        completions,
-        buffer,
-        client,
-        ..
-    } = &mut sender;
-    let config = pacer::Config {
-        mtu: Mtu::MAX.bytes(),
-        slots: SLOTS,
-        wake_slack: Span::nanos(200),
-    };
+    let End { qp, completions, buffer, client, .. } = &mut sender;
+    let config =
+        pacer::Config { mtu: Mtu::MAX.bytes(), slots: SLOTS, wake_slack: Span::nanos(200) };
     let (mut pacer, mut cap, mut completed) = (Pacer::new(config), Cap::default(), Vec::new());
     while !shared.stop.load(Relaxed) {
         completions.arm().unwrap();
@@ -143,32 +118,14 @@ fn write(mut sender: End, mut receiver: End, flow: FlowId, shared: &Shared) {
         }
         while pacer.queued() < 2 && pacer.progress().sent - pacer.progress().acked < Bytes::mib(1) {
             let size = Bytes::new(MESSAGE as u64);
-            pacer.push(
-                (),
-                Demand {
-                    size,
-                    splittable: true,
-                    signalled: true,
-                },
-            );
+            pacer.push((), Demand { size, splittable: true, signalled: true });
         }
         pacer.set_grant(client.grant(flow));
         cap.set_rate(client.cap(), now);
         let deadline = pacer.poll(now, &mut cap, |(), Chunk { len, signalled, .. }| {
-            let (from, range, to) = (
-                buffer.memory(),
-                0..len.get() as usize,
-                receiver.buffer.remote(),
-            );
-            qp.post([Write {
-                id: 0,
-                from,
-                range,
-                to,
-                immediate: None,
-                signalled,
-            }])
-            .unwrap();
+            let (from, range, to) =
+                (buffer.memory(), 0..len.get() as usize, receiver.buffer.remote());
+            qp.post([Write { id: 0, from, range, to, immediate: None, signalled }]).unwrap();
         });
         receiver.client.service(now);
         if client.sleep(true) {

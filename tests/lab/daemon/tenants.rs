@@ -21,15 +21,9 @@ const OPERATORS: Gid = Gid::from_raw(4);
 
 /// The daemon knows a caller by its effective ids at the time of connecting.
 fn as_user<T>(uid: u32, groups: &[Gid], act: impl FnOnce() -> T) -> T {
-    setgroups(groups)
-        .and(setegid(uid.into()))
-        .and(seteuid(uid.into()))
-        .unwrap();
+    setgroups(groups).and(setegid(uid.into())).and(seteuid(uid.into())).unwrap();
     let outcome = act();
-    seteuid(Uid::from_raw(0))
-        .and(setegid(0.into()))
-        .and(setgroups(&[]))
-        .unwrap();
+    seteuid(Uid::from_raw(0)).and(setegid(0.into())).and(setgroups(&[])).unwrap();
     outcome
 }
 
@@ -39,17 +33,11 @@ fn client_of(uid: u32, device: &str) -> Client {
 
 /// Restarts host 1's daemon with `edit`, a sed script, applied to its config.
 fn reconfigure(lab: &Lab, edit: &str) {
-    lab.ok(&format!(
-        "sed -i '{edit}' /run/rocecc-lab/roceccd.toml && rocecc-lab daemon 1 restart"
-    ));
+    lab.ok(&format!("sed -i '{edit}' /run/rocecc-lab/roceccd.toml && rocecc-lab daemon 1 restart"));
 }
 
 fn from_host_1_to_0(qpn: u32, peer_qpn: u32) -> Registration {
-    let gid = |host| {
-        Address::from(std::net::IpAddr::from([10, 77, 0, host]))
-            .0
-            .octets()
-    };
+    let gid = |host| Address::from(std::net::IpAddr::from([10, 77, 0, host])).0.octets();
     let mtu = Bytes::kib(4);
     Registration {
         port: 1,
@@ -81,23 +69,12 @@ fn a_user_has_limits_sees_only_their_own_flows_and_changes_nothing() {
     pass(20);
 
     let seen = as_user(BOB, &[], || admin::status(&run_dir(), "rxe1")).unwrap();
-    assert_eq!(
-        (seen.jobs.len(), seen.jobs[0].uid, seen.hidden_flows),
-        (1, BOB, 2)
-    );
+    assert_eq!((seen.jobs.len(), seen.jobs[0].uid, seen.hidden_flows), (1, BOB, 2));
     assert_eq!((status(1).jobs.len(), status(1).hidden_flows), (2, 0));
 
-    let change = Change {
-        cc: Some(Name::None),
-        ..Change::default()
-    };
+    let change = Change { cc: Some(Name::None), ..Change::default() };
     let set = |groups| as_user(BOB, groups, || admin::set(&run_dir(), "rxe1", &change));
-    assert!(
-        set(&[])
-            .unwrap_err()
-            .to_string()
-            .contains("only root and the group adm")
-    );
+    assert!(set(&[]).unwrap_err().to_string().contains("only root and the group adm"));
     assert_eq!(status(1).settings.cc, Name::Swift);
     assert_eq!(set(&[OPERATORS]).unwrap().settings.cc, Name::None);
 
@@ -110,21 +87,14 @@ fn a_user_has_limits_sees_only_their_own_flows_and_changes_nothing() {
 fn a_user_who_names_anothers_qp_gets_none_of_its_feedback() {
     let lab = lab("--cc dcqcn");
     // Changing user interrupts every thread, so it comes before the streams.
-    let options = Options {
-        cc: Some(Name::Dctcp),
-        ..Options::new("rxe1", clock())
-    };
+    let options = Options { cc: Some(Name::Dctcp), ..Options::new("rxe1", clock()) };
     let mut alice = as_user(ALICE, &[], || Client::connect(options));
     let _streams = [1, 2].map(|from| Plan::new(from, 0).start());
     pass(100);
     let owned = flow(1);
     alice.register(from_host_1_to_0(owned.qpn, owned.peer_qpn));
     pass(400);
-    let claimed = status(1)
-        .jobs
-        .into_iter()
-        .find(|job| job.uid == ALICE)
-        .unwrap();
+    let claimed = status(1).jobs.into_iter().find(|job| job.uid == ALICE).unwrap();
     assert_eq!(claimed.flows[0].congestion_signals, 0);
     assert!(flow(1).congestion_signals > owned.congestion_signals);
     assert_eq!(lab.metric(0, "rocecc_messages_sent_total", &["echo"]), 0.0);
@@ -137,10 +107,6 @@ fn an_algorithm_without_its_signal_is_refused_by_name() {
     reconfigure(&lab, "/^switches/d");
     let refused = lab.sh("rocecc set --device rxe1 --cc hpcc");
     assert_eq!(refused.status, 2);
-    assert!(
-        refused.stderr.contains("hpcc needs the signal `int`"),
-        "{}",
-        refused.stderr
-    );
+    assert!(refused.stderr.contains("hpcc needs the signal `int`"), "{}", refused.stderr);
     assert!(!status(1).algorithms.contains(&Name::Hpcc) && status(1).settings.cc == Name::Swift);
 }

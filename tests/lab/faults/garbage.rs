@@ -75,10 +75,7 @@ pub fn on_socket(host: usize, random: &mut impl Rng) -> Outcome {
 }
 
 fn update(host: usize, random: &mut impl Rng) -> Update {
-    let id = FlowId {
-        slot: number(random) as u32,
-        generation: number(random) as u32,
-    };
+    let id = FlowId { slot: number(random) as u32, generation: number(random) as u32 };
     let gid = |host| Gid::from(address(host)).0.octets();
     let registration = Registration {
         port: random.random_range(0..3),
@@ -104,20 +101,14 @@ pub fn in_memory(pid: u32, random: &mut impl Rng) -> Outcome {
     const PARTS: [std::ops::Range<u64>; 3] = [0..8, 8..1032, 1032..1036];
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     let mapping = maps.lines().find(|line| line.contains("memfd:rocecc"));
-    let range = mapping
-        .ok_or("the rank shares no memory")?
-        .split(' ')
-        .next()
-        .unwrap();
+    let range = mapping.ok_or("the rank shares no memory")?.split(' ').next().unwrap();
     let path = format!("/proc/{pid}/map_files/{range}");
     let memory = File::options().write(true).open(path).unwrap();
     for _ in 0..30 {
         for part in PARTS {
             for _ in 0..=(part.end - part.start) / 8 {
                 let word = random.random_range(part.start * WORDS_A_LINE..part.end * WORDS_A_LINE);
-                memory
-                    .write_all_at(&number(random).to_ne_bytes(), word * 8)
-                    .unwrap();
+                memory.write_all_at(&number(random).to_ne_bytes(), word * 8).unwrap();
             }
         }
         sleep(PAUSE);
@@ -131,10 +122,7 @@ pub fn as_feedback(host: usize, random: &mut impl Rng) -> Outcome {
     let flows = status(host)?.jobs.into_iter().flat_map(|job| job.flows);
     let flow = flows.into_iter().find(|flow| flow.peer == address(peer));
     let flow = flow.ok_or("the daemon has no flow to the next host")?;
-    let key = FlowKey {
-        sender_qpn: flow.qpn,
-        receiver_qpn: flow.peer_qpn,
-    };
+    let key = FlowKey { sender_qpn: flow.qpn, receiver_qpn: flow.peer_qpn };
     let udp = UdpSocket::bind((address(peer), 0)).unwrap();
     let qpn = daemons_queue_pair(&udp, to)?;
     let port = Sysfs::from_env().port(&format!("rxe{peer}"), 1).unwrap();
@@ -160,24 +148,15 @@ fn send_as_daemon(from: IpAddr, to: IpAddr, payload: &[u8]) {
     socket.bind(&SocketAddr::new(from, 0).into()).unwrap();
     let header = [CONTROL_PORT, CONTROL_PORT, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
     let packet = [header.as_flattened(), payload].concat();
-    socket
-        .send_to(&packet, &SocketAddr::new(to, 0).into())
-        .unwrap();
+    socket.send_to(&packet, &SocketAddr::new(to, 0).into()).unwrap();
 }
 
 fn daemons_queue_pair(udp: &UdpSocket, daemon: IpAddr) -> Outcome<u32> {
-    let hello = Message::Hello(Hello {
-        qpn: 2,
-        wants_answer: true,
-    });
+    let hello = Message::Hello(Hello { qpn: 2, wants_answer: true });
     udp.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-    udp.send_to(&hello.to_bytes(), (daemon, CONTROL_PORT))
-        .unwrap();
+    udp.send_to(&hello.to_bytes(), (daemon, CONTROL_PORT)).unwrap();
     let mut bytes = [0; 64];
-    match udp
-        .recv(&mut bytes)
-        .map(|len| Message::parse(&bytes[..len]))
-    {
+    match udp.recv(&mut bytes).map(|len| Message::parse(&bytes[..len])) {
         Ok(Ok(Message::Hello(hello))) => Ok(hello.qpn),
         other => Err(format!("the daemon answers a greeting with {other:?}")),
     }
@@ -188,10 +167,8 @@ fn message(flow: FlowKey, peer: IpAddr, random: &mut impl Rng) -> Vec<u8> {
         flow,
         wants: Signal::ALL[random.random_range(0..Signal::ALL.len())],
         gap: Span::nanos(number(random) >> 32),
-        sent_at: [
-            Time::from_ticks(number(random)),
-            rocecc::clock::Clock::REAL.now(),
-        ][random.random_range(0..2)],
+        sent_at: [Time::from_ticks(number(random)), rocecc::clock::Clock::REAL.now()]
+            [random.random_range(0..2)],
         baseline: random.random(),
         marked: random.random(),
         telemetry: Telemetry {
@@ -203,27 +180,18 @@ fn message(flow: FlowKey, peer: IpAddr, random: &mut impl Rng) -> Vec<u8> {
     let news = noise(random, 40);
     let message = match random.random_range(0..6) {
         0 => Message::Probe(Probe {
-            flow: FlowKey {
-                sender_qpn: flow.receiver_qpn,
-                receiver_qpn: flow.sender_qpn,
-            },
+            flow: FlowKey { sender_qpn: flow.receiver_qpn, receiver_qpn: flow.sender_qpn },
             ..probe
         }),
         1 => Message::Reply(probe),
-        2 => Message::Echo(Echo {
-            flow,
-            marked: Bytes::new(number(random)),
-        }),
+        2 => Message::Echo(Echo { flow, marked: Bytes::new(number(random)) }),
         3 => Message::Notice(Notice {
             receiver: peer,
             receiver_qpn: flow.receiver_qpn,
             flows: number(random) as u32,
             port_rate: Rate::bps(number(random) as f64),
         }),
-        4 => Message::Hello(Hello {
-            qpn: number(random) as u32,
-            wants_answer: random.random(),
-        }),
+        4 => Message::Hello(Hello { qpn: number(random) as u32, wants_answer: random.random() }),
         _ => Message::Announcement(&news),
     };
     message.to_bytes()

@@ -20,9 +20,7 @@ impl Job {
                  --rank {rank} --nranks {HOSTS} --master 127.0.0.1 --ib-dev rxe{rank}"
             ))
         };
-        let mut job = Self {
-            ranks: (0..HOSTS).map(rank).collect(),
-        };
+        let mut job = Self { ranks: (0..HOSTS).map(rank).collect() };
         match job.carries_on()? {
             true => Ok(job),
             false => Err(format!("a new job ended:\n{}", job.errors())),
@@ -60,10 +58,7 @@ impl Job {
             return Err(self.errors());
         }
         let (text, mut count) = (self.ranks[0].stdout(), 0);
-        for line in text
-            .split_inclusive('\n')
-            .filter(|line| line.ends_with('\n'))
-        {
+        for line in text.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
             let fields: Vec<_> = line.split_whitespace().collect();
             if fields.first() == Some(&"12288") {
                 if WRONG.iter().any(|&field| fields[field] != "0") {

@@ -52,10 +52,7 @@ fn campaign(count: usize) {
         let mut random = Pcg64Mcg::seed_from_u64(seed << 32 | index as u64);
         let host = random.random_range(usize::from(fault.ends_daemon())..HOSTS);
         let cc = Name::ALL[random.random_range(0..Name::ALL.len())];
-        let what = format!(
-            "fault {} of {count}: {fault:?} on host {host} under {cc}",
-            index + 1
-        );
+        let what = format!("fault {} of {count}: {fault:?} on host {host} under {cc}", index + 1);
         println!("{what}");
         let outcome = choose(cc)
             .and_then(|()| round(&lab, &mut job, &mut witness, fault, host, &mut random))
@@ -106,14 +103,10 @@ fn round(
 }
 
 fn choose(cc: Name) -> Outcome {
-    let change = Change {
-        cc: Some(cc),
-        ..Change::default()
-    };
+    let change = Change { cc: Some(cc), ..Change::default() };
     (0..HOSTS).try_for_each(|host| {
         let set = admin::set(&run_dir(), &format!("rxe{host}"), &change);
-        set.map(drop)
-            .map_err(|error| format!("host {host}: {error}"))
+        set.map(drop).map_err(|error| format!("host {host}: {error}"))
     })
 }
 

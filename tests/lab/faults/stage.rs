@@ -43,10 +43,7 @@ impl Fault {
 
     /// These would end a job without rocecc too.
     pub fn may_end_job(self) -> bool {
-        matches!(
-            self,
-            Self::RankKilled | Self::LinkFlap | Self::DeviceRemoved
-        )
+        matches!(self, Self::RankKilled | Self::LinkFlap | Self::DeviceRemoved)
     }
 
     pub fn stage(self, lab: &Lab, job: &mut Job, host: usize, random: &mut impl Rng) -> Outcome {
@@ -67,10 +64,7 @@ impl Fault {
             Self::LinkFlap => lasting(carrier("off"), carrier("on")),
             Self::Loss => {
                 let share = random.random_range(0.01..0.3);
-                lasting(
-                    format!("rocecc-lab faults --loss {share}"),
-                    "rocecc-lab faults".into(),
-                )
+                lasting(format!("rocecc-lab faults --loss {share}"), "rocecc-lab faults".into())
             }
             Self::RankKilled => kill_rank(job, host),
             Self::DeviceRemoved => remove_device(lab, job, host),
@@ -84,16 +78,11 @@ impl Fault {
 /// The others must end by themselves, and say which rank it was.
 fn kill_rank(job: &mut Job, victim: usize) -> Outcome {
     job.ranks[victim].signal(Signal::SIGKILL);
-    wait("every rank ends", || {
-        job.ranks.iter_mut().all(|rank| !rank.is_running())
-    })?;
+    wait("every rank ends", || job.ranks.iter_mut().all(|rank| !rank.is_running()))?;
     let names_it = |rank: usize| job.ranks[rank].stderr().contains(&format!("rank {victim}"));
     match (0..HOSTS).all(|rank| rank == victim || names_it(rank)) {
         true => Ok(()),
-        false => Err(format!(
-            "not every rank names rank {victim}:\n{}",
-            job.errors()
-        )),
+        false => Err(format!("not every rank names rank {victim}:\n{}", job.errors())),
     }
 }
 

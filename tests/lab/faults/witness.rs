@@ -25,10 +25,7 @@ pub struct Witness {
 
 impl Witness {
     pub fn new() -> Self {
-        Self {
-            pid: status(0).unwrap().daemon_pid,
-            idle: Vec::new(),
-        }
+        Self { pid: status(0).unwrap().daemon_pid, idle: Vec::new() }
     }
 
     /// With no job running, no daemon has a flow, and this one holds what it did at the start.
@@ -60,9 +57,7 @@ impl Witness {
         let read = || -> std::io::Result<Holdings> {
             let path = |name: &str| format!("/proc/{}/{name}", self.pid);
             let status = fs::read_to_string(path("status"))?;
-            let memory = status
-                .lines()
-                .find_map(|line| line.strip_prefix("RssAnon:"));
+            let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
             let kib = memory.and_then(|it| it.trim_end_matches("kB").trim().parse().ok());
             Ok(Holdings {
                 descriptors: fs::read_dir(path("fd"))?.count(),
@@ -78,9 +73,6 @@ impl Witness {
 impl fmt::Display for Witness {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (jobs, after_first, last) = (self.idle.len(), self.idle.get(1), self.idle.last());
-        write!(
-            f,
-            "idle {jobs} times; after the first job {after_first:?}, at the end {last:?}"
-        )
+        write!(f, "idle {jobs} times; after the first job {after_first:?}, at the end {last:?}")
     }
 }

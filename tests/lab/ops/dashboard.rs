@@ -37,16 +37,11 @@ fn expected(title: &str) -> (usize, RangeInclusive<f64>) {
 
 fn start_server(lab: &Lab) -> Background {
     let config = include_str!("../../../monitoring/prometheus.yml")
-        .replace(
-            "alerts.yml",
-            concat!(env!("CARGO_MANIFEST_DIR"), "/monitoring/alerts.yml"),
-        )
+        .replace("alerts.yml", concat!(env!("CARGO_MANIFEST_DIR"), "/monitoring/alerts.yml"))
         .replace("15s", "1s")
         .replace(
             "\"localhost:14791\"",
-            &[1, 2, 3, 4]
-                .map(|host| format!("'10.77.0.{host}:14791'"))
-                .join(", "),
+            &[1, 2, 3, 4].map(|host| format!("'10.77.0.{host}:14791'")).join(", "),
         );
     std::fs::write(lab.file("prometheus.yml"), config).unwrap();
     let mut server = lab.spawn(&format!(
@@ -120,14 +115,8 @@ fn every_query_returns_what_the_incast_did() {
         let (selector, label) = arguments.strip_suffix(')')?.rsplit_once(", ")?;
         Some(query(&format!("count by ({label}) ({selector})"))?.len())
     };
-    assert_eq!(
-        Vec::from_iter(variables.iter().filter_map(choices)),
-        [4, 4, 1]
-    );
+    assert_eq!(Vec::from_iter(variables.iter().filter_map(choices)), [4, 4, 1]);
 
     let rules = get("rules").unwrap().to_string();
-    assert!(
-        rules.contains("RoceccPfcStorm") && !rules.contains("\"health\":\"err\""),
-        "{rules}"
-    );
+    assert!(rules.contains("RoceccPfcStorm") && !rules.contains("\"health\":\"err\""), "{rules}");
 }

@@ -19,11 +19,7 @@ fn complaints(lab: &Lab, script: &str) -> (Vec<String>, i32) {
         let [status, check, seen, fix] =
             ["status", "check", "seen", "fix"].map(|key| finding[key].as_str());
         let is_fault = matches!(status?, "warn" | "fail");
-        assert_eq!(
-            is_fault,
-            fix.is_some_and(|fix| !fix.is_empty()),
-            "{finding}"
-        );
+        assert_eq!(is_fault, fix.is_some_and(|fix| !fix.is_empty()), "{finding}");
         Some(format!("{} {}: {}; {}", status?, check?, seen?, fix?))
     };
     let findings = report["findings"].as_array().unwrap().iter();
@@ -37,19 +33,15 @@ fn finds(lab: &Lab, script: &str, words: &[&str]) {
     let [complaint] = &complaints[..] else {
         panic!("expected only {words:?}, and got {complaints:#?}");
     };
-    assert!(
-        words.iter().all(|word| complaint.contains(word)),
-        "{complaint}"
-    );
+    assert!(words.iter().all(|word| complaint.contains(word)), "{complaint}");
     assert_eq!(status, i32::from(complaint.starts_with("fail")));
 }
 
 #[test]
 fn a_healthy_host_and_path_pass_without_root() {
     let lab = Lab::up("");
-    let text = lab.ok(&format!(
-        "ulimit -l unlimited; {AS_NOBODY} rocecc doctor --strict --peer 10.77.0.2"
-    ));
+    let text = lab
+        .ok(&format!("ulimit -l unlimited; {AS_NOBODY} rocecc doctor --strict --peer 10.77.0.2"));
     for words in [
         "rxe0:1 to 10.77.0.2",
         "16 of 16 RoCE probes",
@@ -70,28 +62,12 @@ fn faults_of_the_host_get_their_fixes() {
         &format!("NCCL_IB_GID_INDEX=0 {DOCTOR}"),
         &["warn gid", "link-local", "Use index 1 (10.77.0.1"],
     );
-    finds(
-        &format!("{DOCTOR} -x 9"),
-        &["fail gid", "9 is empty", "1 (10.77.0.1"],
-    );
-    finds(
-        &format!("NCCL_IB_TC=0 {DOCTOR}"),
-        &["warn class", "DSCP 0", "106"],
-    );
-    finds(
-        &format!("{DOCTOR} --tclass 104"),
-        &["warn class", "not ECN-capable", "106"],
-    );
+    finds(&format!("{DOCTOR} -x 9"), &["fail gid", "9 is empty", "1 (10.77.0.1"]);
+    finds(&format!("NCCL_IB_TC=0 {DOCTOR}"), &["warn class", "DSCP 0", "106"]);
+    finds(&format!("{DOCTOR} --tclass 104"), &["warn class", "not ECN-capable", "106"]);
     finds(
         &format!("ulimit -l 64; {AS_NOBODY} {DOCTOR}"),
-        &[
-            "fail memlock",
-            "64.0KiB",
-            "ulimit -l",
-            "LimitMEMLOCK",
-            "slurmd",
-            "Docker",
-        ],
+        &["fail memlock", "64.0KiB", "ulimit -l", "LimitMEMLOCK", "slurmd", "Docker"],
     );
     finds(
         &format!(
@@ -119,47 +95,24 @@ fn faults_of_the_host_get_their_fixes() {
 fn faults_of_the_path_get_their_fixes() {
     let lab = Lab::up("");
     let staged = |fault: &str, words: &[&str]| {
-        finds(
-            &lab,
-            &format!("rocecc-lab faults {fault}; {TO_PEER}"),
-            words,
-        );
+        finds(&lab, &format!("rocecc-lab faults {fault}; {TO_PEER}"), words);
     };
-    staged(
-        "--max-frame 1518",
-        &["fail path-mtu", "4096 bytes are lost", "1024 pass", "4192"],
-    );
-    staged(
-        "--clear-dscp",
-        &["warn dscp", "26 arrives as 0", "trust DSCP"],
-    );
+    staged("--max-frame 1518", &["fail path-mtu", "4096 bytes are lost", "1024 pass", "4192"]);
+    staged("--clear-dscp", &["warn dscp", "26 arrives as 0", "trust DSCP"]);
     staged("--clear-ecn", &["warn ect", "cleared", "--cc swift"]);
     staged("--loss 0.2", &["warn reach", "of 16 RoCE probes", "CRC"]);
     // A greeting fits in this, and no RoCE packet does: as if port 4791 were filtered.
-    staged(
-        "--max-frame 64",
-        &["fail reach", "plain UDP from 10.77.0.1", "4791"],
-    );
+    staged("--max-frame 64", &["fail reach", "plain UDP from 10.77.0.1", "4791"]);
     lab.ok("rocecc-lab faults");
     let unrouted = format!("{DOCTOR} --peer 10.77.0.99");
-    finds(
-        &lab,
-        &unrouted,
-        &["fail reach", "ping -I 10.77.0.1 10.77.0.99"],
-    );
+    finds(&lab, &unrouted, &["fail reach", "ping -I 10.77.0.1 10.77.0.99"]);
 
     lab.daemon(1, "stop");
     finds(&lab, TO_PEER, &["fail reach", "--listen"]);
     lab.ok("ip link set h1 mtu 1500");
     let listener = lab.spawn("exec rocecc doctor --listen --device rxe1");
-    eventually("it listens", Duration::from_secs(20), || {
-        listener.stderr().contains("answering")
-    });
-    finds(
-        &lab,
-        TO_PEER,
-        &["warn peer-mtu", "4096 here, but 1024 there", "4192"],
-    );
+    eventually("it listens", Duration::from_secs(20), || listener.stderr().contains("answering"));
+    finds(&lab, TO_PEER, &["warn peer-mtu", "4096 here, but 1024 there", "4192"]);
 }
 
 #[test]
@@ -176,9 +129,5 @@ fn a_switch_that_never_marks_is_named_and_probing_disturbs_no_flow() {
     eventually("a flow falls back", Duration::from_secs(60), || {
         lab.metric(0, "rocecc_fallback_flows", &[]) > 0.0
     });
-    finds(
-        &lab,
-        DOCTOR,
-        &["warn signals", "the cnp signal is absent", "switches mark"],
-    );
+    finds(&lab, DOCTOR, &["warn signals", "the cnp signal is absent", "switches mark"]);
 }

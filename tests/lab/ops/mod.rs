@@ -23,9 +23,7 @@ fn start_incast(lab: &Lab) -> Background {
         "exec rocecc-allreduce --scenario $SCRATCH/incast.toml --devices rxe0,rxe1,rxe2,rxe3",
     );
     let sends = |host| {
-        let jobs = admin::status(&run_dir(), &format!("rxe{host}"))
-            .unwrap()
-            .jobs;
+        let jobs = admin::status(&run_dir(), &format!("rxe{host}")).unwrap().jobs;
         let mut flows = jobs.iter().flat_map(|job| &job.flows);
         flows.any(|flow| flow.acked_bytes > 32 << 10)
     };

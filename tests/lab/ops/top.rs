@@ -13,25 +13,11 @@ fn shows_each_flow_of_an_incast_and_gives_the_terminal_back() {
     let _incast = start_incast(&lab);
 
     let text = lab.ok("rocecc top -n 1 -d 2");
-    let mut lines = text
-        .lines()
-        .skip_while(|line| !line.contains("PEER"))
-        .skip(1);
+    let mut lines = text.lines().skip_while(|line| !line.contains("PEER")).skip(1);
     let mut goodput = 0.0;
     for line in lines.by_ref().take(3) {
         let cells: Vec<_> = line.split_whitespace().collect();
-        let [
-            _job,
-            _device,
-            "10.77.0.4",
-            sent,
-            _rate,
-            window,
-            rtt,
-            signals,
-            ..,
-        ] = cells[..]
-        else {
+        let [_job, _device, "10.77.0.4", sent, _rate, window, rtt, signals, ..] = cells[..] else {
             panic!("the senders do not come first:\n{text}");
         };
         goodput += sent.parse::<Rate>().unwrap().as_bps();
@@ -48,9 +34,7 @@ fn shows_each_flow_of_an_incast_and_gives_the_terminal_back() {
     let shows = |words: &str| screen.stdout().contains(words);
     eventually("a flow", Duration::from_secs(20), || shows("10.77.0.4"));
     lab.daemon(1, "kill");
-    eventually("the dead daemon", Duration::from_secs(20), || {
-        shows("rxe1: no daemon answers")
-    });
+    eventually("the dead daemon", Duration::from_secs(20), || shows("rxe1: no daemon answers"));
     std::fs::write(lab.file("quit"), "").unwrap();
     assert!(screen.wait().ok().contains(" icanon"));
 }

@@ -25,10 +25,7 @@ const SIZES: [(Bytes, u32); 5] = [
 ];
 
 fn main() {
-    let wanted: Vec<String> = std::env::args()
-        .skip(1)
-        .filter(|it| it != "--bench")
-        .collect();
+    let wanted: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
     match wanted.join(" ").as_str() {
         "guest shaped" => shaped(),
         "guest unshaped" => unshaped(),
@@ -45,9 +42,7 @@ fn main() {
 fn in_lab(half: &str, flags: &str) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     if half == "unshaped" {
-        sh(&format!(
-            "mpicc -O2 -o '{SCRATCH}/mpi_allreduce' benches/mpi_allreduce.c"
-        ));
+        sh(&format!("mpicc -O2 -o '{SCRATCH}/mpi_allreduce' benches/mpi_allreduce.c"));
     }
     let lab = Path::new(env!("CARGO_BIN_EXE_rocecc-allreduce")).with_file_name("rocecc-lab");
     let mut command = Command::new(lab);
@@ -56,11 +51,8 @@ fn in_lab(half: &str, flags: &str) {
         .args(flags.split_whitespace())
         .arg("--")
         .arg(std::env::current_exe().unwrap());
-    let status = command
-        .args(["guest", half])
-        .current_dir(root)
-        .env_remove("LD_LIBRARY_PATH")
-        .status();
+    let status =
+        command.args(["guest", half]).current_dir(root).env_remove("LD_LIBRARY_PATH").status();
     assert!(status.expect("build the workspace first").success());
 }
 
@@ -73,14 +65,9 @@ fn shaped() {
         let name = format!(
             "bus bandwidth of 4 ranks at {size} under swift, beside ib_write_bw (emulated 25Gbps links)"
         );
-        print(
-            name,
-            "Gb/s",
-            &ours,
-            &peer,
-            &format!("at least {least} times"),
-            |ours, peer| ours >= least * peer,
-        );
+        print(name, "Gb/s", &ours, &peer, &format!("at least {least} times"), |ours, peer| {
+            ours >= least * peer
+        });
     }
 }
 
@@ -100,26 +87,14 @@ fn unshaped() {
     for (((size, _), ours), mpi) in SIZES.into_iter().zip(ours).zip(mpi) {
         let name =
             |peer| format!("allreduce of 2 ranks at {size}, beside {peer} (emulated, unshaped)");
-        print(
-            name("Open MPI"),
-            "us",
-            &ours,
-            &mpi,
-            "no slower",
-            |ours, peer| ours <= peer,
-        );
+        print(name("Open MPI"), "us", &ours, &mpi, "no slower", |ours, peer| ours <= peer);
         if size >= Bytes::mib(1) {
             let beats_mpi = 1.3 * median(&ours) <= median(&mpi);
             let ours: Vec<_> = ours.iter().map(|&time| gbps(size, time)).collect();
             let target = "at least 0.9 times, or 1.3 times Open MPI";
-            print(
-                name("ib_write_bw -b"),
-                "Gb/s",
-                &ours,
-                &both_ways,
-                target,
-                |ours, peer| beats_mpi || ours >= 0.9 * peer,
-            );
+            print(name("ib_write_bw -b"), "Gb/s", &ours, &both_ways, target, |ours, peer| {
+                beats_mpi || ours >= 0.9 * peer
+            });
         }
     }
 }
@@ -132,10 +107,7 @@ fn print(
     target: &str,
     holds: impl Fn(f64, f64) -> bool,
 ) {
-    println!(
-        "{}",
-        Row::from_samples(name, unit, (ours, peer), target, holds).line()
-    );
+    println!("{}", Row::from_samples(name, unit, (ours, peer), target, holds).line());
 }
 
 fn gbps(size: Bytes, time_us: f64) -> f64 {
@@ -144,18 +116,15 @@ fn gbps(size: Bytes, time_us: f64) -> f64 {
 
 /// The time out of place and in place, in microseconds.
 fn allreduce(devices: &str, size: Bytes, flags: &str) -> [f64; 2] {
-    let table = sh(&format!(
-        "rocecc-allreduce --devices {devices} -b {size} -e {size} -c 0 {flags}"
-    ));
+    let table =
+        sh(&format!("rocecc-allreduce --devices {devices} -b {size} -e {size} -c 0 {flags}"));
     let row = table.lines().find(|line| !line.starts_with('#')).unwrap();
     [5, 9].map(|column| field(row, column))
 }
 
 /// The time for each of [`SIZES`], in microseconds.
 fn mpi_allreduce() -> Vec<f64> {
-    let sizes = SIZES
-        .map(|(size, iterations)| format!("{} {iterations}", size.get()))
-        .join(" ");
+    let sizes = SIZES.map(|(size, iterations)| format!("{} {iterations}", size.get())).join(" ");
     let rank =
         |host| format!("-n 1 -x UCX_NET_DEVICES=rxe{host}:1 '{SCRATCH}/mpi_allreduce' {sizes}");
     let times = sh(&format!(
@@ -178,27 +147,17 @@ fn write_bandwidth(flags: &str) -> f64 {
         run(0),
         run(1)
     ));
-    let row = table
-        .lines()
-        .find(|line| line.trim_start().starts_with("65536"))
-        .unwrap();
+    let row = table.lines().find(|line| line.trim_start().starts_with("65536")).unwrap();
     field(row, 3) * 8.0 * f64::from(1 << 20) / 1e9
 }
 
 fn field(line: &str, index: usize) -> f64 {
-    let field = line
-        .split_whitespace()
-        .nth(index)
-        .and_then(|it| it.parse().ok());
+    let field = line.split_whitespace().nth(index).and_then(|it| it.parse().ok());
     field.unwrap_or_else(|| panic!("no number {index} in {line:?}"))
 }
 
 fn sh(script: &str) -> String {
-    let output = Command::new("sh")
-        .args(["-c", script])
-        .stderr(Stdio::inherit())
-        .output()
-        .unwrap();
+    let output = Command::new("sh").args(["-c", script]).stderr(Stdio::inherit()).output().unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
     assert!(output.status.success(), "`{script}` failed:\n{stdout}");
     stdout

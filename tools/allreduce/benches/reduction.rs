@@ -25,30 +25,15 @@ fn main() {
         let kernel = Kernel::new(with, data, Operation::Sum, 1);
         let ours: Fold = &|out, other| kernel.fold(out, other);
         let mut compare = |size, peer_name: &str, peer: Fold, least: f64| {
-            let place = if size == IN_CACHE {
-                "in cache"
-            } else {
-                "out of cache"
-            };
+            let place = if size == IN_CACHE { "in cache" } else { "out of cache" };
             let name = format!("{data} sum {place}, {with}, beside {peer_name} (native)");
             let [ours, peer] = vectors.race(size, [ours, peer]);
-            let target = if least > 0.0 {
-                format!("at least {least} times")
-            } else {
-                "none".into()
-            };
+            let target =
+                if least > 0.0 { format!("at least {least} times") } else { "none".into() };
             let holds = |ours, peer| ours >= least * peer;
-            println!(
-                "{}",
-                Row::from_samples(name, "GB/s", (&ours, &peer), &target, holds).line()
-            );
+            println!("{}", Row::from_samples(name, "GB/s", (&ours, &peer), &target, holds).line());
         };
-        compare(
-            OUT_OF_CACHE,
-            "memcpy of as much traffic",
-            &copy_as_much,
-            0.9,
-        );
+        compare(OUT_OF_CACHE, "memcpy of as much traffic", &copy_as_much, 0.9);
         if let Some(peer) = mpi.sum(data) {
             compare(IN_CACHE, "MPI_Reduce_local", &peer, 0.95);
             compare(OUT_OF_CACHE, "MPI_Reduce_local", &peer, 0.95);
@@ -61,18 +46,8 @@ fn main() {
         };
         compare(IN_CACHE, "a scalar loop", scalar, 1.0);
         if data == DataType::F32 {
-            compare(
-                IN_CACHE,
-                "memcpy",
-                &|out, other| out.copy_from_slice(other),
-                0.0,
-            );
-            compare(
-                OUT_OF_CACHE,
-                "memcpy",
-                &|out, other| out.copy_from_slice(other),
-                0.0,
-            );
+            compare(IN_CACHE, "memcpy", &|out, other| out.copy_from_slice(other), 0.0);
+            compare(OUT_OF_CACHE, "memcpy", &|out, other| out.copy_from_slice(other), 0.0);
         }
     }
 }
@@ -87,19 +62,14 @@ fn copy_as_much(out: &mut [u8], other: &[u8]) {
 
 /// Other programs' time slices are not the kernel's time.
 fn cpu_time() -> Duration {
-    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID)
-        .unwrap()
-        .into()
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap().into()
 }
 
 fn scalar_sum<T>(out: &mut [u8], other: &[u8])
 where
     T: std::ops::AddAssign + Copy + FromBytes + IntoBytes + Immutable,
 {
-    let (out, other) = (
-        <[T]>::mut_from_bytes(out).unwrap(),
-        <[T]>::ref_from_bytes(other).unwrap(),
-    );
+    let (out, other) = (<[T]>::mut_from_bytes(out).unwrap(), <[T]>::ref_from_bytes(other).unwrap());
     for (out, other) in out.iter_mut().zip(other) {
         // SAFETY: it is a reference. Being volatile keeps the loop from being vectorised.
         *out += unsafe { std::ptr::read_volatile(other) };
@@ -144,14 +114,9 @@ impl OpenMpi {
             std::env::set_var("OMPI_MCA_ess_singleton_isolated", "1");
             std::env::set_var("OMPI_MCA_pml", "ob1");
             std::env::set_var("OMPI_MCA_btl", "self");
-            let this = Self(libc::dlopen(
-                c"libmpi.so.40".as_ptr(),
-                libc::RTLD_NOW | libc::RTLD_GLOBAL,
-            ));
-            assert!(
-                !this.0.is_null(),
-                "Open MPI is missing: run scripts/setup.sh test-all"
-            );
+            let this =
+                Self(libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL));
+            assert!(!this.0.is_null(), "Open MPI is missing: run scripts/setup.sh test-all");
             let init: extern "C" fn(usize, usize) -> c_int =
                 std::mem::transmute(this.symbol(c"MPI_Init"));
             assert_eq!(init(0, 0), 0, "MPI_Init");
@@ -187,10 +152,7 @@ impl OpenMpi {
         Some(move |out: &mut [u8], other: &[u8]| {
             let count = (out.len().min(other.len()) / data.size()) as c_int;
             // SAFETY: both vectors hold `count` elements.
-            assert_eq!(
-                unsafe { reduce(other.as_ptr(), out.as_mut_ptr(), count, kind, sum) },
-                0
-            );
+            assert_eq!(unsafe { reduce(other.as_ptr(), out.as_mut_ptr(), count, kind, sum) }, 0);
         })
     }
 }

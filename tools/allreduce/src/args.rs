@@ -15,12 +15,7 @@ use std::path::PathBuf;
 /// Start one rank per process with mpirun, srun or torchrun, or several on this host with
 /// --devices. Buffers are host memory.
 #[derive(Debug, Parser)]
-#[command(
-    name = "rocecc-allreduce",
-    version,
-    rename_all = "snake_case",
-    args_override_self = true
-)]
+#[command(name = "rocecc-allreduce", version, rename_all = "snake_case", args_override_self = true)]
 #[command(after_help = "Examples:
   rocecc-allreduce -b 8 -e 64M -f 2 -n 20 --devices rxe0,rxe1,rxe2,rxe3
   srun -N 8 rocecc-allreduce -b 8 -e 128M -f 2 -g 1
@@ -91,12 +86,7 @@ pub struct Args {
     blocking: Option<u8>,
 
     /// Start a rank on each of these devices; under a launcher, each local rank takes one
-    #[arg(
-        long,
-        value_name = "DEVICE,...",
-        value_delimiter = ',',
-        help_heading = "Ranks"
-    )]
+    #[arg(long, value_name = "DEVICE,...", value_delimiter = ',', help_heading = "Ranks")]
     pub devices: Vec<String>,
     /// This process's rank, without a launcher
     #[arg(long, value_name = "N", requires = "nranks", help_heading = "Ranks")]
@@ -123,12 +113,7 @@ pub struct Args {
     #[arg(long = "ib-port", value_name = "N", help_heading = "Device")]
     pub ib_port: Option<u8>,
     /// The GID [default: a routable RoCE v2 one]
-    #[arg(
-        short = 'x',
-        long = "gid-index",
-        value_name = "N",
-        help_heading = "Device"
-    )]
+    #[arg(short = 'x', long = "gid-index", value_name = "N", help_heading = "Device")]
     pub gid_index: Option<u8>,
     /// 256, 512, 1024, 2048 or 4096 [default: the port's, lowered to the peer's]
     #[arg(long, help_heading = "Device")]
@@ -152,12 +137,7 @@ pub struct Args {
     pub qp_timeout: Option<u8>,
 
     /// The allreduce algorithm
-    #[arg(
-        long,
-        default_value = "auto",
-        ignore_case = true,
-        help_heading = "Tuning"
-    )]
+    #[arg(long, default_value = "auto", ignore_case = true, help_heading = "Tuning")]
     pub algorithm: Algorithm,
     /// For hierarchical and conditional: how many consecutive ranks form a cluster
     #[arg(long = "cluster-size", value_name = "N", help_heading = "Tuning")]
@@ -167,12 +147,7 @@ pub struct Args {
     #[arg(long, default_value_t, help_heading = "Tuning")]
     pub spread: Spread,
     /// The congestion control to ask the daemon for; with --scenario, one run for each [default: the device's]
-    #[arg(
-        long,
-        value_name = "NAME",
-        value_delimiter = ',',
-        help_heading = "Tuning"
-    )]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', help_heading = "Tuning")]
     pub cc: Vec<cc::Name>,
     /// Bypass the daemon
     #[arg(long, conflicts_with = "cc", help_heading = "Tuning")]
@@ -244,14 +219,8 @@ fn one_or_all<T: ToString>(
     is_named: impl Fn(&T, &str) -> bool,
 ) -> Result<&'static [T], String> {
     let name = text.trim().to_lowercase();
-    let one = all
-        .iter()
-        .find(|it| is_named(it, &name))
-        .map(std::slice::from_ref);
+    let one = all.iter().find(|it| is_named(it, &name)).map(std::slice::from_ref);
     one.or((name == "all").then_some(all)).ok_or_else(|| {
-        format!(
-            "choose {} or all",
-            all.iter().map(T::to_string).collect::<Vec<_>>().join(", ")
-        )
+        format!("choose {} or all", all.iter().map(T::to_string).collect::<Vec<_>>().join(", "))
     })
 }

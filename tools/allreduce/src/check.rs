@@ -31,12 +31,7 @@ impl Pattern {
         for index in 0..count.clamp(1, PERIOD) {
             let bits = scrambled(round * PERIOD as u64 + index as u64);
             let value = |place: usize| contribution(operation, bits, place);
-            push(
-                &mut input,
-                data,
-                value((rank + (bits >> 40) as usize) % ranks),
-                1,
-            );
+            push(&mut input, data, value((rank + (bits >> 40) as usize) % ranks), 1);
             let values = (0..ranks.min(CONTRIBUTORS)).map(value);
             let result = match operation {
                 Operation::Sum | Operation::Avg => values.sum(),
@@ -44,22 +39,9 @@ impl Pattern {
                 Operation::Max => values.fold(0, u8::max),
                 Operation::Min => values.fold(u8::MAX, u8::min),
             };
-            push(
-                &mut expected,
-                data,
-                result,
-                if operation == Operation::Avg {
-                    ranks
-                } else {
-                    1
-                },
-            );
+            push(&mut expected, data, result, if operation == Operation::Avg { ranks } else { 1 });
         }
-        Self {
-            input,
-            expected,
-            element: data.size(),
-        }
+        Self { input, expected, element: data.size() }
     }
 
     pub fn fill(&self, input: &mut [u8]) {
@@ -72,10 +54,8 @@ impl Pattern {
     pub fn count_wrong(&self, output: &[u8]) -> u64 {
         let periods = output.chunks(self.expected.len());
         let differing = periods.filter(|period| !self.expected.starts_with(period));
-        let pairs = differing.flat_map(|it| {
-            it.chunks(self.element)
-                .zip(self.expected.chunks(self.element))
-        });
+        let pairs = differing
+            .flat_map(|it| it.chunks(self.element).zip(self.expected.chunks(self.element)));
         pairs.filter(|(got, expected)| got != expected).count() as u64
     }
 }
@@ -83,11 +63,7 @@ impl Pattern {
 /// The finaliser of SplitMix64.
 fn scrambled(seed: u64) -> u64 {
     let mix = |bits: u64, shift: u32, factor: u64| (bits ^ bits >> shift).wrapping_mul(factor);
-    let bits = mix(
-        mix(seed + 1, 30, 0xbf58_476d_1ce4_e5b9),
-        27,
-        0x94d0_49bb_1331_11eb,
-    );
+    let bits = mix(mix(seed + 1, 30, 0xbf58_476d_1ce4_e5b9), 27, 0x94d0_49bb_1331_11eb);
     bits ^ bits >> 31
 }
 
@@ -102,10 +78,7 @@ fn contribution(operation: Operation, bits: u64, place: usize) -> u8 {
 }
 
 fn push(bytes: &mut Vec<u8>, data: DataType, value: u8, divisor: usize) {
-    let (whole, real) = (
-        usize::from(value) / divisor,
-        f32::from(value) / divisor as f32,
-    );
+    let (whole, real) = (usize::from(value) / divisor, f32::from(value) / divisor as f32);
     match data {
         DataType::I8 | DataType::U8 => bytes.push(whole as u8),
         DataType::I32 | DataType::U32 => bytes.extend((whole as u32).to_ne_bytes()),
@@ -138,17 +111,12 @@ mod tests {
 
     #[test]
     fn a_right_result_passes_and_each_wrong_element_counts() {
-        for (&data, &operation) in DataType::ALL
-            .iter()
-            .flat_map(|data| Operation::ALL.iter().map(move |it| (data, it)))
+        for (&data, &operation) in
+            DataType::ALL.iter().flat_map(|data| Operation::ALL.iter().map(move |it| (data, it)))
         {
             for ranks in [1, 3, 300] {
                 let (pattern, mut output) = reduced(data, operation, ranks);
-                assert_eq!(
-                    pattern.count_wrong(&output),
-                    0,
-                    "{data} {operation} on {ranks}"
-                );
+                assert_eq!(pattern.count_wrong(&output), 0, "{data} {operation} on {ranks}");
                 output[0] ^= 1;
                 *output.last_mut().unwrap() ^= 1;
                 assert_eq!(pattern.count_wrong(&output), 2);

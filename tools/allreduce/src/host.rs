@@ -44,18 +44,9 @@ impl Host {
             Err(error) => return Err(withdraw(meeting, error)),
         };
         meeting.place += &format!(", {}", device.port());
-        let settings = settings
-            .into_iter()
-            .chain([("--qp", site.options.qps.to_string())]);
-        meeting
-            .settings
-            .extend(settings.map(|(name, value)| (name.to_owned(), value)));
-        let Site {
-            options,
-            sources,
-            ignored,
-            ..
-        } = site;
+        let settings = settings.into_iter().chain([("--qp", site.options.qps.to_string())]);
+        meeting.settings.extend(settings.map(|(name, value)| (name.to_owned(), value)));
+        let Site { options, sources, ignored, .. } = site;
         Ok(Self {
             group: Group::meet(meeting)?,
             device,
@@ -72,9 +63,5 @@ fn withdraw(mut meeting: Meeting, error: Error) -> Error {
     let message = format!("rank {} ({}): {error}", meeting.rank, meeting.place);
     meeting.timeout = meeting.timeout.min(TIME_TO_TELL);
     meeting.withdraw(&error);
-    if error.is_bad_input() {
-        Error::Usage(message)
-    } else {
-        Error::Failed(message)
-    }
+    if error.is_bad_input() { Error::Usage(message) } else { Error::Failed(message) }
 }

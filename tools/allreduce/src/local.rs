@@ -46,9 +46,7 @@ fn await_ranks(mut ranks: Vec<Child>) -> anyhow::Result<ExitCode> {
         match failed_at {
             None => drop(waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)),
             Some(time) if time.elapsed() > TIME_TO_REPORT => {
-                ranks
-                    .iter_mut()
-                    .try_for_each(|rank| rank.kill().and(rank.wait().map(drop)))?;
+                ranks.iter_mut().try_for_each(|rank| rank.kill().and(rank.wait().map(drop)))?;
             }
             Some(_) => std::thread::sleep(Duration::from_millis(20)),
         }
@@ -68,12 +66,7 @@ fn await_ranks(mut ranks: Vec<Child>) -> anyhow::Result<ExitCode> {
 
 fn started_as(args: &Args, variables: &Variables) -> Option<(usize, u16)> {
     let (rank, port) = variables.get(RANK_VARIABLE)?.split_once(':')?;
-    Some((
-        rank.parse()
-            .ok()
-            .filter(|&rank| rank < args.devices.len())?,
-        port.parse().ok()?,
-    ))
+    Some((rank.parse().ok().filter(|&rank| rank < args.devices.len())?, port.parse().ok()?))
 }
 
 /// This process's place, if [`start_ranks`] started it.
@@ -82,11 +75,7 @@ pub fn launch(args: &Args, variables: &Variables) -> Option<Launch> {
     // A rank must not outlive the process that the user knows of.
     let _ = nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
     let launch = Launch::given(rank, args.devices.len(), "--devices", variables);
-    Some(Launch {
-        local_rank: rank,
-        master: Some(Ipv4Addr::LOCALHOST.to_string()),
-        ..launch
-    })
+    Some(Launch { local_rank: rank, master: Some(Ipv4Addr::LOCALHOST.to_string()), ..launch })
 }
 
 /// Points a started rank at the socket that was opened for it.

@@ -30,20 +30,13 @@ fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let variables = Variables::from_env();
     let sweep = benchmark::Sweep::new(args, &variables)?;
     let launch = args.launch(&variables)?;
-    let scenario = args.jobs.load(
-        launch
-            .as_ref()
-            .map_or(args.devices.len(), |launch| launch.ranks),
-    )?;
+    let scenario =
+        args.jobs.load(launch.as_ref().map_or(args.devices.len(), |launch| launch.ranks))?;
     let Some(launch) = launch else {
         return local::start_ranks(args, &variables);
     };
     let mut settings = sweep.settings();
-    settings.extend(
-        scenario
-            .iter()
-            .flat_map(|scenario| jobs::settings(args, scenario)),
-    );
+    settings.extend(scenario.iter().flat_map(|scenario| jobs::settings(args, scenario)));
     let host = Host::join(args, &launch, &variables, settings)?;
     match scenario {
         Some(scenario) => jobs::run(args, &scenario, host)?,

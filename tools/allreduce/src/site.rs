@@ -6,11 +6,7 @@ use rocecc::verbs::{Device, DeviceFilter, GidPreference, Retry, Sysfs};
 use std::collections::BTreeMap;
 
 /// Variables that matter to NCCL, and that a user may expect to matter here.
-const UNUSED: [&str; 3] = [
-    "NCCL_IB_FIFO_TC",
-    "NCCL_SOCKET_IFNAME",
-    "NCCL_SOCKET_FAMILY",
-];
+const UNUSED: [&str; 3] = ["NCCL_IB_FIFO_TC", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"];
 
 /// What the user and the site have asked of the device.
 pub struct Site {
@@ -26,9 +22,8 @@ pub struct Site {
 impl Site {
     pub fn read(args: &Args, variables: &Variables, local_rank: usize) -> Result<Self, Error> {
         let mut from = Sources::new(variables);
-        let listed = local_rank
-            .checked_rem(args.devices.len())
-            .map(|it| ("--devices", &args.devices[it]));
+        let listed =
+            local_rank.checked_rem(args.devices.len()).map(|it| ("--devices", &args.devices[it]));
         let filter = match listed.or(args.ib_dev.as_ref().map(|name| ("--ib-dev", name))) {
             Some((flag, name)) => {
                 from.used.insert("device".into(), flag.into());
@@ -58,18 +53,8 @@ impl Site {
             wait: args.wait,
             ..usual
         };
-        let ignored = UNUSED
-            .iter()
-            .filter_map(|name| Some(from.lookup(name)?.1))
-            .collect();
-        Ok(Self {
-            options,
-            sources: from.used,
-            ignored,
-            filter,
-            port: args.ib_port,
-            gid,
-        })
+        let ignored = UNUSED.iter().filter_map(|name| Some(from.lookup(name)?.1)).collect();
+        Ok(Self { options, sources: from.used, ignored, filter, port: args.ib_port, gid })
     }
 
     /// Local ranks take the allowed ports in turn.
@@ -80,9 +65,7 @@ impl Site {
             ports.retain(|port| port.number == number);
             if ports.is_empty() {
                 let usable = usable.join(", ");
-                return Err(Error::Usage(format!(
-                    "--ib-port {number} is not among {usable}"
-                )));
+                return Err(Error::Usage(format!("--ib-port {number} is not among {usable}")));
             }
         }
         Ok(Device::open(&ports[local_rank % ports.len()], &self.gid)?)
@@ -105,18 +88,10 @@ mod tests {
     fn site(flags: &str, variables: &[(&str, &str)], file: &str) -> Result<Site, Error> {
         let conf = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&conf, file).unwrap();
-        let pairs = variables
-            .iter()
-            .copied()
-            .chain([("NCCL_CONF_FILE", conf.path().to_str().unwrap())]);
-        let variables = pairs
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .collect();
-        Site::read(
-            &Args::parse_from(format!("x {flags}").split_whitespace()),
-            &variables,
-            0,
-        )
+        let pairs =
+            variables.iter().copied().chain([("NCCL_CONF_FILE", conf.path().to_str().unwrap())]);
+        let variables = pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        Site::read(&Args::parse_from(format!("x {flags}").split_whitespace()), &variables, 0)
     }
 
     #[test]
@@ -143,12 +118,6 @@ mod tests {
             "{error}"
         );
         assert!(error.ends_with("from 0 to 15"), "{error}");
-        assert_eq!(
-            site("", &[("NCCL_IB_GID_INDEX", "-1")], "")
-                .unwrap()
-                .gid
-                .index,
-            None
-        );
+        assert_eq!(site("", &[("NCCL_IB_GID_INDEX", "-1")], "").unwrap().gid.index, None);
     }
 }

@@ -14,10 +14,6 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let settings = Config::load(&args.file)?.settings();
-    writeln!(
-        std::io::stdout(),
-        "{} is valid: {settings}",
-        args.file.display()
-    )?;
+    writeln!(std::io::stdout(), "{} is valid: {settings}", args.file.display())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -12,12 +12,7 @@ use crate::BadInput;
 #[derive(Clone, Debug, clap::Args)]
 pub struct Devices {
     /// Only this device; may be repeated [default: every device that a daemon serves]
-    #[arg(
-        long,
-        visible_alias = "ib-dev",
-        value_name = "DEVICE",
-        value_delimiter = ','
-    )]
+    #[arg(long, visible_alias = "ib-dev", value_name = "DEVICE", value_delimiter = ',')]
     device: Vec<String>,
 }
 
@@ -37,11 +32,7 @@ impl Devices {
                 served.join(", ")
             )));
         }
-        Ok(if self.device.is_empty() {
-            served
-        } else {
-            self.device.clone()
-        })
+        Ok(if self.device.is_empty() { served } else { self.device.clone() })
     }
 
     /// Asks every device, even when one fails. Returns the answers, and the exit status.

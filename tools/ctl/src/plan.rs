@@ -58,17 +58,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 fn summary(plan: &Plan) -> anyhow::Result<String> {
     let mut out = TabWriter::new(Vec::new());
     writeln!(out, "Mean iteration times, predicted by a fluid model:\n")?;
-    writeln!(
-        out,
-        "JOB\tGROUP\tCOMMUNICATES\tALONE\tSHARING FAIRLY\tTAKING TURNS\tGAIN\tOFFSET"
-    )?;
+    writeln!(out, "JOB\tGROUP\tCOMMUNICATES\tALONE\tSHARING FAIRLY\tTAKING TURNS\tGAIN\tOFFSET")?;
     for job in &plan.jobs {
-        let times = [
-            job.communication_us,
-            job.alone_us,
-            job.fair_us,
-            job.predicted_us,
-        ];
+        let times = [job.communication_us, job.alone_us, job.fair_us, job.predicted_us];
         writeln!(
             out,
             "{}\t{}\t{}\t{:.2}x\t{}",
@@ -93,10 +85,7 @@ fn summary(plan: &Plan) -> anyhow::Result<String> {
 
 fn write_group(out: &mut impl Write, number: usize, group: &Group) -> io::Result<()> {
     let (verdict, circle) = (group.verdict(), time(group.circle_us));
-    writeln!(
-        out,
-        "\nGroup {number} is {verdict}, on a circle of {circle}."
-    )?;
+    writeln!(out, "\nGroup {number} is {verdict}, on a circle of {circle}.")?;
     let links = group.links.iter().map(|link| {
         let alike = match link.alike {
             0 => String::new(),

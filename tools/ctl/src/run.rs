@@ -76,11 +76,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 fn library() -> Result<PathBuf> {
     let binary = std::env::current_exe().context("cannot tell where rocecc is installed")?;
     let beside = binary.parent().unwrap_or(&binary);
-    let folders = [
-        beside.into(),
-        beside.join("../lib/rocecc"),
-        "/usr/lib/rocecc".into(),
-    ];
+    let folders = [beside.into(), beside.join("../lib/rocecc"), "/usr/lib/rocecc".into()];
     let mut paths = folders.iter().map(|folder: &PathBuf| folder.join(LIBRARY));
     paths.find_map(|path| path.canonicalize().ok()).with_context(|| {
         format!(

@@ -41,26 +41,13 @@ pub struct Args {
     #[arg(long, value_name = "USER", group = "selector")]
     user: Option<String>,
     /// Selects a traffic class: the whole TOS byte, such as 106
-    #[arg(
-        long,
-        visible_alias = "tclass",
-        value_name = "CLASS",
-        group = "selector"
-    )]
+    #[arg(long, visible_alias = "tclass", value_name = "CLASS", group = "selector")]
     traffic_class: Option<u8>,
 }
 
 impl Args {
     fn change(&self) -> anyhow::Result<Change> {
-        let Self {
-            cc,
-            max_rate,
-            observe_only,
-            weight,
-            reset,
-            traffic_class,
-            ..
-        } = *self;
+        let Self { cc, max_rate, observe_only, weight, reset, traffic_class, .. } = *self;
         let rule = Rule {
             job: self.job.clone(),
             user: self.user.clone(),
@@ -69,30 +56,19 @@ impl Args {
             max_rate,
         };
         if rule.selects_the_same_as(&Rule::default()) {
-            return Ok(Change {
-                reset,
-                cc,
-                max_rate,
-                observe_only,
-                policy: Vec::new(),
-            });
+            return Ok(Change { reset, cc, max_rate, observe_only, policy: Vec::new() });
         }
         if let Err(problem) = rule.check() {
             bail!(BadInput(problem.into()));
         }
-        Ok(Change {
-            reset,
-            policy: vec![rule],
-            ..Change::default()
-        })
+        Ok(Change { reset, policy: vec![rule], ..Change::default() })
     }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let change = args.change()?;
-    let (changed, exit) = args
-        .devices
-        .ask_each(|run_dir, device| admin::set(run_dir, device, &change))?;
+    let (changed, exit) =
+        args.devices.ask_each(|run_dir, device| admin::set(run_dir, device, &change))?;
     for status in changed {
         writeln!(std::io::stdout(), "{}: {}", status.device, status.settings)?;
     }

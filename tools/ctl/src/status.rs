@@ -23,11 +23,7 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (devices, exit) = args.devices.ask_each(admin::status)?;
     if args.json {
-        writeln!(
-            io::stdout(),
-            "{:#}",
-            serde_json::json!({ "devices": devices })
-        )?;
+        writeln!(io::stdout(), "{:#}", serde_json::json!({ "devices": devices }))?;
         return Ok(exit);
     }
     let mut out = TabWriter::new(io::stdout().lock());
@@ -43,40 +39,15 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 fn write_settings(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
-    let DeviceStatus {
-        device,
-        settings,
-        configured,
-        daemon_version,
-        daemon_pid,
-        ..
-    } = status;
+    let DeviceStatus { device, settings, configured, daemon_version, daemon_pid, .. } = status;
     let link_rate = Rate::bps(status.link_rate_bps);
-    writeln!(
-        out,
-        "{device}: {link_rate}, roceccd {daemon_version} (pid {daemon_pid})"
-    )?;
-    writeln!(
-        out,
-        "  algorithm\t{}",
-        against(&settings.cc, &configured.cc)
-    )?;
-    writeln!(
-        out,
-        "  observe only\t{}",
-        against(&settings.observe_only, &configured.observe_only)
-    )?;
-    writeln!(
-        out,
-        "  max rate\t{}",
-        against(&settings.max_rate, &configured.max_rate)
-    )?;
+    writeln!(out, "{device}: {link_rate}, roceccd {daemon_version} (pid {daemon_pid})")?;
+    writeln!(out, "  algorithm\t{}", against(&settings.cc, &configured.cc))?;
+    writeln!(out, "  observe only\t{}", against(&settings.observe_only, &configured.observe_only))?;
+    writeln!(out, "  max rate\t{}", against(&settings.max_rate, &configured.max_rate))?;
     for rule in &settings.policy {
-        let origin = if configured.policy.contains(rule) {
-            ""
-        } else {
-            " (set; not in the config)"
-        };
+        let origin =
+            if configured.policy.contains(rule) { "" } else { " (set; not in the config)" };
         writeln!(out, "  rule\t{rule}{origin}")?;
     }
     Ok(())
@@ -91,16 +62,10 @@ fn against<T: Display + PartialEq>(now: &T, configured: &T) -> String {
 }
 
 fn write_signals(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
-    for (label, signals) in [
-        ("signal", &status.signals),
-        ("no signal", &status.missing_signals),
-    ] {
+    for (label, signals) in [("signal", &status.signals), ("no signal", &status.missing_signals)] {
         let signals: Vec<_> = signals.iter().collect();
         for same_source in signals.chunk_by(|a, b| a.1 == b.1) {
-            let names: Vec<_> = same_source
-                .iter()
-                .map(|(signal, _)| signal.as_str())
-                .collect();
+            let names: Vec<_> = same_source.iter().map(|(signal, _)| signal.as_str()).collect();
             writeln!(out, "  {label}\t{}: {}", names.join(", "), same_source[0].1)?;
         }
     }
@@ -116,14 +81,7 @@ fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
             "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS"
         )?;
     }
-    for JobStatus {
-        job,
-        uid,
-        pid,
-        flows,
-        ..
-    } in &status.jobs
-    {
+    for JobStatus { job, uid, pid, flows, .. } in &status.jobs {
         let process = format!("  {job}\t{uid}\t{}", or_dash(*pid));
         if flows.is_empty() {
             writeln!(out, "{process}\t-{}", "\t-".repeat(9))?;
@@ -155,9 +113,8 @@ fn flow_columns(flow: &FlowStatus) -> [String; 10] {
     [
         flow.qpn.to_string(),
         format!("{} QP {}", flow.peer, flow.peer_qpn),
-        flow.fallback_from.map_or(flow.cc.to_string(), |wanted| {
-            format!("{} (for {wanted})", flow.cc)
-        }),
+        flow.fallback_from
+            .map_or(flow.cc.to_string(), |wanted| format!("{} (for {wanted})", flow.cc)),
         or_dash(flow.rate_bps.map(|bps| format!("{:.2}", Rate::bps(bps)))),
         or_dash(flow.window_bytes.map(size)),
         or_dash(flow.rtt_us.map(time)),

@@ -29,10 +29,7 @@ impl Host {
         ] {
             host.write(&format!("{PORT}/{file}"), text);
         }
-        host.write(
-            "pfc",
-            r#"{"prio_pfc":[false,false,false,true,false,false,false,false]}"#,
-        );
+        host.write("pfc", r#"{"prio_pfc":[false,false,false,true,false,false,false,false]}"#);
         host.write("app", r#"{"dscp_prio":[[26,3],[40,5]]}"#);
         // A script written just now could be busy in another test's child, so `dcb` is a link.
         let dcb = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/dcb.sh");
@@ -73,11 +70,7 @@ impl Host {
 fn a_table_with_holes_gives_its_v2_entry_and_v1_is_refused() {
     let host = Host::new();
     host.finds("", "gid", &["ok", "index 7 (192.0.2.1, RoCE v2"]);
-    host.finds(
-        "-x 6",
-        "gid",
-        &["fail", "RoCE v1", "7 (192.0.2.1", "choose a v2"],
-    );
+    host.finds("-x 6", "gid", &["fail", "RoCE v1", "7 (192.0.2.1", "choose a v2"]);
 }
 
 #[test]
@@ -103,10 +96,7 @@ fn trust_priority_and_pfc_are_shown_together() {
 #[test]
 fn a_class_that_the_driver_forces_is_the_one_checked() {
     let host = Host::new();
-    host.write(
-        "class/infiniband/nic0/tc/1/traffic_class",
-        "Global tclass=162\n",
-    );
+    host.write("class/infiniband/nic0/tc/1/traffic_class", "Global tclass=162\n");
     host.finds("", "class", &["warn", "162 (DSCP 40", "106 (DSCP 26"]);
     host.finds("", "pfc", &["warn", "DSCP 40"]);
 }
@@ -117,11 +107,7 @@ fn no_marks_are_told_apart_from_no_congestion_and_no_counter() {
     let count = |name: &str, text| host.write(&format!("{PORT}/hw_counters/{name}"), text);
     host.finds("", "ecn", &["ok", "12 CNPs"]);
     count("rp_cnp_handled", "0");
-    host.finds(
-        "",
-        "ecn",
-        &["warn", "the signal is absent", "3 sequence errors"],
-    );
+    host.finds("", "ecn", &["warn", "the signal is absent", "3 sequence errors"]);
     count("packet_seq_err", "0");
     host.finds("", "ecn", &["note", "no congestion"]);
     count("rp_cnp_handled", "N/A (no PMA)");

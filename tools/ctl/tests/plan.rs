@@ -30,21 +30,9 @@ fn predictions_are_within_a_tenth_of_the_simulator() {
         ("two-jobs", "job.a.iterations=10 job.b.iterations=10", BOTH),
         ("two-jobs", "job.a.kind=alltoall job.b.kind=alltoall", BOTH),
         ("two-jobs", "job.b.compute=330us", BOTH),
-        (
-            "two-jobs",
-            "job.b.size=2MiB job.b.compute=900us job.b.iterations=20",
-            DCQCN,
-        ),
-        (
-            "two-jobs",
-            "fabric.link_rate=100G job.a.compute=55us job.b.compute=55us",
-            BOTH,
-        ),
-        (
-            "two-jobs",
-            "fabric.topology=clos fabric.tors=2 fabric.spines=1",
-            BOTH,
-        ),
+        ("two-jobs", "job.b.size=2MiB job.b.compute=900us job.b.iterations=20", DCQCN),
+        ("two-jobs", "fabric.link_rate=100G job.a.compute=55us job.b.compute=55us", BOTH),
+        ("two-jobs", "fabric.topology=clos fabric.tors=2 fabric.spines=1", BOTH),
     ] {
         let changes = format!("control.interleave=schedule {changes}");
         let overrides = changes.split_whitespace().map(|it| it.parse().unwrap());

@@ -27,13 +27,7 @@ fn beside_ns3(package: &Path) -> anyhow::Result<()> {
     let case = package.join("reference/websearch32");
     let expected: serde_json::Value =
         std::fs::read_to_string(case.join("expected.json"))?.parse()?;
-    for cc in [
-        Name::Dcqcn,
-        Name::Dctcp,
-        Name::Timely,
-        Name::Hpcc,
-        Name::HpccPint,
-    ] {
+    for cc in [Name::Dcqcn, Name::Dctcp, Name::Timely, Name::Hpcc, Name::HpccPint] {
         let ours = cpu_seconds(REPEATS, || {
             Replay::load(&case.join("topology.txt"), &case.join("flow.txt"), None)?.run(
                 cc,
@@ -41,18 +35,13 @@ fn beside_ns3(package: &Path) -> anyhow::Result<()> {
                 &mut (),
             )
         })?;
-        let theirs = expected[cc.as_str()]["wall_s"]
-            .as_f64()
-            .context("ns-3's time is missing")?;
+        let theirs = expected[cc.as_str()]["wall_s"].as_f64().context("ns-3's time is missing")?;
         let name =
             format!("simulator on websearch32 under {cc}, beside ns-3's recorded time (native)");
-        let row = Row::from_samples(
-            name,
-            "s",
-            (&ours, &[theirs]),
-            "25 times as fast",
-            |ours, peer| ours * 25.0 <= peer,
-        );
+        let row =
+            Row::from_samples(name, "s", (&ours, &[theirs]), "25 times as fast", |ours, peer| {
+                ours * 25.0 <= peer
+            });
         println!("{}", row.line());
     }
     Ok(())
@@ -62,10 +51,9 @@ fn large_ring(package: &Path) -> anyhow::Result<()> {
     let scenario = Scenario::load(&package.join("scenarios/clos1024.toml"), &[])?;
     let seconds = cpu_seconds(1, || simulate(&scenario, Name::default(), 1, &mut ()))?;
     let mebibytes = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 / 1024.0;
-    for (what, unit, ours, limit) in [
-        ("time", "s", seconds[0], 30.0),
-        ("memory", "MiB", mebibytes, 1024.0),
-    ] {
+    for (what, unit, ours, limit) in
+        [("time", "s", seconds[0], 30.0), ("memory", "MiB", mebibytes, 1024.0)]
+    {
         let name =
             format!("simulator's {what} for a 16 MiB ring on 1,024 hosts at 400 Gb/s (native)");
         let target = format!("under {limit} {unit}");
@@ -95,13 +83,8 @@ fn ten_times_the_flows() -> anyhow::Result<()> {
     let name = "simulator on 50,000 flows, beside 5,000 (native)";
     println!(
         "{}",
-        Row::from_samples(
-            name,
-            "s",
-            (&many, &few),
-            "at most 12 times as long",
-            |many, few| many <= few * 12.0
-        )
+        Row::from_samples(name, "s", (&many, &few), "at most 12 times as long", |many, few| many
+            <= few * 12.0)
         .line()
     );
     Ok(())

@@ -19,11 +19,7 @@ const MAX_CONNECTIONS: usize = 1 << 22;
 pub fn check(scenario: &Scenario) -> Result<(), Error> {
     scenario.require_jobs()?;
     let connections = |job: &scenario::Job| {
-        let peers = if matches!(job.kind, Kind::Alltoall) {
-            job.hosts.len()
-        } else {
-            2
-        };
+        let peers = if matches!(job.kind, Kind::Alltoall) { job.hosts.len() } else { 2 };
         job.hosts.len() * peers * job.qps
     };
     let total: usize = scenario.jobs.iter().map(connections).sum();
@@ -60,15 +56,8 @@ pub fn simulate(
                 pint_base: PINT_BASE,
                 hpcc_simulator: None,
             });
-            let rules = Rules {
-                ack_every: 1,
-                ..rules
-            };
-            drive(
-                Network::new(&fabric, rules, nic, observer)?,
-                &workloads,
-                run,
-            )
+            let rules = Rules { ack_every: 1, ..rules };
+            drive(Network::new(&fabric, rules, nic, observer)?, &workloads, run)
         }
     }
 }

@@ -75,13 +75,7 @@ pub struct Recorder<'a> {
 impl<'a> Recorder<'a> {
     pub fn new(observer: &'a mut dyn Observer, base_rtt: Span) -> Self {
         let interval = base_rtt * SAMPLE_RTTS;
-        Self {
-            observer,
-            unreported: Bytes::ZERO,
-            interval,
-            meters: Vec::new(),
-            opened: 0,
-        }
+        Self { observer, unreported: Bytes::ZERO, interval, meters: Vec::new(), opened: 0 }
     }
 
     pub fn open(&mut self, qp: QpId, connection: &Connection) {
@@ -103,11 +97,7 @@ impl<'a> Recorder<'a> {
         crate::endpoint::place(
             &mut self.meters,
             qp,
-            Meter {
-                sample,
-                outstanding: Bytes::ZERO,
-                busy_since: Time::ZERO,
-            },
+            Meter { sample, outstanding: Bytes::ZERO, busy_since: Time::ZERO },
         );
     }
 
@@ -134,12 +124,7 @@ impl<'a> Recorder<'a> {
         if self.unreported >= PROGRESS_STEP {
             self.observer.progress(std::mem::take(&mut self.unreported));
         }
-        let Some(Meter {
-            sample,
-            outstanding,
-            busy_since,
-        }) = self.meters.get_mut(qp)
-        else {
+        let Some(Meter { sample, outstanding, busy_since }) = self.meters.get_mut(qp) else {
             return;
         };
         *outstanding -= bytes;
@@ -147,13 +132,7 @@ impl<'a> Recorder<'a> {
         if !bytes.is_zero() && (now - sample.at >= self.interval || outstanding.is_zero()) {
             // ACKs come in bunches, so the last few must not be divided by the gap between them.
             let interval = (now - sample.at).max(self.interval.min(now - *busy_since));
-            *sample = Sample {
-                at: now,
-                interval,
-                rtt,
-                limits: limits(),
-                ..*sample
-            };
+            *sample = Sample { at: now, interval, rtt, limits: limits(), ..*sample };
             self.observer.flow(sample);
             sample.bytes = Bytes::ZERO;
         }

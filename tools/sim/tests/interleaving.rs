@@ -19,11 +19,7 @@ fn simulate(arguments: &str) -> Report {
         .arg(json.path())
         .output()
         .unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Report::from_json(&std::fs::read_to_string(json.path()).unwrap()).unwrap()
 }
 
@@ -31,10 +27,7 @@ fn simulate(arguments: &str) -> Report {
 fn assert_times_at_most(limit: f64, arguments: &str, remedies: &[&str]) {
     for remedy in remedies {
         let times = times_against_off(&simulate, &format!("{arguments} --seed 1-4"), remedy);
-        assert!(
-            times.iter().all(|time| *time <= limit),
-            "{arguments} {remedy}: {times:?}"
-        );
+        assert!(times.iter().all(|time| *time <= limit), "{arguments} {remedy}: {times:?}");
     }
 }
 

@@ -161,11 +161,6 @@ impl<'a> Posted<'a> {
             return None;
         }
         // SAFETY: a bind names a live window, and a live region or none.
-        unsafe {
-            Some((
-                *self.0.window.as_ref()?,
-                self.0.binding.mr.as_ref().copied(),
-            ))
-        }
+        unsafe { Some((*self.0.window.as_ref()?, self.0.binding.mr.as_ref().copied())) }
     }
 }

@@ -123,10 +123,8 @@ impl RawQp {
     }
 
     pub fn move_to_error(&self) {
-        let mut attr = ffi::ibv_qp_attr {
-            qp_state: ffi::ibv_qp_state::IBV_QPS_ERR,
-            ..Default::default()
-        };
+        let mut attr =
+            ffi::ibv_qp_attr { qp_state: ffi::ibv_qp_state::IBV_QPS_ERR, ..Default::default() };
         let mask = ffi::ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int;
         // SAFETY: the QP is live, and `attr` holds what the mask names.
         unsafe { real::ibv_modify_qp(self.qp, &mut attr, mask) };
@@ -149,11 +147,7 @@ impl RawCq {
         operations: Operations,
         extended: Option<Box<(ibv_cq_ex, u64)>>,
     ) -> Self {
-        Self {
-            cq,
-            operations,
-            extended,
-        }
+        Self { cq, operations, extended }
     }
 
     pub fn pointer(&self) -> *mut ibv_cq {
@@ -299,11 +293,7 @@ impl RawChannel {
 
     /// What libibverbs takes for it. It keeps no state there but a count of users.
     pub fn descriptor(&self) -> ibv_comp_channel {
-        ibv_comp_channel {
-            context: self.context,
-            fd: self.fd.as_raw_fd(),
-            refcnt: 0,
-        }
+        ibv_comp_channel { context: self.context, fd: self.fd.as_raw_fd(), refcnt: 0 }
     }
 
     /// Reads an event, waiting for it unless the descriptor is non-blocking or readable.

@@ -37,10 +37,7 @@ impl Ticker {
             clock,
             is_steady: std::fs::read(source).is_ok_and(|name| name == b"tsc\n"),
             base: None,
-            latest: Reading {
-                cycles: 0,
-                time: Time::ZERO,
-            },
+            latest: Reading { cycles: 0, time: Time::ZERO },
             lasts: 0,
             ticks_per_cycle: 0,
             now: Time::ZERO,
@@ -72,10 +69,7 @@ impl Ticker {
         if !self.is_steady || after.wrapping_sub(before) > MAX_READING_TIME {
             return time;
         }
-        self.latest = Reading {
-            cycles: before.midpoint(after),
-            time,
-        };
+        self.latest = Reading { cycles: before.midpoint(after), time };
         let base = *self.base.get_or_insert(self.latest);
         let cycles = self.latest.cycles.saturating_sub(base.cycles);
         if cycles >= 4 * READING_LASTS {

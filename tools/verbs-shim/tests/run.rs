@@ -30,31 +30,18 @@ fn in_lab(test: &str, programs: &[&str], script: &str, arguments: &[&str]) {
             _ => ("cc", "", &["-libverbs", "-pthread"][..]),
         };
         let product = folder.join(format!("{program}{suffix}"));
-        compile(
-            compiler,
-            &format!("tests/programs/{program}.c"),
-            &product,
-            flags,
-        );
+        compile(compiler, &format!("tests/programs/{program}.c"), &product, flags);
     }
     let script = format!("{}/tests/guest/{script}", env!("CARGO_MANIFEST_DIR"));
     let mut lab = Command::new(built("rocecc-lab"));
     lab.args(["exec", "--", "bash", &script]).args(arguments);
-    print!(
-        "{}",
-        output(lab.current_dir(folder).env_remove("LD_LIBRARY_PATH"))
-    );
+    print!("{}", output(lab.current_dir(folder).env_remove("LD_LIBRARY_PATH")));
 }
 
 fn programs(test: &str, modes: &[&str], programs: &[&str]) {
     let mut needed = vec!["connectx", "loader"];
     needed.extend(programs.contains(&"mpi").then_some("allreduce"));
-    in_lab(
-        test,
-        &needed,
-        "programs.sh",
-        &[modes, &["--"], programs].concat(),
-    );
+    in_lab(test, &needed, "programs.sh", &[modes, &["--"], programs].concat());
 }
 
 #[test]
@@ -65,12 +52,7 @@ fn random_requests_end_as_without_the_library() {
 #[test]
 #[ignore = "slow"]
 fn many_random_requests_end_as_without_the_library() {
-    in_lab(
-        "differential-long",
-        &["differential"],
-        "differential.sh",
-        &["100"],
-    );
+    in_lab("differential-long", &["differential"], "differential.sh", &["100"]);
 }
 
 #[test]
@@ -93,18 +75,12 @@ fn a_program_finishes_with_no_daemon_or_a_killed_one() {
 #[test]
 #[ignore = "slow"]
 fn every_program_finishes_whatever_the_daemon_does() {
-    let mut all = vec![
-        "ibv_rc_pingpong".to_owned(),
-        "ibv_rc_pingpong -N".to_owned(),
-    ];
+    let mut all = vec!["ibv_rc_pingpong".to_owned(), "ibv_rc_pingpong -N".to_owned()];
     for program in ["ib_write_bw", "ib_send_bw", "ib_read_bw"] {
         all.extend(["", " -R", " connectx", " -R connectx"].map(|way| format!("{program}{way}")));
     }
-    let all: Vec<&str> = (all
-        .iter()
-        .map(String::as_str)
-        .chain(SOME_PROGRAMS.into_iter().skip(1)))
-    .collect();
+    let all: Vec<&str> =
+        (all.iter().map(String::as_str).chain(SOME_PROGRAMS.into_iter().skip(1))).collect();
     programs("every-program", &["paced", "absent", "killed"], &all);
 }
 
@@ -123,12 +99,7 @@ fn rdma_cores_suite_passes_the_same_tests() {
 #[test]
 #[ignore = "slow"]
 fn caps_weights_and_swift_hold_for_unmodified_programs() {
-    in_lab(
-        "figures",
-        &["loader"],
-        "figures.sh",
-        &["cap", "incast", "weights", "immediate"],
-    );
+    in_lab("figures", &["loader"], "figures.sh", &["cap", "incast", "weights", "immediate"]);
 }
 
 fn run(program: &[&str]) -> Command {
@@ -140,20 +111,14 @@ fn run(program: &[&str]) -> Command {
 /// The exit status, and what was said on standard error.
 fn outcome(mut command: Command) -> (Option<i32>, String) {
     let output = command.output().unwrap();
-    (
-        output.status.code(),
-        String::from_utf8(output.stderr).unwrap(),
-    )
+    (output.status.code(), String::from_utf8(output.stderr).unwrap())
 }
 
 #[test]
 fn the_programs_status_is_passed_on_and_an_unpaced_one_is_named() {
     let (status, said) = outcome(run(&["sh", "-c", "exit 7"]));
     assert_eq!(status, Some(7));
-    assert!(
-        said.contains("not paced: sh: it connected no RC QP"),
-        "{said}"
-    );
+    assert!(said.contains("not paced: sh: it connected no RC QP"), "{said}");
     assert_eq!(outcome(run(&["sh", "-c", "kill -9 $$"])).0, Some(137));
     let (status, said) = outcome(run(&["no-such-program"]));
     assert_eq!(status, Some(2));
@@ -163,11 +128,8 @@ fn the_programs_status_is_passed_on_and_an_unpaced_one_is_named() {
 #[test]
 fn a_signal_to_the_launcher_reaches_the_program() {
     let script = "trap 'exit 9' TERM; echo ready; while sleep 0.05; do :; done";
-    let mut child = run(&["sh", "-c", script])
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
+    let mut child =
+        run(&["sh", "-c", script]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     BufReader::new(child.stdout.take().unwrap()).lines().next();
     let pid = nix::unistd::Pid::from_raw(child.id() as i32);
     nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
@@ -178,19 +140,11 @@ fn a_signal_to_the_launcher_reaches_the_program() {
 fn traffic_that_bypasses_verbs_is_reported() {
     let (folder, source) = (folder("bypass"), "tests/programs/bypass.c");
     let [vendor, program] = ["libmlx5.so.1", "bypass"].map(|name| folder.join(name));
-    compile(
-        "cc",
-        source,
-        &vendor,
-        &[&SHARED[..], &["-DVENDOR"]].concat(),
-    );
+    compile("cc", source, &vendor, &[&SHARED[..], &["-DVENDOR"]].concat());
     compile("cc", source, &program, &[vendor.to_str().unwrap()]);
     for (call, expected) in [
         ("qp", "not paced: traffic of QPs made with DEVX"),
-        (
-            "queues",
-            "not paced: traffic written straight to the NIC's queues",
-        ),
+        ("queues", "not paced: traffic written straight to the NIC's queues"),
         ("key", "it connected no RC QP"),
     ] {
         let (status, said) = outcome(run(&[program.to_str().unwrap(), call]));

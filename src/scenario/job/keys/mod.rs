@@ -111,21 +111,14 @@ impl Keys {
         self.refuse_the_rest()?;
         Ok(Job {
             start: span("start", self.start)?,
-            iterations: within(
-                "iterations",
-                self.iterations.unwrap_or(1),
-                1..=most_iterations,
-            )?,
+            iterations: within("iterations", self.iterations.unwrap_or(1), 1..=most_iterations)?,
             compute: span("compute", self.compute)?,
             jitter: span("jitter", self.jitter)?,
             cc: self.cc,
             qps: within("qps", self.qps.unwrap_or(1), 1..=MAX_QPS)?,
             spread: self.spread.unwrap_or(Spread::Adaptive),
             paced: self.paced.unwrap_or(true),
-            after: self
-                .after
-                .map(|name| position_of(&name, positions))
-                .transpose()?,
+            after: self.after.map(|name| position_of(&name, positions)).transpose()?,
             name: self.name,
             kind,
             hosts,
@@ -134,10 +127,7 @@ impl Keys {
     }
 
     fn members(&mut self, fabric: &Fabric, most: usize) -> Result<Vec<usize>, Invalid> {
-        let list = self
-            .hosts
-            .take()
-            .unwrap_or_else(|| HostList::all(fabric.hosts));
+        let list = self.hosts.take().unwrap_or_else(|| HostList::all(fabric.hosts));
         let hosts = list.resolve("hosts", fabric.hosts)?;
         let most = most.min(fabric.hosts);
         if !(2..=most).contains(&hosts.len()) {
@@ -169,10 +159,7 @@ impl Keys {
                 .map_err(|error| Invalid::new("file", error))?;
             let hosts: std::collections::BTreeSet<_> =
                 flows.iter().flat_map(|flow| [flow.src, flow.dst]).collect();
-            return Ok((
-                Kind::Flows(Arrivals::Listed(flows.into())),
-                hosts.into_iter().collect(),
-            ));
+            return Ok((Kind::Flows(Arrivals::Listed(flows.into())), hosts.into_iter().collect()));
         }
         let name = self.distribution.take().ok_or_else(|| {
             Invalid::new(
@@ -183,11 +170,7 @@ impl Keys {
         let sizes = Distribution::find(&name, folder)
             .map_err(|error| Invalid::new("distribution", error))?;
         let hosts = self.members(fabric, usize::MAX)?;
-        let load = within(
-            "load",
-            needed("load", self.load.take(), self.kind)?,
-            0.001..=1.0,
-        )?;
+        let load = within("load", needed("load", self.load.take(), self.kind)?, 0.001..=1.0)?;
         let between_flows = sizes.mean() / (fabric.link_rate * (load * hosts.len() as f64));
         let longest = (between_flows * MAX_FLOWS as u64).min(MAX_SPAN);
         let duration = within(
@@ -195,14 +178,7 @@ impl Keys {
             needed("duration", self.duration.take(), self.kind)?,
             Span::micros(1)..=longest,
         )?;
-        Ok((
-            Kind::Flows(Arrivals::Random {
-                sizes,
-                load,
-                duration,
-            }),
-            hosts,
-        ))
+        Ok((Kind::Flows(Arrivals::Random { sizes, load, duration }), hosts))
     }
 
     fn refuse_the_rest(&self) -> Result<(), Invalid> {
@@ -210,11 +186,7 @@ impl Keys {
         const SERVER: &str = "parameter-server";
         let unused = [
             ("size", self.size.is_some(), "every kind but flows"),
-            (
-                "hosts",
-                self.hosts.is_some(),
-                "allreduce, alltoall and flows without a `file`",
-            ),
+            ("hosts", self.hosts.is_some(), "allreduce, alltoall and flows without a `file`"),
             ("algorithm", self.algorithm.is_some(), "allreduce"),
             ("from", self.from.is_some(), "incast"),
             ("to", self.to.is_some(), "incast"),
@@ -224,11 +196,7 @@ impl Keys {
             ("duration", self.duration.is_some(), RANDOM_FLOWS),
             ("clusters", self.clusters.is_some(), "allreduce"),
             ("tolerance", self.tolerance.is_some(), "allreduce"),
-            (
-                "bounded",
-                self.bounded.is_some(),
-                "allreduce with a `tolerance`",
-            ),
+            ("bounded", self.bounded.is_some(), "allreduce with a `tolerance`"),
             ("workers", self.workers.is_some(), SERVER),
             ("servers", self.servers.is_some(), SERVER),
             ("partition", self.partition.is_some(), SERVER),
@@ -242,10 +210,7 @@ impl Keys {
         match unused.iter().find(|(_, present, _)| *present) {
             Some((key, _, owners)) => Err(Invalid::new(
                 key,
-                format!(
-                    "this {} job has no such key; it is allowed for {owners}",
-                    self.kind
-                ),
+                format!("this {} job has no such key; it is allowed for {owners}", self.kind),
             )),
             None => Ok(()),
         }
@@ -260,9 +225,6 @@ fn position_of(name: &str, positions: &HashMap<String, usize>) -> Result<usize, 
     positions.get(name).copied().ok_or_else(|| {
         let mut names: Vec<_> = positions.keys().map(String::as_str).collect();
         names.sort_unstable();
-        Invalid::new(
-            "after",
-            format!("there is no job `{name}`; allowed: {}", names.join(", ")),
-        )
+        Invalid::new("after", format!("there is no job `{name}`; allowed: {}", names.join(", ")))
     })
 }

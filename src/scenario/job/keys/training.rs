@@ -37,21 +37,13 @@ impl Keys {
         let hosts = self.members(fabric, usize::MAX)?;
         let clusters = clusters(listed.as_deref(), &hosts, fabric)?;
         let hierarchical = Schedule::hierarchical(clusters.clone()).ok_or_else(|| {
-            Invalid::new(
-                "clusters",
-                "each of the job's hosts must be in exactly one cluster",
-            )
+            Invalid::new("clusters", "each of the job's hosts must be in exactly one cluster")
         })?;
-        let kind = match (
-            self.algorithm.take().unwrap_or(Algorithm::Ring),
-            self.tolerance.take(),
-        ) {
-            (Algorithm::Ring, None) => Kind::Allreduce(Allreduce {
-                schedule: Schedule::Ring,
-            }),
-            (Algorithm::Hierarchical, None) => Kind::Allreduce(Allreduce {
-                schedule: hierarchical,
-            }),
+        let kind = match (self.algorithm.take().unwrap_or(Algorithm::Ring), self.tolerance.take()) {
+            (Algorithm::Ring, None) => Kind::Allreduce(Allreduce { schedule: Schedule::Ring }),
+            (Algorithm::Hierarchical, None) => {
+                Kind::Allreduce(Allreduce { schedule: hierarchical })
+            }
             (Algorithm::Ring, Some(_)) => {
                 let message = "a job with a `tolerance` tests for convergence; allowed: hierarchical, conditional";
                 return Err(Invalid::new("algorithm", message));
@@ -82,10 +74,7 @@ impl Keys {
         if servers.len() > MAX_SERVERS {
             return Err(Invalid::new(
                 "servers",
-                format!(
-                    "{} listed; allowed: 1 to {MAX_SERVERS} hosts",
-                    servers.len()
-                ),
+                format!("{} listed; allowed: 1 to {MAX_SERVERS} hosts", servers.len()),
             ));
         }
         if let Some(host) = servers.iter().find(|host| workers.contains(host)) {
@@ -94,10 +83,7 @@ impl Keys {
                 format!("host {host} is also in `workers`; a host has one role"),
             ));
         }
-        let speeds = self
-            .speeds
-            .take()
-            .unwrap_or_else(|| vec![1.0; servers.len()]);
+        let speeds = self.speeds.take().unwrap_or_else(|| vec![1.0; servers.len()]);
         if speeds.len() != servers.len() {
             return Err(Invalid::new(
                 "speeds",
@@ -111,16 +97,10 @@ impl Keys {
         let mut changes = self.change.take().unwrap_or_default();
         for (index, change) in changes.iter().enumerate() {
             within(&format!("change.{index}.speed"), change.speed, SPEEDS)?;
-            within(
-                &format!("change.{index}.iteration"),
-                change.iteration,
-                0..=MAX_ITERATIONS,
-            )?;
+            within(&format!("change.{index}.iteration"), change.iteration, 0..=MAX_ITERATIONS)?;
             if !servers.contains(&change.server) {
-                let message = format!(
-                    "host {} is not a server; allowed: {servers:?}",
-                    change.server
-                );
+                let message =
+                    format!("host {} is not a server; allowed: {servers:?}", change.server);
                 return Err(Invalid::new(format_args!("change.{index}.server"), message));
             }
         }
@@ -160,25 +140,16 @@ fn clusters(
         let mut ranks: Vec<_> = (0..hosts.len()).collect();
         let switch = |rank: &usize| fabric.edge_switch(hosts[*rank]);
         ranks.sort_by_key(switch);
-        return Ok(ranks
-            .chunk_by(|a, b| switch(a) == switch(b))
-            .map(Vec::from)
-            .collect());
+        return Ok(ranks.chunk_by(|a, b| switch(a) == switch(b)).map(Vec::from).collect());
     };
     let ranks: HashMap<_, _> = hosts.iter().copied().zip(0..).collect();
     let rank_of = |host: usize| {
         ranks.get(&host).copied().ok_or_else(|| {
-            Invalid::new(
-                "clusters",
-                format!("host {host} is not in the job's `hosts`"),
-            )
+            Invalid::new("clusters", format!("host {host} is not in the job's `hosts`"))
         })
     };
     let cluster = |list: &HostList| {
-        list.resolve("clusters", fabric.hosts)?
-            .into_iter()
-            .map(rank_of)
-            .collect()
+        list.resolve("clusters", fabric.hosts)?.into_iter().map(rank_of).collect()
     };
     listed.iter().map(cluster).collect()
 }

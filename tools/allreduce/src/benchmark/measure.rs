@@ -41,13 +41,7 @@ impl<'a> Meter<'a> {
         let input = Buffer::new(communicator.device(), bytes);
         let input = input.map_err(|error| communicator.group().abort(&error.into()))?;
         let output = communicator.allocate(bytes)?;
-        Ok(Self {
-            communicator,
-            args,
-            input,
-            output,
-            round: 0,
-        })
+        Ok(Self { communicator, args, input, output, round: 0 })
     }
 
     pub fn measure(&mut self, reduction: &Reduction, in_place: bool) -> Result<Measurement, Error> {
@@ -66,15 +60,8 @@ impl<'a> Meter<'a> {
     }
 
     fn time(&mut self, reduction: &Reduction, in_place: bool) -> Result<Measurement, Error> {
-        let (
-            clock,
-            Args {
-                iters,
-                agg_iters,
-                per_iter_timing,
-                ..
-            },
-        ) = (self.communicator.clock(), self.args);
+        let (clock, Args { iters, agg_iters, per_iter_timing, .. }) =
+            (self.communicator.clock(), self.args);
         let (mut times, start) = (Vec::new(), clock.now());
         let mut previous = start;
         for _ in 0..*iters {
@@ -89,26 +76,16 @@ impl<'a> Meter<'a> {
             (clock.now() - start).as_micros_f64() / f64::from(*iters) / f64::from(*agg_iters);
         // A rank that went on to other work would hold up those that still wait for it.
         self.communicator.barrier()?;
-        Ok(Measurement {
-            time_us,
-            wrong: 0,
-            iterations: Iterations::of(times),
-        })
+        Ok(Measurement { time_us, wrong: 0, iterations: Iterations::of(times) })
     }
 
     fn call(&mut self, reduction: &Reduction, in_place: bool) -> Result<(), Error> {
         let input = (!in_place).then_some(&self.input);
-        self.communicator
-            .allreduce_with(reduction, input, &mut self.output)
+        self.communicator.allreduce_with(reduction, input, &mut self.output)
     }
 
     fn refill(&mut self, reduction: &Reduction, in_place: bool) -> Pattern {
-        let Reduction {
-            count,
-            data,
-            operation,
-            ..
-        } = *reduction;
+        let Reduction { count, data, operation, .. } = *reduction;
         let (rank, ranks) = (self.communicator.rank(), self.communicator.ranks());
         self.round += 1;
         let pattern = Pattern::new(data, operation, count, rank, ranks, self.round);
@@ -129,16 +106,7 @@ impl Iterations {
         let (min_us, max_us, count) = (*times.first()?, *times.last()?, times.len() as f64);
         let mean = times.iter().sum::<f64>() / count;
         let variance = times.iter().map(|time| (time - mean).powi(2)).sum::<f64>() / count;
-        let cv = if mean > 0.0 {
-            variance.sqrt() / mean
-        } else {
-            0.0
-        };
-        Some(Self {
-            min_us,
-            max_us,
-            p99_us: times[(times.len() * 99).div_ceil(100) - 1],
-            cv,
-        })
+        let cv = if mean > 0.0 { variance.sqrt() / mean } else { 0.0 };
+        Some(Self { min_us, max_us, p99_us: times[(times.len() * 99).div_ceil(100) - 1], cv })
     }
 }

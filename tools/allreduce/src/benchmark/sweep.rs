@@ -18,14 +18,9 @@ pub struct Sweep<'a> {
 
 impl<'a> Sweep<'a> {
     pub fn new(args: &'a Args, variables: &Variables) -> Result<Self, Error> {
-        let first = args
-            .minbytes
-            .unwrap_or(USUAL_SIZE.min(args.maxbytes.unwrap_or(USUAL_SIZE)));
+        let first = args.minbytes.unwrap_or(USUAL_SIZE.min(args.maxbytes.unwrap_or(USUAL_SIZE)));
         let last = args.maxbytes.unwrap_or(USUAL_SIZE.max(first));
-        let min_bandwidth = variables
-            .get("NCCL_TESTS_MIN_BW")
-            .map(str::parse::<f64>)
-            .transpose();
+        let min_bandwidth = variables.get("NCCL_TESTS_MIN_BW").map(str::parse::<f64>).transpose();
         let problem = if first > last {
             format!("--minbytes {first} is above --maxbytes {last}")
         } else if last > MAX_SIZE {
@@ -35,19 +30,11 @@ impl<'a> Sweep<'a> {
         } else if args.cc.len() > 1 && args.jobs.scenario.is_none() {
             "--cc takes one name, except with --scenario".into()
         } else if args.cluster_size.is_some()
-            && !matches!(
-                args.algorithm,
-                Algorithm::Hierarchical | Algorithm::Conditional
-            )
+            && !matches!(args.algorithm, Algorithm::Hierarchical | Algorithm::Conditional)
         {
             "--cluster-size needs --algorithm hierarchical or conditional".into()
         } else if let Ok(min_bandwidth) = min_bandwidth {
-            return Ok(Self {
-                args,
-                first,
-                last,
-                min_bandwidth,
-            });
+            return Ok(Self { args, first, last, min_bandwidth });
         } else {
             "NCCL_TESTS_MIN_BW must be a number of GB/s".into()
         };
@@ -55,17 +42,12 @@ impl<'a> Sweep<'a> {
     }
 
     fn factor(&self) -> Option<u64> {
-        self.args
-            .stepfactor
-            .filter(|&factor| factor > 1)
-            .map(u64::from)
+        self.args.stepfactor.filter(|&factor| factor > 1).map(u64::from)
     }
 
     pub fn sizes(&self) -> impl Iterator<Item = usize> {
         let next = |&size: &Bytes| {
-            let next = self
-                .factor()
-                .map_or(size + self.args.stepbytes, |factor| size * factor);
+            let next = self.factor().map_or(size + self.args.stepbytes, |factor| size * factor);
             Some(next.max(size + Bytes::new(1))).filter(|&next| next <= self.last)
         };
         std::iter::successors(Some(self.first), next).map(|size| size.get() as usize)
@@ -87,9 +69,7 @@ impl<'a> Sweep<'a> {
             Algorithm::Hierarchical | Algorithm::Conditional => {
                 let ranks: Vec<usize> = (0..ranks).collect();
                 let clusters = ranks.chunks(self.args.cluster_size.map_or(1, usize::from));
-                Schedule::hierarchical(clusters.map(<[_]>::to_vec).collect())
-                    .into_iter()
-                    .collect()
+                Schedule::hierarchical(clusters.map(<[_]>::to_vec).collect()).into_iter().collect()
             }
         }
     }
@@ -98,10 +78,7 @@ impl<'a> Sweep<'a> {
     pub fn settings(&self) -> Vec<(&'static str, String)> {
         let args = self.args;
         let listed = |names: Vec<&str>| names.join(",");
-        let clusters = args
-            .cluster_size
-            .map(|size| format!(" in {size}s"))
-            .unwrap_or_default();
+        let clusters = args.cluster_size.map(|size| format!(" in {size}s")).unwrap_or_default();
         vec![
             ("--minbytes", self.first.to_string()),
             ("--maxbytes", self.last.to_string()),
@@ -111,15 +88,9 @@ impl<'a> Sweep<'a> {
             ("--agg_iters", args.agg_iters.to_string()),
             ("--check", args.check.to_string()),
             ("--run_cycles", args.run_cycles.to_string()),
-            (
-                "--datatype",
-                listed(args.datatype.iter().map(|it| it.name()).collect()),
-            ),
+            ("--datatype", listed(args.datatype.iter().map(|it| it.name()).collect())),
             ("--op", listed(args.op.iter().map(|it| it.name()).collect())),
-            (
-                "--algorithm",
-                format!("{:?}{clusters}", args.algorithm).to_lowercase(),
-            ),
+            ("--algorithm", format!("{:?}{clusters}", args.algorithm).to_lowercase()),
         ]
     }
 }

@@ -52,48 +52,20 @@ struct Benchmark<'a> {
 }
 
 pub fn run(args: &crate::Args, host: Host) -> Result<(), Error> {
-    let Host {
-        group,
-        device,
-        options,
-        ..
-    } = host;
+    let Host { group, device, options, .. } = host;
     let (rank, ranks) = (group.rank(), group.ranks());
     let json = args.json.as_deref().filter(|_| rank == 0);
-    json.map_or(Ok(()), |path| check_output(path, None))
-        .map_err(|error| group.abort(&error))?;
+    json.map_or(Ok(()), |path| check_output(path, None)).map_err(|error| group.abort(&error))?;
     let cluster_size = args.cluster_size.map_or(ranks, usize::from);
-    let clusters: Vec<_> = Vec::from_iter(0..ranks)
-        .chunks(cluster_size)
-        .map(Vec::from)
-        .collect();
+    let clusters: Vec<_> = Vec::from_iter(0..ranks).chunks(cluster_size).map(Vec::from).collect();
     let peers = ConditionalAllreduce::peers(&clusters, rank, &condition(true))?;
-    let mut communicator = Communicator::connect(
-        group,
-        &device,
-        Options {
-            schedules: Vec::new(),
-            peers,
-            ..options
-        },
-    )?;
-    let benchmark = Benchmark {
-        args: &args.convergence,
-        clusters,
-        ranks,
-        rounds: args.iters,
-        seed: args.seed,
-    };
-    let Args {
-        compute,
-        jitter,
-        decisive,
-    } = args.convergence;
+    let mut communicator =
+        Communicator::connect(group, &device, Options { schedules: Vec::new(), peers, ..options })?;
+    let benchmark =
+        Benchmark { args: &args.convergence, clusters, ranks, rounds: args.iters, seed: args.seed };
+    let Args { compute, jitter, decisive } = args.convergence;
     if rank == 0 {
-        println!(
-            "# {ranks} ranks in clusters of {cluster_size}, {}",
-            communicator.pacing()
-        );
+        println!("# {ranks} ranks in clusters of {cluster_size}, {}", communicator.pacing());
         println!(
             "# {} rounds, compute {compute}, jitter {jitter}, {decisive}% decisive",
             args.iters
@@ -110,15 +82,7 @@ pub fn run(args: &crate::Args, host: Host) -> Result<(), Error> {
         ("conditional", true, Span::ZERO),
     ] {
         let row = benchmark.measure(&mut communicator, mode, &condition(is_conditional), jitter)?;
-        let Row {
-            round_us,
-            local,
-            hidden,
-            waited,
-            distant_messages,
-            wrong,
-            ..
-        } = row;
+        let Row { round_us, local, hidden, waited, distant_messages, wrong, .. } = row;
         if rank == 0 {
             println!(
                 "  {mode:<12} {round_us:>12.2} {local:>8} {hidden:>8} {waited:>8} {distant_messages:>8} {wrong:>7}"
@@ -173,26 +137,12 @@ impl Benchmark<'_> {
             .zip(decisions)
             .filter(|&(round, decision)| decision != self.expected(round))
             .count();
-        let counts = [
-            tally.local,
-            tally.hidden,
-            tally.waited,
-            tally.distant_notes,
-            wrong as u64,
-        ];
+        let counts = [tally.local, tally.hidden, tally.waited, tally.distant_notes, wrong as u64];
         let all = communicator.group().gather(&(round_us, counts))?;
         let [local, hidden, waited, distant_messages, wrong] =
             std::array::from_fn(|at| all.iter().map(|rank| rank.1[at]).sum());
         let round_us = all.iter().map(|rank| rank.0).fold(0.0, f64::max);
-        Ok(Row {
-            mode,
-            round_us,
-            local,
-            hidden,
-            waited,
-            distant_messages,
-            wrong,
-        })
+        Ok(Row { mode, round_us, local, hidden, waited, distant_messages, wrong })
     }
 
     /// After the decisive rounds no cluster's sum passes the threshold alone, and that of all falls on
@@ -201,13 +151,7 @@ impl Benchmark<'_> {
         let is_decisive =
             u64::from(round) * 100 < u64::from(self.rounds) * u64::from(self.args.decisive);
         let spread = 0.5 + self.draw("value", round, rank);
-        THRESHOLD
-            * spread
-            * if is_decisive {
-                4.0
-            } else {
-                1.0 / self.ranks as f64
-            }
+        THRESHOLD * spread * if is_decisive { 4.0 } else { 1.0 / self.ranks as f64 }
     }
 
     fn expected(&self, round: u32) -> bool {

@@ -28,11 +28,8 @@ pub struct Routes {
 impl Routes {
     pub fn new(workload: &Workload, rank: usize) -> Self {
         let (job, ranks) = (workload.job(), workload.hosts().len());
-        let mut routes = Self {
-            outgoing: BTreeMap::new(),
-            incoming: BTreeMap::new(),
-            paths: job.qps,
-        };
+        let mut routes =
+            Self { outgoing: BTreeMap::new(), incoming: BTreeMap::new(), paths: job.qps };
         let spare = CHECK_LATER / (ranks as u64 - 1);
         for from in 0..ranks {
             for (to, channel) in workload.channels(from) {
@@ -44,9 +41,8 @@ impl Routes {
                     routes.incoming.insert(from, ring(&channel));
                 }
                 if matches!(job.kind, Kind::Flows(_)) {
-                    routes.paths = routes
-                        .paths
-                        .max(channel.total.messages.min(FLOW_PATHS) as usize);
+                    routes.paths =
+                        routes.paths.max(channel.total.messages.min(FLOW_PATHS) as usize);
                 }
             }
         }
@@ -63,10 +59,7 @@ impl Routes {
 /// Refuses what would only get the process killed for want of memory.
 pub fn check_memory(bytes: usize) -> Result<(), Error> {
     let ram = nix::sys::sysinfo::sysinfo().map_or(u64::MAX, |system| system.ram_total());
-    let (needed, allowed) = (
-        Bytes::new(bytes as u64),
-        Bytes::new(ram.min(MAX_RING as u64)),
-    );
+    let (needed, allowed) = (Bytes::new(bytes as u64), Bytes::new(ram.min(MAX_RING as u64)));
     if needed > allowed {
         return Err(Error::Usage(format!(
             "a job needs {needed:.1} of buffers here; allowed: {allowed:.1}. Lower its size"
@@ -107,10 +100,7 @@ impl Mailbox {
         for (&from, &ring) in &routes.incoming {
             inboxes.insert(
                 from,
-                (
-                    Buffer::new(communicator.device(), ring.capacity)?,
-                    Reader::new(ring),
-                ),
+                (Buffer::new(communicator.device(), ring.capacity)?, Reader::new(ring)),
             );
         }
         let offer = |peer| (peer, inboxes.get(&peer).map(|(buffer, _)| buffer.remote()));
@@ -120,15 +110,7 @@ impl Mailbox {
             if let Some((&ring, twin)) = routes.outgoing.get(to).zip(twin) {
                 let mut buffer = Buffer::new(communicator.device(), ring.capacity)?;
                 let writer = Writer::new(ring, &mut buffer);
-                outboxes.insert(
-                    *to,
-                    Outbox {
-                        buffer,
-                        writer,
-                        twin,
-                        flows: vec![0; routes.paths],
-                    },
-                );
+                outboxes.insert(*to, Outbox { buffer, writer, twin, flows: vec![0; routes.paths] });
             }
         }
         Ok(Self {
@@ -148,13 +130,10 @@ impl Mailbox {
         message: &Message,
         is_own_flow: bool,
     ) -> Result<(), Error> {
-        let outbox = self
-            .outboxes
-            .get_mut(&to)
-            .expect("a job sends only on the channels that it declares");
-        let path = (0..outbox.flows.len())
-            .min_by_key(|&path| outbox.flows[path])
-            .filter(|_| is_own_flow);
+        let outbox =
+            self.outboxes.get_mut(&to).expect("a job sends only on the channels that it declares");
+        let path =
+            (0..outbox.flows.len()).min_by_key(|&path| outbox.flows[path]).filter(|_| is_own_flow);
         if let Some(path) = path {
             match outbox.flows[path] {
                 0 => communicator.renew_flow(to, path)?,
@@ -178,10 +157,8 @@ impl Mailbox {
 
     /// Returns the job's own id of the message that has been acknowledged.
     pub fn sent(&mut self, serial: u64) -> u64 {
-        let Sending { id, to, path } = self
-            .sending
-            .remove(&serial)
-            .expect("each message completes once");
+        let Sending { id, to, path } =
+            self.sending.remove(&serial).expect("each message completes once");
         if let Some((outbox, path)) = self.outboxes.get_mut(&to).zip(path) {
             outbox.flows[path] -= 1;
         }
@@ -194,9 +171,7 @@ impl Mailbox {
             .get_mut(&from)
             .and_then(|(buffer, reader)| reader.read(buffer, tag as usize * ALIGNMENT));
         message.ok_or_else(|| {
-            Error::Failed(format!(
-                "a message from the job's member {from} arrived corrupt"
-            ))
+            Error::Failed(format!("a message from the job's member {from} arrived corrupt"))
         })
     }
 
@@ -206,9 +181,6 @@ impl Mailbox {
 
     /// How many of the bytes received were not those sent.
     pub fn wrong(&self) -> u64 {
-        self.inboxes
-            .values()
-            .map(|(buffer, reader)| reader.wrong(buffer))
-            .sum()
+        self.inboxes.values().map(|(buffer, reader)| reader.wrong(buffer)).sum()
     }
 }

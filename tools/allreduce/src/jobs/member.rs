@@ -72,8 +72,7 @@ impl Member {
     }
 
     pub fn run(&mut self, origin: Time, links: &Links) -> Result<(), Error> {
-        self.drive(origin, links)
-            .map_err(|error| self.communicator.group().abort(&error))
+        self.drive(origin, links).map_err(|error| self.communicator.group().abort(&error))
     }
 
     fn drive(&mut self, origin: Time, links: &Links) -> Result<(), Error> {
@@ -85,11 +84,8 @@ impl Member {
         let mut actions = Vec::new();
         while !self.rank.is_done() {
             let event = self.next_event(links)?;
-            self.rank
-                .handle(Time::ZERO + (clock.now() - origin), event, &mut actions);
-            actions
-                .drain(..)
-                .try_for_each(|action| self.perform(action, origin, links))?;
+            self.rank.handle(Time::ZERO + (clock.now() - origin), event, &mut actions);
+            actions.drain(..).try_for_each(|action| self.perform(action, origin, links))?;
         }
         self.communicator.flush()
     }
@@ -101,11 +97,7 @@ impl Member {
         if let Some(vectors) = &mut self.vectors {
             vectors.recycle();
         }
-        if let Some(released) = links
-            .released
-            .as_ref()
-            .filter(|_| self.rank.awaits_release())
-        {
+        if let Some(released) = links.released.as_ref().filter(|_| self.rank.awaits_release()) {
             released
                 .recv()
                 .map_err(|_| Error::Failed("the job that this one follows has stopped".into()))?;
@@ -121,33 +113,23 @@ impl Member {
     /// `None` at the deadline.
     fn receive(&mut self, deadline: Time) -> Result<Option<Event>, Error> {
         Ok(match self.communicator.wait(deadline)? {
-            Some(communicator::Event::Sent { id }) => Some(Event::Sent {
-                id: self.mailbox.sent(id),
-            }),
-            Some(communicator::Event::Arrived { peer, tag }) => Some(Event::Received {
-                from: peer,
-                message: self.mailbox.take(peer, tag)?,
-            }),
+            Some(communicator::Event::Sent { id }) => {
+                Some(Event::Sent { id: self.mailbox.sent(id) })
+            }
+            Some(communicator::Event::Arrived { peer, tag }) => {
+                Some(Event::Received { from: peer, message: self.mailbox.take(peer, tag)? })
+            }
             None => None,
         })
     }
 
     fn perform(&mut self, action: Action, origin: Time, links: &Links) -> Result<(), Error> {
         match action {
-            Action::Send {
-                to,
-                id,
-                message,
-                own_connection,
-            } => {
-                self.mailbox
-                    .send(&mut self.communicator, to, id, &message, own_connection)?;
+            Action::Send { to, id, message, own_connection } => {
+                self.mailbox.send(&mut self.communicator, to, id, &message, own_connection)?;
             }
             Action::Allreduce => {
-                let vectors = self
-                    .vectors
-                    .as_mut()
-                    .expect("a job that reduces has a schedule");
+                let vectors = self.vectors.as_mut().expect("a job that reduces has a schedule");
                 vectors.reduce(&mut self.communicator)?;
                 self.events.push_back(Event::Reduced);
             }
@@ -195,21 +177,13 @@ fn pacing(
 ) -> Result<Option<cc::Name>, Error> {
     match (state, wanted) {
         _ if !job.paced => Ok(None),
-        (
-            State::Paced {
-                cc,
-                observe_only: false,
-            },
-            _,
-        ) if wanted.is_none_or(|wanted| wanted == cc) => Ok(Some(cc)),
+        (State::Paced { cc, observe_only: false }, _)
+            if wanted.is_none_or(|wanted| wanted == cc) =>
+        {
+            Ok(Some(cc))
+        }
         (state, None | Some(cc::Name::None))
-            if !matches!(
-                state,
-                State::Paced {
-                    observe_only: false,
-                    ..
-                }
-            ) =>
+            if !matches!(state, State::Paced { observe_only: false, .. }) =>
         {
             warnings.push(format!("traffic was {state}"));
             Ok(Some(cc::Name::None))

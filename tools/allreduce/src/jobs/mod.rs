@@ -52,12 +52,8 @@ impl Args {
         let load = |path: &Path| {
             let scenario = Scenario::load(path, &self.set)?;
             scenario.require_jobs()?;
-            let needed = scenario
-                .jobs
-                .iter()
-                .flat_map(|job| &job.hosts)
-                .max()
-                .map_or(0, |last| last + 1);
+            let needed =
+                scenario.jobs.iter().flat_map(|job| &job.hosts).max().map_or(0, |last| last + 1);
             if ranks < needed {
                 let message = format!(
                     "the jobs use hosts 0 to {}, so start {needed} ranks, not {ranks}",
@@ -88,12 +84,7 @@ pub fn settings(args: &crate::Args, scenario: &Scenario) -> [(&'static str, Stri
 
 /// One rank's part in all the runs. Rank 0 prints the table and writes the files.
 pub fn run(args: &crate::Args, scenario: &Scenario, host: Host) -> Result<(), Error> {
-    let Host {
-        group: world,
-        ref device,
-        options,
-        ..
-    } = host;
+    let Host { group: world, ref device, options, .. } = host;
     let outputs =
         [&args.json, &args.jobs.html].map(|path| path.as_deref().filter(|_| world.rank() == 0));
     let writable = outputs
@@ -109,29 +100,15 @@ pub fn run(args: &crate::Args, scenario: &Scenario, host: Host) -> Result<(), Er
         ..options
     };
     let workloads = Workload::all(scenario, options.seed);
-    let mut runner = Runner {
-        scenario,
-        workloads,
-        world,
-        device,
-    };
-    let algorithms: Vec<_> = if args.cc.is_empty() {
-        vec![None]
-    } else {
-        args.cc.iter().copied().map(Some).collect()
-    };
+    let mut runner = Runner { scenario, workloads, world, device };
+    let algorithms: Vec<_> =
+        if args.cc.is_empty() { vec![None] } else { args.cc.iter().copied().map(Some).collect() };
     let mut runs = Vec::new();
     for (number, &cc) in algorithms.iter().enumerate() {
         if let (0, Some(cc)) = (runner.world.rank(), cc) {
             eprintln!("run {} of {}: {cc}", number + 1, algorithms.len());
         }
-        runs.push(runner.run(
-            number,
-            &Options {
-                cc,
-                ..options.clone()
-            },
-        )?);
+        runs.push(runner.run(number, &Options { cc, ..options.clone() })?);
     }
     let report = Report::new(Engine::Verbs, scenario.document().name(), runs);
     if runner.world.rank() == 0 {
@@ -150,18 +127,9 @@ fn check_output(path: &Path, scenario: Option<&Path>) -> Result<(), Error> {
         return Err(refuse(&"it is the scenario"));
     }
     let is_new = path.symlink_metadata().is_err();
-    let opened = std::fs::File::options()
-        .append(true)
-        .create(true)
-        .open(path);
+    let opened = std::fs::File::options().append(true).create(true).open(path);
     opened
-        .and_then(|_| {
-            if is_new {
-                std::fs::remove_file(path)
-            } else {
-                Ok(())
-            }
-        })
+        .and_then(|_| if is_new { std::fs::remove_file(path) } else { Ok(()) })
         .map_err(|error| refuse(&error))
 }
 
@@ -176,9 +144,7 @@ fn publish(report: &Report, [json, html]: [Option<&Path>; 2]) -> Result<(), Erro
     print!("{}", report.table());
     match report.wrong() {
         0 => Ok(()),
-        wrong => Err(Error::Failed(format!(
-            "{wrong} elements or bytes arrived wrong"
-        ))),
+        wrong => Err(Error::Failed(format!("{wrong} elements or bytes arrived wrong"))),
     }
 }
 
@@ -204,9 +170,7 @@ impl Runner<'_> {
     /// The run is complete only on rank 0.
     fn run(&mut self, number: usize, options: &Options) -> Result<Run, Error> {
         let began = Instant::now();
-        let clock = options
-            .clock
-            .map_or_else(rocecc::clock::Clock::from_env, Ok);
+        let clock = options.clock.map_or_else(rocecc::clock::Clock::from_env, Ok);
         let clock = clock.map_err(|error| Error::Usage(error.to_string()))?;
         let everyone: Vec<_> = (0..self.world.ranks()).collect();
         let mut group = self
@@ -243,10 +207,7 @@ impl Runner<'_> {
         let mut algorithms: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.cc).collect();
         algorithms.dedup();
         let mut run = Run::new(
-            options
-                .cc
-                .or(algorithms.first().copied())
-                .unwrap_or(cc::Name::None),
+            options.cc.or(algorithms.first().copied()).unwrap_or(cc::Name::None),
             options.seed,
         );
         if algorithms.len() > 1 {
@@ -272,15 +233,9 @@ fn work(members: &mut [Member], mut relays: Relays, origin: Time) -> Result<(), 
             let links = relays.links_of(member.job);
             threads.push(scope.spawn(move || member.run(origin, &links)));
         }
-        threads.extend(
-            relays
-                .into_tasks()
-                .map(|task| scope.spawn(move || task.run())),
-        );
-        let results: Vec<_> = threads
-            .into_iter()
-            .map(|thread| thread.join().expect("no thread panics"))
-            .collect();
+        threads.extend(relays.into_tasks().map(|task| scope.spawn(move || task.run())));
+        let results: Vec<_> =
+            threads.into_iter().map(|thread| thread.join().expect("no thread panics")).collect();
         results.into_iter().collect()
     })
 }

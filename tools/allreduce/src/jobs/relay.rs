@@ -33,10 +33,7 @@ impl Relays {
     pub fn new(jobs: &[Job], world: &Group) -> Self {
         let chain = Chain::new(jobs);
         let is_here = |job: &usize| jobs[*job].hosts.contains(&world.rank());
-        let mut this = Self {
-            links: BTreeMap::new(),
-            relays: Vec::new(),
-        };
+        let mut this = Self { links: BTreeMap::new(), relays: Vec::new() };
         for leader in (0..jobs.len()).filter(|&job| chain.is_followed(job)) {
             let followers = || (0..jobs.len()).filter(move |&job| jobs[job].after == Some(leader));
             let hosts: BTreeSet<_> = followers()
@@ -83,11 +80,7 @@ impl Relays {
 impl Relay {
     pub fn run(mut self) -> Result<(), Error> {
         for _ in 0..self.iterations {
-            if self
-                .ended
-                .as_ref()
-                .is_some_and(|ended| ended.recv().is_err())
-            {
+            if self.ended.as_ref().is_some_and(|ended| ended.recv().is_err()) {
                 // The member has failed, and has told everyone why.
                 return self.group.check();
             }

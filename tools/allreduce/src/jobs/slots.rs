@@ -44,13 +44,8 @@ impl Ring {
     fn fill(self, memory: &mut [u8], range: Range<usize>) {
         let mut filler = self.filler(range.start);
         let (words, tail) = memory[range].as_chunks_mut();
-        words
-            .iter_mut()
-            .zip(&mut filler)
-            .for_each(|(word, value)| *word = value);
-        tail.iter_mut()
-            .zip(filler.flatten())
-            .for_each(|(byte, value)| *byte = value);
+        words.iter_mut().zip(&mut filler).for_each(|(word, value)| *word = value);
+        tail.iter_mut().zip(filler.flatten()).for_each(|(byte, value)| *byte = value);
     }
 
     fn wrong_bytes(self, memory: &[u8], range: Range<usize>) -> u64 {
@@ -58,10 +53,7 @@ impl Ring {
             |got: &[u8], sent: &[u8]| got.iter().zip(sent).filter(|(a, b)| a != b).count() as u64;
         let mut filler = self.filler(range.start);
         let (words, tail) = memory[range].as_chunks();
-        let wrong = words
-            .iter()
-            .zip(&mut filler)
-            .filter(|(got, sent)| *got != sent);
+        let wrong = words.iter().zip(&mut filler).filter(|(got, sent)| *got != sent);
         wrong.map(|(got, sent)| differing(got, &sent)).sum::<u64>()
             + differing(tail, &filler.next().unwrap_or_default())
     }
@@ -84,12 +76,7 @@ pub struct Writer {
 impl Writer {
     pub fn new(ring: Ring, memory: &mut [u8]) -> Self {
         ring.fill(memory, 0..ring.capacity);
-        Self {
-            ring,
-            next: 0,
-            lap: 0,
-            overwritten: VecDeque::new(),
-        }
+        Self { ring, next: 0, lap: 0, overwritten: VecDeque::new() }
     }
 
     /// Returns the bytes to send, which go to the same place in the receiver's ring.
@@ -132,11 +119,7 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(ring: Ring) -> Self {
-        Self {
-            ring,
-            unchecked: Vec::new(),
-            wrong: 0,
-        }
+        Self { ring, unchecked: Vec::new(), wrong: 0 }
     }
 
     /// `None` if the header or the data is corrupt.
@@ -148,11 +131,8 @@ impl Reader {
         if u64::from(crc32fast::hash(&bytes[WORD..head])) != checksum {
             return None;
         }
-        let message = Message {
-            tag,
-            size: Bytes::new(size),
-            data: bytes[HEADER..][..data as usize].into(),
-        };
+        let message =
+            Message { tag, size: Bytes::new(size), data: bytes[HEADER..][..data as usize].into() };
         let filler = start + head..start + length;
         if self.ring.wraps {
             self.wrong += self.ring.wrong_bytes(memory, filler);
@@ -180,18 +160,8 @@ mod tests {
 
     /// Passes 200 messages of uneven sizes, two at a time, and lets `damage` at each as it lands.
     fn transfer(spare: Bytes, damage: impl Fn(u64, &mut [u8])) -> Option<u64> {
-        let load = |messages| Load {
-            messages,
-            bytes: Bytes::new(999) * messages,
-        };
-        let ring = Ring::new(
-            &Channel {
-                total: load(200),
-                window: load(2),
-            },
-            spare,
-            3,
-        );
+        let load = |messages| Load { messages, bytes: Bytes::new(999) * messages };
+        let ring = Ring::new(&Channel { total: load(200), window: load(2) }, spare, 3);
         let (mut near, mut far) = (vec![0; ring.capacity], vec![0; ring.capacity]);
         let (mut writer, mut reader) = (Writer::new(ring, &mut near), Reader::new(ring));
         for pair in 0..100 {
@@ -229,10 +199,7 @@ mod tests {
             assert_eq!(transfer(spare, |_, _| ()), Some(0));
             // Message 27 has 297 bytes of data, and 990 in all.
             assert_eq!([500, 989].map(|at| transfer(spare, flip(at))), [Some(1); 2]);
-            assert_eq!(
-                [0, 15, 31, 100].map(|at| transfer(spare, flip(at))),
-                [None; 4]
-            );
+            assert_eq!([0, 15, 31, 100].map(|at| transfer(spare, flip(at))), [None; 4]);
         }
     }
 }

@@ -29,11 +29,7 @@ pub fn agree(group: &mut Group, clock: Clock, fabric: &Fabric) -> Result<Time, E
         slowest = slowest.max(after - before);
     }
     let is_same_clock = (least..=most).contains(&0);
-    let ahead = if is_same_clock {
-        0
-    } else {
-        least.midpoint(most)
-    };
+    let ahead = if is_same_clock { 0 } else { least.midpoint(most) };
     let round_trip = fabric.ideal_completion(0, fabric.hosts - 1, Bytes::new(1));
     let origin = clock.now() + slowest * 2 + clock.to_fabric(SETTLE) + round_trip * ROUND_TRIPS;
     let origin = i128::from(group.broadcast(&origin.ticks())?) + ahead;

@@ -98,19 +98,14 @@ impl Vectors {
     fn fill(&mut self, iteration: usize) {
         let (turn, weight) = (iteration % self.buffers.len(), weight(self.rank));
         let values = self.buffers[turn].elements_mut::<f32>().iter_mut();
-        values
-            .enumerate()
-            .for_each(|(at, value)| *value = element(iteration, at, 1, weight));
+        values.enumerate().for_each(|(at, value)| *value = element(iteration, at, 1, weight));
     }
 
     fn check(&mut self, iteration: usize) {
         let (ranks, weight) = (self.ranks as u32, (0..self.ranks).map(weight).sum());
-        let sums = self.buffers[iteration % self.buffers.len()]
-            .elements::<f32>()
-            .iter()
-            .enumerate();
-        self.wrong += sums
-            .filter(|&(at, &sum)| sum != element(iteration, at, ranks, weight))
-            .count() as u64;
+        let sums =
+            self.buffers[iteration % self.buffers.len()].elements::<f32>().iter().enumerate();
+        self.wrong +=
+            sums.filter(|&(at, &sum)| sum != element(iteration, at, ranks, weight)).count() as u64;
     }
 }

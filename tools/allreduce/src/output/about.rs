@@ -35,11 +35,8 @@ impl About {
         mut sources: BTreeMap<String, String>,
         ignored: Vec<String>,
     ) -> Self {
-        let (device, tclass, cpus) = (
-            communicator.device(),
-            communicator.traffic_class(),
-            allowed_cpus(),
-        );
+        let (device, tclass, cpus) =
+            (communicator.device(), communicator.traffic_class(), allowed_cpus());
         if tclass != options.traffic_class {
             sources.insert("--tclass".into(), "the daemon".into());
         }
@@ -48,18 +45,12 @@ impl About {
         }
         let mut warnings = communicator.warnings().to_vec();
         warnings.extend(device_warnings(device, tclass, options.mtu, &cpus));
-        warnings.extend(
-            ignored
-                .iter()
-                .map(|name| format!("{name} is set, and has no effect here")),
-        );
+        warnings
+            .extend(ignored.iter().map(|name| format!("{name} is set, and has no effect here")));
         Self {
             rank: communicator.rank(),
             pid: std::process::id(),
-            host: nix::unistd::gethostname()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned(),
+            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             device: device.port().to_string(),
             gid: device.gid_entry().to_string(),
             mtu: communicator.mtu(),
@@ -81,9 +72,7 @@ impl About {
     pub fn settings(&self) -> String {
         let from =
             |setting: &str, otherwise| self.sources.get(setting).map_or(otherwise, String::as_str);
-        let gid = ["--gid-index", "range", "family"]
-            .iter()
-            .find_map(|it| self.sources.get(*it));
+        let gid = ["--gid-index", "range", "family"].iter().find_map(|it| self.sources.get(*it));
         format!(
             "device [{}], GID [{}], MTU {} [{}]\ntclass {} [{}], SL {} [{}]\nQPs per peer {} [{}], QP timeout {} [{}], \
              retries {} [{}]\nreduction {}, wait {}",
@@ -113,16 +102,7 @@ impl About {
 
 impl fmt::Display for About {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            rank,
-            pid,
-            host,
-            device,
-            gid,
-            cpus,
-            pacing,
-            ..
-        } = self;
+        let Self { rank, pid, host, device, gid, cpus, pacing, .. } = self;
         write!(
             f,
             "Rank {rank:2} Pid {pid:6} on {host} device {device} GID {gid} CPUs {cpus}, {pacing}"
@@ -149,10 +129,7 @@ fn device_warnings(
         ));
     }
     if let Some(asked) = mtu.filter(|&asked| asked > device.mtu()) {
-        warnings.push(format!(
-            "--mtu {asked} is above the port's {}",
-            device.mtu()
-        ));
+        warnings.push(format!("--mtu {asked} is above the port's {}", device.mtu()));
     }
     if let Some(node) = device.port().numa_node
         && let Some(near) = Sysfs::from_env().node_cpus(node)

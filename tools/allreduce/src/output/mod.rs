@@ -60,11 +60,7 @@ impl<'a> Output<'a> {
         Ok(Self {
             sweep,
             is_root,
-            results: Results {
-                version: 1,
-                settings,
-                ..Results::default()
-            },
+            results: Results { version: 1, settings, ..Results::default() },
             rows: 0,
         })
     }
@@ -105,11 +101,7 @@ impl<'a> Output<'a> {
             lines.push(format!("Settings of {who}"));
             lines.extend(settings.lines().map(|line| format!(" {line}")));
         }
-        lines.extend(
-            warnings(&ranks)
-                .iter()
-                .map(|warning| format!("WARNING: {warning}")),
-        );
+        lines.extend(warnings(&ranks).iter().map(|warning| format!("WARNING: {warning}")));
         lines.push(String::new());
         (self.results.ranks, self.results.dilation) = (ranks, clock.dilation());
         print(&commented(&lines)).and(print(&Row::headings(args)))
@@ -143,30 +135,20 @@ impl<'a> Output<'a> {
             return Ok(true);
         }
         let results = &mut self.results;
-        let changed = endings
-            .iter()
-            .zip(&results.ranks)
-            .filter(|((_, now), it)| *now != it.pacing);
+        let changed = endings.iter().zip(&results.ranks).filter(|((_, now), it)| *now != it.pacing);
         let changed = by_ranks(changed.map(|((_, now), it)| (now.clone(), it.rank)));
-        let mut lines: Vec<_> = changed
-            .map(|(now, who)| format!("At the end, {who}: {now}"))
-            .collect();
+        let mut lines: Vec<_> =
+            changed.map(|(now, who)| format!("At the end, {who}: {now}")).collect();
         results.slowest_link = slowest_link(endings.iter().map(|(links, _)| links));
         if let Some(link) = &results.slowest_link {
-            let (from, to) = (
-                results.ranks[link.from].name(),
-                results.ranks[link.to].name(),
-            );
+            let (from, to) = (results.ranks[link.from].name(), results.ranks[link.to].name());
             let (rate, median) = (Rate::bps(link.rate_bps), Rate::bps(link.median_rate_bps));
             lines.push(format!(
                 "Slowest link         : {from} to {to}, {rate:.2} while busy (median {median:.2})"
             ));
         }
         let verdict = |is_ok| if is_ok { "OK" } else { "FAILED" };
-        let is_fast = self
-            .sweep
-            .min_bandwidth
-            .map(|least| results.avg_busbw >= 0.9 * least);
+        let is_fast = self.sweep.min_bandwidth.map(|least| results.avg_busbw >= 0.9 * least);
         lines.push(format!(
             "Out of bounds values : {} {}",
             results.wrong,
@@ -191,14 +173,10 @@ impl<'a> Output<'a> {
 }
 
 fn warnings(ranks: &[About]) -> Vec<String> {
-    let own = ranks
-        .iter()
-        .flat_map(|it| it.warnings.iter().map(|text| (text.clone(), it.rank)));
+    let own = ranks.iter().flat_map(|it| it.warnings.iter().map(|text| (text.clone(), it.rank)));
     let pinned = ranks.iter().filter(|it| it.cpus.parse::<usize>().is_ok());
     let pinned = by_ranks(pinned.map(|it| (format!("CPU {} of {}", it.cpus, it.host), it.rank)));
-    let mut warnings: Vec<_> = by_ranks(own)
-        .map(|(text, who)| format!("{who}: {text}"))
-        .collect();
+    let mut warnings: Vec<_> = by_ranks(own).map(|(text, who)| format!("{who}: {text}")).collect();
     warnings.extend(pinned.filter(|(_, who)| who.starts_with("ranks")).map(|(cpu, who)| {
         format!("{who} all run on {cpu} alone, which may limit them. Check the launcher's binding")
     }));
@@ -217,45 +195,27 @@ fn by_ranks(
     let mut groups = BTreeMap::<String, Vec<usize>>::new();
     texts.for_each(|(text, rank)| groups.entry(text).or_default().push(rank));
     groups.into_iter().map(|(text, ranks)| {
-        (
-            text,
-            format!(
-                "rank{} {}",
-                if ranks.len() > 1 { "s" } else { "" },
-                about::ranges(&ranks)
-            ),
-        )
+        (text, format!("rank{} {}", if ranks.len() > 1 { "s" } else { "" }, about::ranges(&ranks)))
     })
 }
 
 /// Among the links that carried the bulk: the rate of the others is only their latency.
 fn slowest_link<'a>(ranks: impl Iterator<Item = &'a Vec<LinkReport>>) -> Option<SlowestLink> {
-    let all = ranks
-        .enumerate()
-        .flat_map(|(from, links)| links.iter().map(move |link| (from, link)));
+    let all =
+        ranks.enumerate().flat_map(|(from, links)| links.iter().map(move |link| (from, link)));
     let all: Vec<_> = all.filter(|(_, link)| !link.busy.is_zero()).collect();
     let most = all.iter().map(|(_, link)| link.bytes).max()?;
     let bulk = all.iter().filter(|(_, link)| link.bytes * 2 >= most);
     let rate = |link: &LinkReport| 8.0 * link.bytes.as_f64() / link.busy.as_secs_f64();
-    let mut rates: Vec<_> = bulk
-        .map(|(from, link)| (rate(link), *from, link.peer))
-        .collect();
+    let mut rates: Vec<_> = bulk.map(|(from, link)| (rate(link), *from, link.peer)).collect();
     rates.sort_by(|a, b| a.0.total_cmp(&b.0));
     let &(rate_bps, from, to) = rates.first()?;
-    Some(SlowestLink {
-        from,
-        to,
-        rate_bps,
-        median_rate_bps: rates[rates.len() / 2].0,
-    })
+    Some(SlowestLink { from, to, rate_bps, median_rate_bps: rates[rates.len() / 2].0 })
 }
 
 fn commented(lines: &[String]) -> String {
-    let comment = |line: &String| {
-        format!("# {}", line.replace(char::is_control, " "))
-            .trim_end()
-            .to_owned()
-    };
+    let comment =
+        |line: &String| format!("# {}", line.replace(char::is_control, " ")).trim_end().to_owned();
     lines.iter().map(comment).collect::<Vec<_>>().join("\n")
 }
 

@@ -51,27 +51,13 @@ impl Row {
                 2 => times.fold(f64::INFINITY, f64::min),
                 _ => times.fold(0.0, f64::max),
             };
-            let algbw = if time_us > 0.0 {
-                size as f64 / time_us / 1e3
-            } else {
-                0.0
-            };
+            let algbw = if time_us > 0.0 { size as f64 / time_us / 1e3 } else { 0.0 };
             let wrong = (args.check > 0).then(|| ranks.iter().map(|rank| rank[place].wrong).sum());
-            let (busbw, iterations) = (
-                algbw * 2.0 * (count - 1.0) / count,
-                ranks[0][place].iterations,
-            );
-            Figures {
-                time_us,
-                algbw,
-                busbw,
-                wrong,
-                iterations,
-            }
+            let (busbw, iterations) =
+                (algbw * 2.0 * (count - 1.0) / count, ranks[0][place].iterations);
+            Figures { time_us, algbw, busbw, wrong, iterations }
         };
-        let now = SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap_or_default();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {
             size,
             count: reduction.count,
@@ -109,17 +95,8 @@ impl Row {
     }
 
     pub fn line(&self) -> String {
-        let Self {
-            size,
-            count,
-            data,
-            redop,
-            ..
-        } = self;
-        let mut fields = vec![format!(
-            "{size:12}  {count:12}  {data:>8}  {redop:>6}  {:6}",
-            -1
-        )];
+        let Self { size, count, data, redop, .. } = self;
+        let mut fields = vec![format!("{size:12}  {count:12}  {data:>8}  {redop:>6}  {:6}", -1)];
         let both = [&self.out_of_place, &self.in_place];
         for it in both {
             let wrong = it.wrong.map_or("N/A".to_owned(), |wrong| wrong.to_string());
@@ -142,9 +119,5 @@ impl Row {
 /// With two decimals, or as many as fit.
 fn fitted(value: f64, width: usize) -> String {
     let with = |decimals: usize| format!("{value:width$.decimals$}");
-    [2, 1]
-        .map(with)
-        .into_iter()
-        .find(|text| text.len() <= width)
-        .unwrap_or_else(|| with(0))
+    [2, 1].map(with).into_iter().find(|text| text.len() <= width).unwrap_or_else(|| with(0))
 }

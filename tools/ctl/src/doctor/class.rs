@@ -71,10 +71,7 @@ struct Apps {
 fn dcb<T: DeserializeOwned>(object: &str, interface: &str) -> Option<T> {
     let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
     let arguments = ["--json", "--Numeric", object, "show", "dev", interface];
-    let output = Command::new("dcb")
-        .env("PATH", path)
-        .args(arguments)
-        .output();
+    let output = Command::new("dcb").env("PATH", path).args(arguments).output();
     serde_json::from_slice(&output.ok()?.stdout).ok()
 }
 
@@ -118,17 +115,14 @@ fn marks(port: &Port, interfaces: &[String]) -> Finding {
         let quantity = QUANTITIES.into_iter().find(|it| it.metric == metric)?;
         Counter::new(quantity).read(&port.path)
     };
-    let (marked, cnps) = (
-        count("port_marked_packets_received_total"),
-        count("port_cnps_received_total"),
-    );
+    let (marked, cnps) =
+        (count("port_marked_packets_received_total"), count("port_cnps_received_total"));
     let pauses = interfaces.iter().flat_map(|name| pauses::read(name));
     let pauses: u64 = pauses.filter(|it| it.received).map(|it| it.frames).sum();
     let losses = count("port_sequence_errors_total").unwrap_or(0);
     let counts = [(marked, "marked packets"), (cnps, "CNPs")];
-    let counted: Vec<_> = (counts.iter())
-        .filter_map(|(count, what)| Some(format!("{} {what}", (*count)?)))
-        .collect();
+    let counted: Vec<_> =
+        (counts.iter()).filter_map(|(count, what)| Some(format!("{} {what}", (*count)?))).collect();
     let counted = counted.join(" and ");
     if counted.is_empty() {
         Finding::note("ecn", "unknown: the driver counts neither marks nor CNPs")

@@ -76,8 +76,5 @@ fn signals(status: &DeviceStatus) -> Finding {
         );
     }
     let names: Vec<_> = status.signals.keys().map(|it| it.as_str()).collect();
-    Finding::ok(
-        "signals",
-        format!("the device can give {}", names.join(", ")),
-    )
+    Finding::ok("signals", format!("the device can give {}", names.join(", ")))
 }

@@ -31,13 +31,7 @@ pub struct Finding {
 
 impl Finding {
     fn new(check: &'static str, status: Status, seen: impl Display, fix: Option<String>) -> Self {
-        Self {
-            subject: String::new(),
-            check,
-            status,
-            seen: seen.to_string(),
-            fix,
-        }
+        Self { subject: String::new(), check, status, seen: seen.to_string(), fix }
     }
 
     pub fn ok(check: &'static str, seen: impl Display) -> Self {
@@ -62,10 +56,9 @@ pub struct Findings(Vec<Finding>);
 
 impl Findings {
     pub fn add(&mut self, subject: impl Display, found: impl IntoIterator<Item = Finding>) {
-        self.0.extend(found.into_iter().map(|finding| Finding {
-            subject: subject.to_string(),
-            ..finding
-        }));
+        self.0.extend(
+            found.into_iter().map(|finding| Finding { subject: subject.to_string(), ..finding }),
+        );
     }
 
     pub fn print(&self, json: bool, strict: bool) -> anyhow::Result<ExitCode> {
@@ -106,9 +99,6 @@ impl Findings {
         let count = |status| self.0.iter().filter(|it| it.status == status).count();
         let (passed, warned, failed) =
             (count(Status::Ok), count(Status::Warn), count(Status::Fail));
-        writeln!(
-            out,
-            "\n{host}: {passed} ok, {warned} warned, {failed} failed"
-        )
+        writeln!(out, "\n{host}: {passed} ok, {warned} warned, {failed} failed")
     }
 }

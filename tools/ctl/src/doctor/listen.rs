@@ -23,20 +23,13 @@ struct Listener {
 
 pub fn run(ports: &[Port], gid: &GidPreference) -> anyhow::Result<ExitCode> {
     let mut listeners = Vec::new();
-    for port in ports
-        .iter()
-        .filter(|port| port.is_roce() && port.is_active())
-    {
+    for port in ports.iter().filter(|port| port.is_roce() && port.is_active()) {
         let device = Device::open(port, gid)?;
         let link = Link::open(&device, CONTROL_PORT).with_context(|| {
             format!("{port}: cannot listen (a running roceccd answers by itself)")
         })?;
         eprintln!("{port}: answering `rocecc doctor --peer {}`", device.gid());
-        listeners.push(Listener {
-            link,
-            mtu: device.mtu().get() as u16,
-            greeted: HashSet::new(),
-        });
+        listeners.push(Listener { link, mtu: device.mtu().get() as u16, greeted: HashSet::new() });
     }
     if listeners.is_empty() {
         bail!("there is no active RoCE port to listen on; `rocecc doctor` says why");

@@ -24,12 +24,7 @@ use finding::{Finding, Findings};
 )]
 pub struct Args {
     /// Only this device; may be repeated [default: all]
-    #[arg(
-        long,
-        visible_alias = "ib-dev",
-        value_name = "DEVICE",
-        value_delimiter = ','
-    )]
+    #[arg(long, visible_alias = "ib-dev", value_name = "DEVICE", value_delimiter = ',')]
     device: Vec<String>,
     /// Only this port of each device
     #[arg(long, value_name = "PORT")]
@@ -115,11 +110,7 @@ impl Args {
             filter.allows(port) && self.ib_port.is_none_or(|number| number == port.number)
         };
         let is_unmatched = |filter: &&DeviceFilter| !all.iter().any(|port| allows(filter, port));
-        if let Some(filter) = filters
-            .iter()
-            .find(is_unmatched)
-            .filter(|_| !all.is_empty())
-        {
+        if let Some(filter) = filters.iter().find(is_unmatched).filter(|_| !all.is_empty()) {
             let ports: Vec<_> = all.iter().map(Port::to_string).collect();
             let error = verbs::Error::NoMatch {
                 wanted: match self.ib_port.filter(|_| self.device.is_empty()) {
@@ -143,8 +134,7 @@ fn bad_input(error: impl ToString) -> BadInput {
 /// the next step.
 fn failure(check: &'static str, error: &verbs::Error) -> Finding {
     let text = error.to_string();
-    let (seen, fix) = text
-        .split_once(". ")
-        .unwrap_or((&text, "Look for the driver's reason in `dmesg`"));
+    let (seen, fix) =
+        text.split_once(". ").unwrap_or((&text, "Look for the driver's reason in `dmesg`"));
     Finding::fail(check, seen, fix)
 }

@@ -18,11 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const GREETINGS: usize = 4;
 
 pub fn resolve(name: &str) -> anyhow::Result<IpAddr> {
-    let bad = |cause| {
-        BadInput(format!(
-            "--peer {name}: {cause}; give a host name or an IP address"
-        ))
-    };
+    let bad =
+        |cause| BadInput(format!("--peer {name}: {cause}; give a host name or an IP address"));
     let addresses = (name.trim(), 0).to_socket_addrs();
     let addresses = addresses.map_err(|error| bad(error.to_string()))?;
     let address = addresses.map(|it| it.ip().to_canonical()).min();
@@ -92,12 +89,7 @@ fn probe(device: &Device, peer: IpAddr, class: TrafficClass) -> anyhow::Result<V
         )]);
     };
     let route = Route::new(peer.into(), class);
-    let mut prober = Prober {
-        link,
-        route,
-        qp,
-        sent: 0,
-    };
+    let mut prober = Prober { link, route, qp, sent: 0 };
     let answers = prober.round(0)?;
     let Some(first) = answers.first() else {
         return Ok(vec![Finding::fail(
@@ -153,12 +145,7 @@ impl Prober {
         let (first, mut sent_at) = (self.sent, Vec::new());
         for _ in 0..DEPTH {
             let (number, class) = (self.sent, self.route.class);
-            let mut bytes = Message::Check(Check {
-                number,
-                class,
-                mtu: 0,
-            })
-            .to_bytes();
+            let mut bytes = Message::Check(Check { number, class, mtu: 0 }).to_bytes();
             bytes.resize(size.max(bytes.len()), 0);
             sent_at.push(Some(Instant::now()));
             self.link.roce.send(&self.route, self.qp, &bytes)?;

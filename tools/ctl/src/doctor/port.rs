@@ -19,10 +19,7 @@ pub fn none_found(sysfs: &Sysfs) -> Finding {
 }
 
 pub fn state(port: &Port, must_work: bool) -> Finding {
-    let interface = port
-        .gids
-        .iter()
-        .find_map(|entry| entry.interface.as_deref());
+    let interface = port.gids.iter().find_map(|entry| entry.interface.as_deref());
     let cure = format!(
         "Check its cable and the switch's port, and run `ip link set {} up`",
         interface.unwrap_or("INTERFACE")

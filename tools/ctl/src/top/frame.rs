@@ -78,11 +78,7 @@ fn remarks(sample: &Sample) -> Vec<String> {
     } else if sample.flows.is_empty() && !sample.devices.is_empty() {
         remarks.push("No paced flows. `rocecc run -- PROGRAM` paces a program.".into());
     }
-    if sample
-        .flows
-        .iter()
-        .any(|it| it.status.fallback_from.is_some())
-    {
+    if sample.flows.iter().any(|it| it.status.fallback_from.is_some()) {
         remarks.push("* The flow's own algorithm has lost its signal.".into());
     }
     remarks

@@ -26,12 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
     /// What comes first
-    #[arg(
-        long,
-        value_name = "COLUMN",
-        ignore_case = true,
-        default_value = "goodput"
-    )]
+    #[arg(long, value_name = "COLUMN", ignore_case = true, default_value = "goodput")]
     sort: Order,
     /// The time between two updates, such as 500ms or 2s
     #[arg(short = 'd', long, value_name = "TIME", default_value = "1s", value_parser = interval)]
@@ -48,10 +43,7 @@ fn interval(text: &str) -> Result<Duration, String> {
         Err(_) => text.parse::<Span>().map_err(|error| error.to_string())?,
     };
     let allowed = format!("allowed: {} to {}", INTERVALS.start(), INTERVALS.end());
-    INTERVALS
-        .contains(&span)
-        .then(|| span.into())
-        .ok_or(allowed)
+    INTERVALS.contains(&span).then(|| span.into()).ok_or(allowed)
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {

@@ -65,12 +65,7 @@ pub struct Sampler {
 
 impl Sampler {
     pub fn new(devices: Devices, job: Option<String>, clock: Clock) -> Self {
-        Self {
-            devices,
-            job,
-            clock,
-            earlier: HashMap::new(),
-        }
+        Self { devices, job, clock, earlier: HashMap::new() }
     }
 
     pub fn take(&mut self) -> Sample {

@@ -38,13 +38,7 @@ pub fn run(sampler: Sampler, interval: Duration, order: Order) -> anyhow::Result
     let (sender, inputs) = mpsc::sync_channel(0);
     let _terminal = Takeover::begin()?;
     start_threads(sampler, interval, sender)?;
-    let mut view = View {
-        sample: Sample::default(),
-        order,
-        paused: false,
-        top: 0,
-        left: 0,
-    };
+    let mut view = View { sample: Sample::default(), order, paused: false, top: 0, left: 0 };
     for input in inputs {
         match input {
             Input::Stop => break,
@@ -67,12 +61,11 @@ fn start_threads(
     stops.thread_block()?;
     let (signals, keys) = (inputs.clone(), inputs.clone());
     thread::spawn(move || stops.wait().map(|_| signals.send(Input::Stop).is_ok()));
-    thread::spawn(move || {
-        while keys
-            .send(event::read().map_or(Input::Stop, Input::Terminal))
-            .is_ok()
-        {}
-    });
+    thread::spawn(
+        move || {
+            while keys.send(event::read().map_or(Input::Stop, Input::Terminal)).is_ok() {}
+        },
+    );
     thread::spawn(move || {
         while inputs.send(Input::Sample(sampler.take())).is_ok() {
             thread::sleep(interval);
@@ -122,11 +115,7 @@ impl View {
                 None => ("", 0, false),
             };
             let shown: String = line.chars().skip(left).take(width).collect();
-            queue!(
-                out,
-                cursor::MoveTo(0, row as u16),
-                Clear(ClearType::CurrentLine)
-            )?;
+            queue!(out, cursor::MoveTo(0, row as u16), Clear(ClearType::CurrentLine))?;
             match stands_out {
                 true => queue!(out, Print(format!("{shown:width$}").reverse()))?,
                 false => queue!(out, Print(shown))?,
@@ -140,11 +129,9 @@ impl View {
     fn lay_out<'a>(&mut self, frame: &'a Frame, height: usize) -> Vec<(&'a str, bool)> {
         let most = (height / 4).max(2);
         let mut lines = Vec::new();
-        for (part, has_header) in [
-            (&frame.devices, true),
-            (&frame.remarks, false),
-            (&frame.jobs, true),
-        ] {
+        for (part, has_header) in
+            [(&frame.devices, true), (&frame.remarks, false), (&frame.jobs, true)]
+        {
             let rows = part.iter().take(most).enumerate();
             lines.extend(rows.map(|(row, line)| (line.as_str(), has_header && row == 0)));
             lines.extend(part.first().map(|_| ("", false)));

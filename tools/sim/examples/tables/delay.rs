@@ -15,12 +15,7 @@ fn run(cc: Name, rate: &str, delay: &str, chunk: &str) -> anyhow::Result<Run> {
         format!("control.loop_delay={delay}"),
         format!("control.chunk={chunk}"),
     ];
-    simulate(
-        &scenario("scenarios/loop-delay.toml", &settings)?,
-        cc,
-        1,
-        &mut (),
-    )
+    simulate(&scenario("scenarios/loop-delay.toml", &settings)?, cc, 1, &mut ())
 }
 
 pub fn print() -> anyhow::Result<()> {

@@ -50,14 +50,9 @@ const WEBSEARCH: Case = Case {
     flows: "reference/websearch32/flow.txt",
     scenario: "scenarios/websearch32.toml",
 };
-const JOIN_LEAVE: Case = Case {
-    flows: "scenarios/join-leave.txt",
-    ..INCAST
-};
-const ENDPOINTS: [(Endpoint, &str); 2] = [
-    (Endpoint::Nic, "`nic`"),
-    (Endpoint::Userspace, "`userspace`"),
-];
+const JOIN_LEAVE: Case = Case { flows: "scenarios/join-leave.txt", ..INCAST };
+const ENDPOINTS: [(Endpoint, &str); 2] =
+    [(Endpoint::Nic, "`nic`"), (Endpoint::Userspace, "`userspace`")];
 
 impl Case {
     fn run(
@@ -81,12 +76,7 @@ impl Case {
 pub fn print() -> anyhow::Result<()> {
     print_completion_times(&INCAST)?;
     print_completion_times(&WEBSEARCH)?;
-    print_header(&[
-        "endpoint",
-        "algorithm",
-        "after a flow joins",
-        "after it leaves",
-    ]);
+    print_header(&["endpoint", "algorithm", "after a flow joins", "after it leaves"]);
     for (endpoint, label) in ENDPOINTS {
         for cc in ALGORITHMS {
             let mut shares = Shares::default();
@@ -104,61 +94,35 @@ pub fn print() -> anyhow::Result<()> {
 fn by_class(flows: &FlowSummary) -> Vec<(u64, f64)> {
     let class = |bins: &[SizeBin]| {
         let count: usize = bins.iter().map(|bin| bin.count).sum();
-        let total: f64 = bins
-            .iter()
-            .map(|bin| bin.fct_mean_us * bin.count as f64)
-            .sum();
+        let total: f64 = bins.iter().map(|bin| bin.fct_mean_us * bin.count as f64).sum();
         (bins[bins.len() - 1].max_bytes, total / count as f64)
     };
-    flows
-        .by_size
-        .chunks(flows.by_size.len().div_ceil(SIZE_CLASSES))
-        .map(class)
-        .collect()
+    flows.by_size.chunks(flows.by_size.len().div_ceil(SIZE_CLASSES)).map(class).collect()
 }
 
 fn print_completion_times(case: &Case) -> anyhow::Result<()> {
     println!("{}, mean FCT in us (and `facc`'s against it):\n", case.name);
     for (index, (endpoint, label)) in ENDPOINTS.into_iter().enumerate() {
-        let summary = |&cc: &Name| {
-            case.run(endpoint, cc, &mut ())?
-                .flows
-                .context("no flow ended")
-        };
-        let summaries: Vec<_> = ALGORITHMS
-            .par_iter()
-            .map(summary)
-            .collect::<Result<_, _>>()?;
+        let summary = |&cc: &Name| case.run(endpoint, cc, &mut ())?.flows.context("no flow ended");
+        let summaries: Vec<_> = ALGORITHMS.par_iter().map(summary).collect::<Result<_, _>>()?;
         if index == 0 {
             let sizes = by_class(&summaries[0])
                 .into_iter()
                 .map(|(bytes, _)| format!("to {} KB", bytes.div_ceil(1000)));
-            let columns = ["endpoint", "algorithm"]
-                .map(String::from)
-                .into_iter()
-                .chain(sizes);
+            let columns = ["endpoint", "algorithm"].map(String::from).into_iter().chain(sizes);
             print_header(&columns.chain(["all".into()]).collect::<Vec<_>>());
         }
         let means = |flows: &FlowSummary| -> Vec<f64> {
-            by_class(flows)
-                .into_iter()
-                .map(|(_, mean)| mean)
-                .chain([flows.fct_mean_us])
-                .collect()
+            by_class(flows).into_iter().map(|(_, mean)| mean).chain([flows.fct_mean_us]).collect()
         };
         for (cc, flows) in ALGORITHMS.into_iter().zip(&summaries) {
-            let cells = means(flows)
-                .into_iter()
-                .zip(means(&summaries[0]))
-                .map(|(mean, facc)| match cc {
+            let cells =
+                means(flows).into_iter().zip(means(&summaries[0])).map(|(mean, facc)| match cc {
                     Name::Facc => format!("{mean:.0}"),
                     _ => format!("{mean:.0} ({})", change(facc, mean)),
                 });
             print_row(
-                &[label.to_owned(), format!("`{cc}`")]
-                    .into_iter()
-                    .chain(cells)
-                    .collect::<Vec<_>>(),
+                &[label.to_owned(), format!("`{cc}`")].into_iter().chain(cells).collect::<Vec<_>>(),
             );
         }
     }
@@ -185,8 +149,7 @@ impl Observer for Shares {
     fn flow(&mut self, sample: &Sample) {
         let (flow, began) = (sample.src as usize - 1, sample.at - sample.interval);
         self.ends[flow] = sample.at;
-        self.steps
-            .resize(self.steps.len().max(step_of(sample.at) + 1), [0.0; 3]);
+        self.steps.resize(self.steps.len().max(step_of(sample.at) + 1), [0.0; 3]);
         for step in step_of(began)..=step_of(sample.at) {
             let start = Time::ZERO + STEP * step as u64;
             let overlap = (start + STEP).min(sample.at) - start.max(began);
@@ -205,10 +168,7 @@ impl Shares {
         };
         let first = step_of(from + (STEP - Span::from_ticks(1)));
         let steps = self.steps.get(first..step_of(until)).unwrap_or_default();
-        match steps
-            .windows(HOLD)
-            .position(|held| held.windows(AVERAGED).all(is_fair))
-        {
+        match steps.windows(HOLD).position(|held| held.windows(AVERAGED).all(is_fair)) {
             Some(late) => format!(
                 "{:.2} ms",
                 ((Time::ZERO + STEP * (first + late) as u64) - from).as_secs_f64() * 1e3

@@ -56,8 +56,5 @@ fn print_row(cells: &[impl AsRef<str>]) {
 /// How `ours` differs from `theirs`.
 fn change(ours: f64, theirs: f64) -> String {
     // Adding zero turns -0.0 into 0.0.
-    format!(
-        "{:+.1}%",
-        ((ours / theirs - 1.0) * 1e3).round() / 10.0 + 0.0
-    )
+    format!("{:+.1}%", ((ours / theirs - 1.0) * 1e3).round() / 10.0 + 0.0)
 }

@@ -6,14 +6,8 @@ use rayon::prelude::*;
 use rocecc::cc::Name;
 use rocecc_sim::Replay;
 
-const ALGORITHMS: [Name; 6] = [
-    Name::Dcqcn,
-    Name::Dctcp,
-    Name::Timely,
-    Name::Hpcc,
-    Name::HpccPint,
-    Name::None,
-];
+const ALGORITHMS: [Name; 6] =
+    [Name::Dcqcn, Name::Dctcp, Name::Timely, Name::Hpcc, Name::HpccPint, Name::None];
 
 pub fn print() -> anyhow::Result<()> {
     print_header(&[
@@ -29,21 +23,13 @@ pub fn print() -> anyhow::Result<()> {
         let replay = Replay::load(&folder.join("topology.txt"), &folder.join("flow.txt"), None)?;
         let expected: serde_json::Value =
             std::fs::read_to_string(folder.join("expected.json"))?.parse()?;
-        let outcomes: Vec<_> = ALGORITHMS
-            .par_iter()
-            .map(|&cc| replay.run(cc, 1, &mut ()))
-            .collect();
+        let outcomes: Vec<_> =
+            ALGORITHMS.par_iter().map(|&cc| replay.run(cc, 1, &mut ())).collect();
         for outcome in outcomes {
             let run = outcome?.run;
-            let (flows, theirs) = (
-                run.flows.context("no flow ended")?,
-                &expected[run.cc.as_str()],
-            );
+            let (flows, theirs) = (run.flows.context("no flow ended")?, &expected[run.cc.as_str()]);
             let cell = |ours: f64, key: &str| {
-                format!(
-                    "{ours:.2} ({})",
-                    change(ours, theirs[key].as_f64().unwrap_or(f64::NAN))
-                )
+                format!("{ours:.2} ({})", change(ours, theirs[key].as_f64().unwrap_or(f64::NAN)))
             };
             print_row(&[
                 case.to_owned(),

@@ -74,10 +74,7 @@ impl Batch {
         scenario: &Scenario,
     ) -> Result<(), Error> {
         rocecc_sim::check(scenario)?;
-        let bytes = Workload::all(scenario, 1)
-            .iter()
-            .map(Workload::total_bytes)
-            .sum();
+        let bytes = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
         self.add_cases(cases, variant, algorithms, bytes)
     }
 
@@ -96,12 +93,7 @@ impl Batch {
             ));
         }
         for &cc in algorithms {
-            cases.extend(self.seed.0.iter().map(|&seed| Case {
-                variant,
-                cc,
-                seed,
-                bytes,
-            }));
+            cases.extend(self.seed.0.iter().map(|&seed| Case { variant, cc, seed, bytes }));
         }
         Ok(())
     }
@@ -115,24 +107,15 @@ impl Batch {
     ) -> anyhow::Result<Results> {
         let progress = progress_bar(cases.iter().map(|case| case.bytes).sum());
         let run_one = |case: &Case| {
-            let trace = self
-                .trace
-                .as_ref()
-                .map(|folder| folder.join(case.name(cases)));
+            let trace = self.trace.as_ref().map(|folder| folder.join(case.name(cases)));
             let mut watch = Watch::new(&progress, self.html.is_some(), trace)?;
             let began = Instant::now();
             let run = simulate(case, &mut watch).with_context(|| case.name(cases))?;
             let wall_s = began.elapsed().as_secs_f64();
-            Ok(Run {
-                wall_s,
-                traces: watch.finish()?,
-                ..run
-            })
+            Ok(Run { wall_s, traces: watch.finish()?, ..run })
         };
         let threads = self.threads.map_or(0, usize::from);
-        let pool = rayon::ThreadPoolBuilder::new()
-            .num_threads(threads)
-            .build()?;
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
         let results: Vec<anyhow::Result<Run>> =
             pool.install(|| cases.par_iter().with_max_len(1).map(run_one).collect());
         progress.finish_and_clear();
@@ -185,14 +168,9 @@ impl Batch {
 /// Refuses, before hours are spent, an output that cannot be written or would destroy an input.
 pub fn check_output(flag: &str, path: Option<&Path>, inputs: &[&Path]) -> Result<(), Error> {
     let Some(path) = path else { return Ok(()) };
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    let is_input = |real| {
-        inputs
-            .iter()
-            .any(|input| input.canonicalize().is_ok_and(|it| it == real))
-    };
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let is_input =
+        |real| inputs.iter().any(|input| input.canonicalize().is_ok_and(|it| it == real));
     let problem = if path.is_dir() {
         "is a folder"
     } else if folder.is_some_and(|folder| !folder.is_dir()) {

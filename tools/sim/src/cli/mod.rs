@@ -80,25 +80,15 @@ impl RunScenario {
         let mut cases = Vec::new();
         for (index, variant) in variants.iter().enumerate() {
             let algorithms = self.options.algorithms(&variant.scenario);
-            self.batch
-                .add_scenario(&mut cases, index, &algorithms, &variant.scenario)?;
+            self.batch.add_scenario(&mut cases, index, &algorithms, &variant.scenario)?;
         }
         self.batch.prepare_outputs(&[&self.options.scenario])?;
-        let results = self
-            .batch
-            .run(&self.options.scenario, &cases, |case, watch| {
-                let variant = &variants[case.variant];
-                watch.name_jobs(
-                    variant
-                        .scenario
-                        .jobs
-                        .iter()
-                        .map(|job| job.name.clone())
-                        .collect(),
-                );
-                let run = rocecc_sim::simulate(&variant.scenario, case.cc, case.seed, watch)?;
-                Ok(run.with_settings(&variant.settings))
-            })?;
+        let results = self.batch.run(&self.options.scenario, &cases, |case, watch| {
+            let variant = &variants[case.variant];
+            watch.name_jobs(variant.scenario.jobs.iter().map(|job| job.name.clone()).collect());
+            let run = rocecc_sim::simulate(&variant.scenario, case.cc, case.seed, watch)?;
+            Ok(run.with_settings(&variant.settings))
+        })?;
         self.batch.conclude(results)
     }
 }
@@ -116,8 +106,7 @@ impl ReplayFiles {
             self.cc.push(replay.algorithm().unwrap_or(cc::Name::Hpcc));
         }
         let mut cases = Vec::new();
-        self.batch
-            .add_cases(&mut cases, 0, &self.cc, replay.total_bytes())?;
+        self.batch.add_cases(&mut cases, 0, &self.cc, replay.total_bytes())?;
         let inputs: Vec<&Path> = [&self.topology, &self.flows]
             .into_iter()
             .chain(&self.config)
@@ -128,11 +117,8 @@ impl ReplayFiles {
         let results = self.batch.run(&self.flows, &cases, |case, watch| {
             let outcome = replay.run(case.cc, case.seed, watch)?;
             if let Some(path) = &self.fct {
-                let path = if cases.len() > 1 {
-                    named_after(path, case, &cases)
-                } else {
-                    path.clone()
-                };
+                let path =
+                    if cases.len() > 1 { named_after(path, case, &cases) } else { path.clone() };
                 let write = || {
                     let mut out = BufWriter::new(File::create(&path)?);
                     replay.write_fct(&outcome, &mut out)?;

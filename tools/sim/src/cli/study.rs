@@ -23,37 +23,21 @@ pub struct Study {
 
 impl Study {
     pub fn execute(self) -> anyhow::Result<()> {
-        let algorithms = if self.cc.is_empty() {
-            cc::Name::ALL
-        } else {
-            &self.cc
-        };
+        let algorithms = if self.cc.is_empty() { cc::Name::ALL } else { &self.cc };
         let (mut scenarios, mut cases) = (Vec::new(), Vec::new());
         let files = scenario_files(&self.folder)?;
         for (index, path) in files.iter().enumerate() {
             let scenario = Scenario::load(path, &self.set)?;
-            self.batch
-                .add_scenario(&mut cases, index, algorithms, &scenario)?;
-            scenarios.push((
-                path.file_stem().unwrap_or_default().display().to_string(),
-                scenario,
-            ));
+            self.batch.add_scenario(&mut cases, index, algorithms, &scenario)?;
+            scenarios.push((path.file_stem().unwrap_or_default().display().to_string(), scenario));
         }
-        self.batch
-            .prepare_outputs(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
+        self.batch.prepare_outputs(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
         let mut results = self.batch.run(&self.folder, &cases, |case, watch| {
             let (name, scenario) = &scenarios[case.variant];
             watch.name_jobs(
-                scenario
-                    .jobs
-                    .iter()
-                    .map(|job| format!("{name}: {}", job.name))
-                    .collect(),
+                scenario.jobs.iter().map(|job| format!("{name}: {}", job.name)).collect(),
             );
-            Ok(as_part(
-                name,
-                rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?,
-            ))
+            Ok(as_part(name, rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?))
         })?;
         results.report.runs = merged(results.report.runs);
         self.batch.conclude(results)
@@ -68,15 +52,11 @@ fn scenario_files(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     };
     let mut files = list().map_err(|error| Error::new(folder.display(), error))?;
     files.retain(|path| {
-        path.extension()
-            .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
     });
     files.sort();
     if files.is_empty() {
-        return Err(Error::new(
-            folder.display(),
-            "the folder holds no .toml file",
-        ));
+        return Err(Error::new(folder.display(), "the folder holds no .toml file"));
     }
     Ok(files)
 }
@@ -85,40 +65,23 @@ fn scenario_files(folder: &Path) -> Result<Vec<PathBuf>, Error> {
 fn as_part(scenario: &str, mut run: Run) -> Run {
     let several = run.jobs.len() > 1;
     for job in &mut run.jobs {
-        job.name = if several {
-            format!("{scenario}: {}", job.name)
-        } else {
-            scenario.to_owned()
-        };
+        job.name = if several { format!("{scenario}: {}", job.name) } else { scenario.to_owned() };
     }
-    let figures = [
-        ("pfc_pauses", run.pfc_pauses),
-        ("queue_p99_bytes", run.queue_p99_bytes.take()),
-    ];
+    let figures = [("pfc_pauses", run.pfc_pauses), ("queue_p99_bytes", run.queue_p99_bytes.take())];
     if let Some(first) = run.jobs.first_mut() {
-        first.counters.extend(
-            figures
-                .into_iter()
-                .filter_map(|(key, value)| Some((key.to_owned(), value?))),
-        );
+        first
+            .counters
+            .extend(figures.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
     }
-    run.warnings
-        .iter_mut()
-        .for_each(|warning| *warning = format!("{scenario}: {warning}"));
-    Run {
-        utilisation: None,
-        extra: Default::default(),
-        ..run
-    }
+    run.warnings.iter_mut().for_each(|warning| *warning = format!("{scenario}: {warning}"));
+    Run { utilisation: None, extra: Default::default(), ..run }
 }
 
 /// One run for each algorithm and seed, with the jobs of every scenario and the first one's traces.
 fn merged(parts: Vec<Run>) -> Vec<Run> {
     let mut runs: Vec<Run> = Vec::new();
     for part in parts {
-        let Some(run) = runs
-            .iter_mut()
-            .find(|run| (run.cc, run.seed) == (part.cc, part.seed))
+        let Some(run) = runs.iter_mut().find(|run| (run.cc, run.seed) == (part.cc, part.seed))
         else {
             runs.push(part);
             continue;

@@ -52,11 +52,7 @@ impl Table {
         let path = PathBuf::from(path);
         let writer = csv::Writer::from_path(&path)
             .with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self {
-            path,
-            writer,
-            status: Ok(()),
-        })
+        Ok(Self { path, writer, status: Ok(()) })
     }
 
     fn add(&mut self, row: impl Serialize) {
@@ -108,12 +104,7 @@ impl<'a> Watch<'a> {
             ])
         };
         let tables = trace.map(create).transpose()?;
-        Ok(Self {
-            progress,
-            jobs: Vec::new(),
-            plots: plots.then(Plots::default),
-            tables,
-        })
+        Ok(Self { progress, jobs: Vec::new(), plots: plots.then(Plots::default), tables })
     }
 
     pub fn name_jobs(&mut self, names: Vec<String>) {
@@ -121,15 +112,8 @@ impl<'a> Watch<'a> {
     }
 
     pub fn finish(self) -> anyhow::Result<Traces> {
-        self.tables
-            .into_iter()
-            .flatten()
-            .try_for_each(Table::finish)?;
-        let Plots {
-            flows,
-            ports,
-            switches,
-        } = self.plots.unwrap_or_default();
+        self.tables.into_iter().flatten().try_for_each(Table::finish)?;
+        let Plots { flows, ports, switches } = self.plots.unwrap_or_default();
         // Every job's largest flow comes before any job's second.
         let mut ranked = Vec::new();
         for job in flows.into_values() {
@@ -138,16 +122,10 @@ impl<'a> Watch<'a> {
             ranked.extend(lines.into_iter().enumerate());
         }
         ranked.sort_by_key(|(rank, _)| *rank);
-        let (rate, rtt) = ranked
-            .into_iter()
-            .take(LINES)
-            .map(|(_, lines)| (lines.rate, lines.rtt))
-            .unzip();
+        let (rate, rtt) =
+            ranked.into_iter().take(LINES).map(|(_, lines)| (lines.rate, lines.rtt)).unzip();
         Ok(Traces {
-            queue: ports
-                .iter()
-                .map(|port| queue_line(port, &switches))
-                .collect(),
+            queue: ports.iter().map(|port| queue_line(port, &switches)).collect(),
             rate,
             rtt,
         })
@@ -162,11 +140,7 @@ impl<'a> Watch<'a> {
         let lines = flows.entry(sample.flow).or_insert_with(|| {
             let job = self.jobs.get(sample.job).map_or("flow", String::as_str);
             let line = Line::new(format!("{job} {} to {}", sample.src, sample.dst));
-            FlowLines {
-                bytes: Bytes::ZERO,
-                rate: line.clone(),
-                rtt: line,
-            }
+            FlowLines { bytes: Bytes::ZERO, rate: line.clone(), rtt: line }
         });
         lines.bytes += sample.bytes;
         lines.rate.push(sample.at, sample.goodput().as_gbps());
@@ -217,10 +191,7 @@ impl Observer for Watch<'_> {
                 });
             }
         }
-        let Some(Plots {
-            ports, switches, ..
-        }) = &mut self.plots
-        else {
+        let Some(Plots { ports, switches, .. }) = &mut self.plots else {
             return;
         };
         switches.insert(port.node);
@@ -233,11 +204,7 @@ impl Observer for Watch<'_> {
 }
 
 fn queue_line(port: &PortStats, switches: &BTreeSet<NodeId>) -> Line {
-    let kind = if switches.contains(&port.peer) {
-        "switch"
-    } else {
-        "host"
-    };
+    let kind = if switches.contains(&port.peer) { "switch" } else { "host" };
     let mut line = Line::new(format!("switch {} to {kind} {}", port.node, port.peer));
     for sample in &port.series {
         line.push(sample.at, sample.queue.as_f64());

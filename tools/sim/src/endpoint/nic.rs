@@ -65,21 +65,16 @@ pub struct Nic {
 
 impl Nic {
     pub fn new(model: Model) -> Self {
-        Self {
-            model,
-            flows: Vec::new(),
-            loads: Vec::new(),
-        }
+        Self { model, flows: Vec::new(), loads: Vec::new() }
     }
 
     /// What the algorithm's telemetry adds to each packet and ACK.
     fn telemetry(&self, name: cc::Name) -> (Telemetry, u32) {
         match name.signal() {
             Some(Signal::Int) => (Telemetry::Int, INT_HEADER),
-            Some(Signal::Pint) => (
-                Telemetry::Pint,
-                if self.model.pint_base < 1.05 { 2 } else { 1 },
-            ),
+            Some(Signal::Pint) => {
+                (Telemetry::Pint, if self.model.pint_base < 1.05 { 2 } else { 1 })
+            }
             Some(Signal::Rtt) if self.model.hpcc_simulator.is_some() => (Telemetry::None, 8),
             _ => (Telemetry::None, 0),
         }
@@ -89,22 +84,14 @@ impl Nic {
     fn context(&self, hosts: &Hosts, qp: QpId) -> Context {
         let sender = &hosts.qps[qp].sender;
         let idle = Context::new(hosts.now(), self.flows[qp].path);
-        Context {
-            sent: sender.sent(),
-            acked: sender.acked(),
-            ..idle
-        }
+        Context { sent: sender.sent(), acked: sender.acked(), ..idle }
     }
 
     #[inline]
     fn gap(&self, qp: QpId) -> Span {
         let flow = &self.flows[qp];
         let gap = flow.last.1 / flow.limits.rate;
-        if self.model.hpcc_simulator.is_some() {
-            Span::nanos(gap.as_nanos())
-        } else {
-            gap
-        }
+        if self.model.hpcc_simulator.is_some() { Span::nanos(gap.as_nanos()) } else { gap }
     }
 
     /// Takes up what the algorithm now decides.
@@ -118,8 +105,7 @@ impl Nic {
             Some(Window::Variable) => limits.window = flow.path.window_at(limits.rate),
             None => {}
         }
-        flow.control
-            .request(hosts, flow.algorithm.deadline(), Alarm::Control, qp);
+        flow.control.request(hosts, flow.algorithm.deadline(), Alarm::Control, qp);
         if std::mem::replace(&mut flow.limits, limits).rate != limits.rate && flow.retimes {
             self.flows[qp].ready_at = self.flows[qp].last.0 + self.gap(qp);
         }
@@ -146,16 +132,13 @@ impl Nic {
             Signal::Echo if ack.marked => Some(Feedback::Marked(newly)),
             Signal::Int => {
                 if let Some(quirks) = self.model.hpcc_simulator {
-                    ack.hops()
-                        .iter_mut()
-                        .for_each(|hop| round_down(hop, quirks.int_multiple));
+                    ack.hops().iter_mut().for_each(|hop| round_down(hop, quirks.int_multiple));
                 }
                 Some(Feedback::Telemetry(ack.hops()))
             }
             Signal::Pint => {
                 let unseen = self.loads.len() as u32..=ack.digest.into();
-                self.loads
-                    .extend(unseen.map(|code| pint_load(code as u16, self.model.pint_base)));
+                self.loads.extend(unseen.map(|code| pint_load(code as u16, self.model.pint_base)));
                 Some(Feedback::Utilisation(self.loads[usize::from(ack.digest)]))
             }
             _ => None,
@@ -170,35 +153,21 @@ fn round_down(hop: &mut Hop, multiple: u64) {
         let units = (bytes.get() as i64 as f64 + 0.5) * (1.0 / unit as f64);
         Bytes::new(units as i64 as u64 * unit)
     };
-    (hop.sent, hop.queue) = (
-        floor(hop.sent, 128 * multiple),
-        floor(hop.queue, 80 * multiple),
-    );
+    (hop.sent, hop.queue) = (floor(hop.sent, 128 * multiple), floor(hop.queue, 80 * multiple));
 }
 
 impl Endpoint for Nic {
     fn open(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection) {
-        let name = if connection.paced {
-            connection.cc
-        } else {
-            cc::Name::None
-        };
+        let name = if connection.paced { connection.cc } else { cc::Name::None };
         let (telemetry, extra) = self.telemetry(name);
         let header = &mut hosts.qps[qp].header;
         (header.telemetry, header.size) = (telemetry, header.size + extra);
-        let route = hosts
-            .fabric
-            .routes()
-            .path(&connection.tuple)
-            .expect("the ends are connected");
+        let route = hosts.fabric.routes().path(&connection.tuple).expect("the ends are connected");
         let [mtu, overhead, ack] = [hosts.rules.mtu, header.size, hosts.rules.ack_size]
             .map(|size| Bytes::new(size.into()));
         let path = cc::Path {
             link_rate: route.cables[0].rate,
-            base_rtt: self
-                .model
-                .base_rtt
-                .unwrap_or(route.round_trip(mtu + overhead, ack)),
+            base_rtt: self.model.base_rtt.unwrap_or(route.round_trip(mtu + overhead, ack)),
             mtu,
             chunk: Bytes::ZERO,
         };
@@ -233,11 +202,7 @@ impl Endpoint for Nic {
     fn departed(&mut self, hosts: &mut Hosts, qp: QpId, at: Time) {
         let flow = &mut self.flows[qp];
         // Alarms ring on whole nanoseconds, which must not slow the flow.
-        flow.last.0 = if at - flow.ready_at < Span::nanos(1) {
-            at.min(flow.ready_at)
-        } else {
-            at
-        };
+        flow.last.0 = if at - flow.ready_at < Span::nanos(1) { at.min(flow.ready_at) } else { at };
         self.flows[qp].ready_at = self.flows[qp].last.0 + self.gap(qp);
         self.resume(hosts, qp);
     }
@@ -273,9 +238,7 @@ impl Endpoint for Nic {
         if let Some(echo) = self.echo(context.now, qp, ack, newly) {
             self.flows[qp].algorithm.on_feedback(&context, echo);
         }
-        self.flows[qp]
-            .algorithm
-            .on_feedback(&context, Feedback::Ack { rtt });
+        self.flows[qp].algorithm.on_feedback(&context, Feedback::Ack { rtt });
         self.obey(hosts, qp);
     }
 
@@ -284,9 +247,7 @@ impl Endpoint for Nic {
             && let Some(&mut Notification::Notice { flows, port_rate }) = packet.notification()
         {
             let context = self.context(hosts, qp);
-            self.flows[qp]
-                .algorithm
-                .on_feedback(&context, Feedback::Notice { flows, port_rate });
+            self.flows[qp].algorithm.on_feedback(&context, Feedback::Notice { flows, port_rate });
             self.obey(hosts, qp);
         }
     }

@@ -16,14 +16,7 @@ pub struct Allreduce {
 impl Allreduce {
     pub fn new(plan: Plan, rank: usize) -> Self {
         let run = Run::new(plan.clone(), rank);
-        Self {
-            plan,
-            run,
-            begun: 0,
-            active: false,
-            early: Vec::new(),
-            unacknowledged: 0,
-        }
+        Self { plan, run, begun: 0, active: false, early: Vec::new(), unacknowledged: 0 }
     }
 
     pub fn begin(&mut self) {

@@ -15,11 +15,7 @@ pub struct Channel {
 
 impl Channel {
     pub fn new(qps: Vec<QpId>, paths: Paths) -> Self {
-        Self {
-            qps,
-            paths,
-            waiting: VecDeque::new(),
-        }
+        Self { qps, paths, waiting: VecDeque::new() }
     }
 
     pub fn send(&mut self, network: &mut Network<'_, impl Endpoint>, size: Bytes, token: u64) {
@@ -35,9 +31,7 @@ impl Channel {
     /// Hands out pieces while there is room. The network reports when there is more.
     pub fn flush(&mut self, network: &mut Network<'_, impl Endpoint>) {
         while let Some(&(size, token)) = self.waiting.front()
-            && let Some(path) = self
-                .paths
-                .choose(|path| network.ask_for_room(self.qps[path]))
+            && let Some(path) = self.paths.choose(|path| network.ask_for_room(self.qps[path]))
         {
             self.waiting.pop_front();
             network.send(self.qps[path], size, token);

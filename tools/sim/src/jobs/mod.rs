@@ -39,15 +39,8 @@ struct Transfer {
 }
 
 enum Cargo {
-    Message {
-        id: u64,
-        message: Message,
-        own_connection: Option<QpId>,
-    },
-    Piece {
-        label: u32,
-        allreduce: usize,
-    },
+    Message { id: u64, message: Message, own_connection: Option<QpId> },
+    Piece { label: u32, allreduce: usize },
 }
 
 pub struct Jobs<'a, 'n, E> {
@@ -83,19 +76,14 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 allreduce: plan.clone().map(|plan| Allreduce::new(plan, rank)),
             }));
         }
-        let specs: Vec<_> = workloads
-            .iter()
-            .map(|workload| workload.job().clone())
-            .collect();
+        let specs: Vec<_> = workloads.iter().map(|workload| workload.job().clone()).collect();
         Self {
             network,
             workloads,
             cc,
             chain: Chain::new(&specs),
             running: members.len(),
-            events: (0..members.len())
-                .map(|member| (member, Event::Start))
-                .collect(),
+            events: (0..members.len()).map(|member| (member, Event::Start)).collect(),
             members,
             first,
             transfers: Slab::new(),
@@ -111,12 +99,8 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         let mut actions = Vec::new();
         loop {
             while let Some((member, event)) = self.events.pop_front() {
-                self.members[member]
-                    .machine
-                    .handle(self.network.now(), event, &mut actions);
-                actions
-                    .drain(..)
-                    .for_each(|action| self.act(member, action));
+                self.members[member].machine.handle(self.network.now(), event, &mut actions);
+                actions.drain(..).for_each(|action| self.act(member, action));
             }
             if self.running == 0 {
                 break;
@@ -153,12 +137,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     fn act(&mut self, member: MemberId, action: Action) {
         let Member { job, rank, .. } = self.members[member];
         match action {
-            Action::Send {
-                to,
-                id,
-                message,
-                own_connection,
-            } => {
+            Action::Send { to, id, message, own_connection } => {
                 self.send_message(member, self.first[job] + to, id, message, own_connection);
             }
             Action::Allreduce => self.step_allreduce(member, Allreduce::begin),
@@ -174,19 +153,14 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     fn release(&mut self, jobs: Vec<usize>) {
         for job in jobs {
             let members = self.first[job]..self.first[job] + self.workloads[job].hosts().len();
-            self.events
-                .extend(members.map(|member| (member, Event::Released)));
+            self.events.extend(members.map(|member| (member, Event::Released)));
         }
     }
 
     fn send_message(&mut self, from: MemberId, to: MemberId, id: u64, message: Message, own: bool) {
         let size = message.size;
         let own_connection = own.then(|| self.open(from, to, id as usize % PORTS));
-        let cargo = Cargo::Message {
-            id,
-            message,
-            own_connection,
-        };
+        let cargo = Cargo::Message { id, message, own_connection };
         let token = self.transfers.insert(Transfer { from, to, cargo }) as u64;
         if let Some(qp) = own_connection {
             return self.network.send(qp, size, token);
@@ -203,17 +177,10 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         }
         while let Some(state) = &mut self.members[from].allreduce {
             let Some((piece, allreduce)) = state.next_piece() else {
-                self.events
-                    .extend(state.take_end().then_some((from, Event::Reduced)));
+                self.events.extend(state.take_end().then_some((from, Event::Reduced)));
                 return;
             };
-            let (to, cargo) = (
-                first + piece.peer,
-                Cargo::Piece {
-                    label: piece.label,
-                    allreduce,
-                },
-            );
+            let (to, cargo) = (first + piece.peer, Cargo::Piece { label: piece.label, allreduce });
             let transfer = Transfer { from, to, cargo };
             let token = self.transfers.insert(transfer) as u64;
             let channel = self.channel(from, to);
@@ -228,12 +195,9 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             Cargo::Piece { label, allreduce } => {
                 self.step_allreduce(to, |state| state.arrived(label, allreduce));
             }
-            Cargo::Message {
-                ref mut message, ..
-            } => {
+            Cargo::Message { ref mut message, .. } => {
                 let (from, message) = (self.members[transfer.from].rank, std::mem::take(message));
-                self.events
-                    .push_back((to, Event::Received { from, message }));
+                self.events.push_back((to, Event::Received { from, message }));
             }
         }
     }
@@ -242,9 +206,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         let Transfer { from, cargo, .. } = self.transfers.remove(token);
         match cargo {
             Cargo::Piece { .. } => self.step_allreduce(from, Allreduce::acknowledged),
-            Cargo::Message {
-                id, own_connection, ..
-            } => {
+            Cargo::Message { id, own_connection, .. } => {
                 if let Some(qp) = own_connection {
                     self.network.close(qp);
                 }
@@ -258,16 +220,12 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         if let Some(&channel) = self.channel_between.get(&(from, to)) {
             return channel;
         }
-        let (spec, channel) = (
-            self.workloads[self.members[from].job].job(),
-            self.channels.len(),
-        );
+        let (spec, channel) = (self.workloads[self.members[from].job].job(), self.channels.len());
         let qps: Vec<QpId> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
         if spec.qps > 1 {
             self.channel_of.extend(qps.iter().map(|&qp| (qp, channel)));
         }
-        self.channels
-            .push(Channel::new(qps, Paths::new(spec.spread, spec.qps)));
+        self.channels.push(Channel::new(qps, Paths::new(spec.spread, spec.qps)));
         self.channel_between.insert((from, to), channel);
         channel
     }

@@ -69,25 +69,13 @@ impl Hosts {
 
     pub(super) fn open(&mut self, tuple: Tuple, priority: u8) -> QpId {
         let id = self.free.pop_front().unwrap_or_else(|| {
-            let header = Header {
-                qp: self.qps.len() as u32,
-                ..Header::default()
-            };
-            self.qps.push(Qp {
-                header,
-                ..Qp::default()
-            });
+            let header = Header { qp: self.qps.len() as u32, ..Header::default() };
+            self.qps.push(Qp { header, ..Qp::default() });
             self.qps.len() - 1
         });
         let qp = &mut self.qps[id];
         let size = self.rules.overhead;
-        qp.header = Header {
-            tuple,
-            priority,
-            size,
-            ecn_capable: true,
-            ..qp.header
-        };
+        qp.header = Header { tuple, priority, size, ecn_capable: true, ..qp.header };
         qp.is_open = true;
         id
     }
@@ -95,14 +83,8 @@ impl Hosts {
     pub(super) fn close(&mut self, id: QpId) {
         let qp = &mut self.qps[id];
         self.retransmits_of_closed += qp.sender.retransmits;
-        let header = Header {
-            qp: qp.header.qp.wrapping_add(1 << PLACE_BITS),
-            ..Header::default()
-        };
-        *qp = Qp {
-            header,
-            ..Qp::default()
-        };
+        let header = Header { qp: qp.header.qp.wrapping_add(1 << PLACE_BITS), ..Header::default() };
+        *qp = Qp { header, ..Qp::default() };
         self.free.push_back(id);
     }
 
@@ -110,10 +92,7 @@ impl Hosts {
     #[inline]
     pub fn find(&self, number: u32) -> Option<QpId> {
         let id = (number % (1 << PLACE_BITS)) as usize;
-        self.qps
-            .get(id)
-            .is_some_and(|qp| qp.header.qp == number && qp.is_open)
-            .then_some(id)
+        self.qps.get(id).is_some_and(|qp| qp.header.qp == number && qp.is_open).then_some(id)
     }
 
     #[inline]
@@ -132,10 +111,7 @@ impl Hosts {
         if qp.header.telemetry == Telemetry::Int {
             packet.extras = self.spare_extras.pop();
         }
-        let header = Header {
-            size: qp.header.size + packet.len,
-            ..qp.header
-        };
+        let header = Header { size: qp.header.size + packet.len, ..qp.header };
         qp.offered = true;
         if qp.waiting_since.is_none() {
             let now = self.fabric.now();
@@ -166,10 +142,8 @@ impl Hosts {
             return;
         };
         let expected = qp.receiver.expected;
-        while let Some(&(_, token)) = qp
-            .messages
-            .get(qp.arrived)
-            .filter(|(end, _)| *end <= expected)
+        while let Some(&(_, token)) =
+            qp.messages.get(qp.arrived).filter(|(end, _)| *end <= expected)
         {
             qp.arrived += 1;
             self.happenings.push_back(Happening::Arrived(token));
@@ -198,10 +172,7 @@ impl Hosts {
         if matches!(packet.opcode, Opcode::Nak) {
             qp.sender.go_back();
         }
-        while let Some(&(_, token)) = qp
-            .messages
-            .front()
-            .filter(|(end, _)| *end <= packet.sequence)
+        while let Some(&(_, token)) = qp.messages.front().filter(|(end, _)| *end <= packet.sequence)
         {
             qp.messages.pop_front();
             qp.arrived -= 1;

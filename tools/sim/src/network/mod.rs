@@ -114,10 +114,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
         observer: &'a mut dyn Observer,
     ) -> Result<Self, TopologyError> {
         // On a long path a real job would be given a longer timeout too.
-        let rules = Rules {
-            timeout: rules.timeout.max(config.base_rtt * 8),
-            ..rules
-        };
+        let rules = Rules { timeout: rules.timeout.max(config.base_rtt * 8), ..rules };
         Ok(Self {
             hosts: Hosts::new(Fabric::new(config)?, rules),
             endpoint,
@@ -210,8 +207,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
         };
         if header.kind == Kind::Data {
             if packet.marked {
-                self.endpoint
-                    .marked(&mut self.hosts, qp, Bytes::new(packet.len.into()));
+                self.endpoint.marked(&mut self.hosts, qp, Bytes::new(packet.len.into()));
             }
             return self.hosts.receive(qp, packet);
         }
@@ -219,13 +215,10 @@ impl<'a, E: Endpoint> Network<'a, E> {
         let completions = self.hosts.acknowledge(qp, &packet);
         let newly = self.hosts.qps[qp].sender.acked() - before;
         self.acknowledged += newly;
-        self.endpoint
-            .acknowledged(&mut self.hosts, qp, &mut packet, newly, completions);
+        self.endpoint.acknowledged(&mut self.hosts, qp, &mut packet, newly, completions);
         let now = self.hosts.now();
         self.recorder
-            .acknowledge(now, qp, newly, now - packet.sent_at, || {
-                self.endpoint.limits(qp)
-            });
+            .acknowledge(now, qp, newly, now - packet.sent_at, || self.endpoint.limits(qp));
         self.hosts.recycle(packet);
     }
 
@@ -249,31 +242,17 @@ impl<'a, E: Endpoint> Network<'a, E> {
 
     fn send_notice(&mut self, notice: &Notice) {
         self.recorder.notice(notice);
-        let tuple = Tuple {
-            src: notice.switch,
-            ..notice.about.tuple.reversed()
-        };
+        let tuple = Tuple { src: notice.switch, ..notice.about.tuple.reversed() };
         let size = PACKET_OVERHEAD.get() as u32 + 32;
         let (qp, priority) = (notice.about.qp, CONTROL_PRIORITY);
-        let news = Notification::Notice {
-            flows: notice.flows,
-            port_rate: notice.rate,
-        };
-        let header = Header {
-            tuple,
-            qp,
-            size,
-            priority,
-            kind: Kind::Control,
-            ..Header::default()
-        };
+        let news = Notification::Notice { flows: notice.flows, port_rate: notice.rate };
+        let header = Header { tuple, qp, size, priority, kind: Kind::Control, ..Header::default() };
         self.hosts.fabric.offer(header, Packet::carrying(news));
     }
 
     fn watch(&mut self) {
         self.watched = Some(self.acknowledged);
-        self.hosts
-            .set_alarm(self.now() + self.watch_interval, Alarm::Watchdog, 0);
+        self.hosts.set_alarm(self.now() + self.watch_interval, Alarm::Watchdog, 0);
     }
 
     fn look_for_deadlock(&mut self) -> Result<(), Stuck> {
@@ -282,10 +261,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
             return Ok(());
         }
         if still && let Some(switches) = self.hosts.fabric.pause_cycle() {
-            return Err(Stuck::Deadlock {
-                at: self.now().since_zero(),
-                switches,
-            });
+            return Err(Stuck::Deadlock { at: self.now().since_zero(), switches });
         }
         self.watch();
         Ok(())
@@ -302,11 +278,9 @@ impl<'a, E: Endpoint> Network<'a, E> {
         run.retransmits = Some(self.hosts.retransmits());
         run.warnings.extend(fabric.warning().map(String::from));
         run.extra.insert("ecn_marks".into(), totals.marks.into());
-        run.extra
-            .insert("facc_notices".into(), totals.notices.into());
+        run.extra.insert("facc_notices".into(), totals.notices.into());
         self.endpoint.add_figures(&mut run);
-        self.recorder
-            .finish(&mut fabric.ports().filter(|port| port.on_switch));
+        self.recorder.finish(&mut fabric.ports().filter(|port| port.on_switch));
         run
     }
 }

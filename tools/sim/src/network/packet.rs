@@ -40,26 +40,12 @@ pub struct Extras {
 impl Packet {
     #[inline]
     pub fn new(opcode: Opcode, sequence: u64, len: u32) -> Self {
-        Self {
-            opcode,
-            sequence,
-            len,
-            sent_at: Time::NEVER,
-            marked: false,
-            digest: 0,
-            extras: None,
-        }
+        Self { opcode, sequence, len, sent_at: Time::NEVER, marked: false, digest: 0, extras: None }
     }
 
     pub fn carrying(notification: Notification) -> Self {
-        let extras = Extras {
-            hops: SmallVec::new(),
-            notification: Some(notification),
-        };
-        Self {
-            extras: Some(Box::new(extras)),
-            ..Self::new(Opcode::Notification, 0, 0)
-        }
+        let extras = Extras { hops: SmallVec::new(), notification: Some(notification) };
+        Self { extras: Some(Box::new(extras)), ..Self::new(Opcode::Notification, 0, 0) }
     }
 
     pub fn notification(&mut self) -> Option<&mut Notification> {
@@ -68,9 +54,7 @@ impl Packet {
 
     #[inline]
     pub fn hops(&mut self) -> &mut [Hop] {
-        self.extras
-            .as_mut()
-            .map_or(&mut [], |extras| &mut extras.hops)
+        self.extras.as_mut().map_or(&mut [], |extras| &mut extras.hops)
     }
 }
 

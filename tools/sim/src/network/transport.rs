@@ -67,10 +67,7 @@ pub struct Sender {
 impl Sender {
     pub fn post(&mut self, size: Bytes, signalled: bool) {
         self.posted += size.get();
-        self.posts.push_back(Post {
-            end: self.posted,
-            signalled,
-        });
+        self.posts.push_back(Post { end: self.posted, signalled });
     }
 
     #[inline]
@@ -95,10 +92,7 @@ impl Sender {
     /// The next packet, unless none waits or the transport's window is shut.
     #[inline]
     pub fn next_packet(&mut self, rules: &Rules) -> Option<Packet> {
-        let post = self
-            .posts
-            .get(self.cursor)
-            .filter(|_| self.next - self.acked < rules.window)?;
+        let post = self.posts.get(self.cursor).filter(|_| self.next - self.acked < rules.window)?;
         let sequence = self.next;
         let len = (post.end - sequence).min(rules.mtu.into()) as u32;
         self.next += u64::from(len);
@@ -111,11 +105,7 @@ impl Sender {
         if wants_ack {
             self.since_ack_request = 0;
         }
-        let opcode = if wants_ack {
-            Opcode::DataWantingAck
-        } else {
-            Opcode::Data
-        };
+        let opcode = if wants_ack { Opcode::DataWantingAck } else { Opcode::Data };
         Some(Packet::new(opcode, sequence, len))
     }
 
@@ -191,17 +181,11 @@ mod tests {
         assert_eq!(burst(&mut sender, &rules).len(), 4);
         let mut receiver = Receiver::default();
         assert!(receiver.receive(0, 1000, false).is_none());
-        assert!(matches!(
-            receiver.receive(1500, 1000, false),
-            Some(Opcode::Nak)
-        ));
+        assert!(matches!(receiver.receive(1500, 1000, false), Some(Opcode::Nak)));
         assert!(receiver.receive(2500, 1000, true).is_none());
         assert_eq!(sender.acknowledge(receiver.expected), 0);
         sender.go_back();
-        assert_eq!(
-            burst(&mut sender, &rules),
-            [(1000, true), (1500, false), (2500, true)]
-        );
+        assert_eq!(burst(&mut sender, &rules), [(1000, true), (1500, false), (2500, true)]);
         assert_eq!((sender.retransmits, sender.acknowledge(3500)), (3, 2));
     }
 }

@@ -70,10 +70,7 @@ impl Config {
     /// Applies a config file's keys.
     pub fn read(&mut self, name: &str, text: &str) -> Result<(), Error> {
         if rows(name, text).next().is_none() {
-            return Err(Error::new(
-                name,
-                "the file is empty; it holds lines of `KEY value`",
-            ));
+            return Err(Error::new(name, "the file is empty; it holds lines of `KEY value`"));
         }
         for mut row in rows(name, text) {
             let key = row.word().unwrap_or_default().to_uppercase();
@@ -89,27 +86,22 @@ impl Config {
     }
 
     pub fn window(&self) -> Option<Window> {
-        self.has_window
-            .map(|has_window| match (has_window, self.variable_window) {
-                (false, _) => Window::None,
-                (true, false) => Window::Fixed,
-                (true, true) => Window::Variable,
-            })
+        self.has_window.map(|has_window| match (has_window, self.variable_window) {
+            (false, _) => Window::None,
+            (true, false) => Window::Fixed,
+            (true, true) => Window::Variable,
+        })
     }
 
     /// Whether a paused host still sends ACKs, which is all that `ACK_HIGH_PRIO` does.
     pub fn prioritises_acks(&self, name: cc::Name) -> bool {
-        self.ack_priority
-            .unwrap_or(matches!(name, cc::Name::Dcqcn | cc::Name::Timely))
+        self.ack_priority.unwrap_or(matches!(name, cc::Name::Dcqcn | cc::Name::Timely))
     }
 
     /// The marking on ports of `rate`.
     pub fn marking(&self, name: cc::Name, rate: Rate) -> Option<Marking> {
-        let (kmin, kmax, pmax) = if name == cc::Name::Dctcp {
-            (3.0, 3.0, 1.0)
-        } else {
-            (4.0, 16.0, 0.2)
-        };
+        let (kmin, kmax, pmax) =
+            if name == cc::Name::Dctcp { (3.0, 3.0, 1.0) } else { (4.0, 16.0, 0.2) };
         let given = |map: &ByRate| map.get(&(rate.as_bps() as u64)).copied();
         let bytes = |map, per_gbps: f64| {
             Bytes::from_f64(1000.0 * given(map).unwrap_or(per_gbps * rate.as_gbps()))
@@ -147,14 +139,7 @@ impl Config {
 
     /// Returns whether it knows `key`. One key may serve several algorithms.
     fn algorithm_key(&mut self, key: &str, row: &mut Row<'_>) -> Result<bool, Error> {
-        let cc::Params {
-            dcqcn,
-            dctcp,
-            timely,
-            hpcc,
-            hpcc_pint,
-            ..
-        } = &mut self.params;
+        let cc::Params { dcqcn, dctcp, timely, hpcc, hpcc_pint, .. } = &mut self.params;
         match key {
             "CC_MODE" => self.cc = Some(mode(row)?),
             "ALPHA_RESUME_INTERVAL" => dcqcn.alpha_timer = micros(key, row)?,
@@ -167,12 +152,8 @@ impl Config {
             "RATE_HAI" => [dcqcn.rate_hai, timely.rate_hai] = [rate(key, row)?; 2],
             "DCTCP_RATE_AI" => dctcp.rate_ai = rate(key, row)?,
             "MIN_RATE" => {
-                [
-                    dcqcn.min_rate,
-                    dctcp.min_rate,
-                    timely.min_rate,
-                    hpcc.min_rate,
-                ] = [rate(key, row)?; 4];
+                [dcqcn.min_rate, dctcp.min_rate, timely.min_rate, hpcc.min_rate] =
+                    [rate(key, row)?; 4];
             }
             "U_TARGET" => hpcc.eta = Fraction(row.field(key, 0.01..=1.0)?),
             "MI_THRESH" => hpcc.max_stage = row.field(key, 0..=1000)?,
@@ -189,24 +170,18 @@ fn flag(key: &str, row: &mut Row<'_>) -> Result<bool, Error> {
 }
 
 fn micros(key: &str, row: &mut Row<'_>) -> Result<Option<Positive<Span>>, Error> {
-    Ok(Some(Positive(Span::from_secs_f64(
-        row.field(key, 0.001..=1e9)? / 1e6,
-    ))))
+    Ok(Some(Positive(Span::from_secs_f64(row.field(key, 0.001..=1e9)? / 1e6))))
 }
 
 fn rate(key: &str, row: &mut Row<'_>) -> Result<Option<Positive<Rate>>, Error> {
-    Ok(Some(Positive(
-        row.field(key, Rate::bps(1e3)..=Rate::gbps(12_800.0))?,
-    )))
+    Ok(Some(Positive(row.field(key, Rate::bps(1e3)..=Rate::gbps(12_800.0))?)))
 }
 
 fn mode(row: &mut Row<'_>) -> Result<cc::Name, Error> {
     let number = row.field("CC_MODE", 0..=u8::MAX)?;
     let found = MODES.iter().find(|(known, _)| *known == number);
     found.map(|(_, name)| *name).ok_or_else(|| {
-        let allowed = MODES
-            .map(|(number, name)| format!("{number} ({name})"))
-            .join(", ");
+        let allowed = MODES.map(|(number, name)| format!("{number} ({name})")).join(", ");
         row.error(format!("CC_MODE is {number}; allowed: {allowed}"))
     })
 }

@@ -66,27 +66,15 @@ impl Replay {
         let flows = flows::read(flow_file, topology.nodes())?;
         let mut config = Config::published(topology.host_rate());
         if let Some(file) = config_file {
-            config.read(
-                &file.display().to_string(),
-                &read_text(file, MAX_FILE_BYTES)?,
-            )?;
+            config.read(&file.display().to_string(), &read_text(file, MAX_FILE_BYTES)?)?;
         }
-        for link in topology
-            .links
-            .iter_mut()
-            .filter(|link| link.cable.loss == 0.0)
-        {
+        for link in topology.links.iter_mut().filter(|link| link.cable.loss == 0.0) {
             link.cable.loss = config.error_rate;
         }
         let flows = plan(flows, &topology, &routes, config.mtu)
             .map_err(|problem| Error::new(flow_file.display(), format!("{problem} in {name}")))?;
         let longest_rtt = routes.longest(&topology, |path| base_rtt(path, config.mtu));
-        Ok(Self {
-            topology,
-            config,
-            flows,
-            longest_rtt,
-        })
+        Ok(Self { topology, config, flows, longest_rtt })
     }
 
     /// The config file's algorithm.
@@ -136,20 +124,13 @@ impl Replay {
         let mut run = network.finish(Run::new(name, seed));
         let record = |&(index, completion): &(usize, Span)| {
             let Planned { flow, ideal, .. } = &self.flows[index];
-            FlowRecord {
-                size: flow.size,
-                completion,
-                ideal: *ideal,
-            }
+            FlowRecord { size: flow.size, completion, ideal: *ideal }
         };
         run.flows = FlowSummary::new(completions.iter().map(record).collect());
         let unfinished = self.flows.len() - completions.len();
         if unfinished > 0 {
-            run.extra
-                .insert("unfinished_flows".into(), unfinished.into());
-            run.warnings.push(format!(
-                "{unfinished} flows had not ended by SIMULATOR_STOP_TIME"
-            ));
+            run.extra.insert("unfinished_flows".into(), unfinished.into());
+            run.warnings.push(format!("{unfinished} flows had not ended by SIMULATOR_STOP_TIME"));
         }
         Ok(Outcome { run, completions })
     }
@@ -250,12 +231,7 @@ fn plan(
             ));
         }
         let port = next_port.entry((src, dst)).or_insert(FIRST_PORT);
-        let tuple = Tuple {
-            src,
-            dst,
-            src_port: *port,
-            dst_port: flow.port,
-        };
+        let tuple = Tuple { src, dst, src_port: *port, dst_port: flow.port };
         *port = port.wrapping_add(1);
         let path = routes.path(&tuple).ok_or_else(|| {
             format!(

@@ -11,12 +11,7 @@ const MAX_LINKS: usize = 1 << 17;
 /// As in the HPCC simulator, whatever follows the counted links is ignored.
 pub fn parse(name: &str, text: &str) -> Result<Topology, Error> {
     let mut rows = rows(name, text);
-    let empty = || {
-        Error::new(
-            name,
-            "the file is empty; it starts with `nodes switches links`",
-        )
-    };
+    let empty = || Error::new(name, "the file is empty; it starts with `nodes switches links`");
     let mut header = rows.next().ok_or_else(empty)?;
     let nodes = header.field("the number of nodes", 2..=MAX_NODES)?;
     let switches = header.field("the number of switches", 0..=nodes - 2)?;
@@ -28,15 +23,10 @@ pub fn parse(name: &str, text: &str) -> Result<Topology, Error> {
         ))
     };
 
-    let mut topology = Topology {
-        is_switch: vec![false; nodes],
-        links: Vec::new(),
-    };
+    let mut topology = Topology { is_switch: vec![false; nodes], links: Vec::new() };
     let mut found = 0;
     while found < switches {
-        let mut row = rows
-            .next()
-            .ok_or_else(|| truncated("switches", switches, found))?;
+        let mut row = rows.next().ok_or_else(|| truncated("switches", switches, found))?;
         while let Some(word) = row.word() {
             found += 1;
             if found > switches {
@@ -56,14 +46,8 @@ pub fn parse(name: &str, text: &str) -> Result<Topology, Error> {
 
 fn add_switch(topology: &mut Topology, word: &str) -> Result<(), String> {
     let last = topology.nodes() - 1;
-    match word
-        .parse()
-        .ok()
-        .and_then(|id: usize| topology.is_switch.get_mut(id))
-    {
-        None => Err(format!(
-            "a switch's id is {word:?}; allowed: a number from 0 to {last}"
-        )),
+    match word.parse().ok().and_then(|id: usize| topology.is_switch.get_mut(id)) {
+        None => Err(format!("a switch's id is {word:?}; allowed: a number from 0 to {last}")),
         Some(true) => Err(format!("switch {word} is listed twice")),
         Some(is_switch) => {
             *is_switch = true;

@@ -28,12 +28,8 @@ impl Observer for Audit {
     fn flow(&mut self, sample: &Sample) {
         self.sampled += sample.bytes;
         self.rates.push(sample.limits.rate);
-        self.smallest_window = Some(
-            sample
-                .limits
-                .window
-                .min(self.smallest_window.unwrap_or(Bytes::MAX)),
-        );
+        self.smallest_window =
+            Some(sample.limits.window.min(self.smallest_window.unwrap_or(Bytes::MAX)));
     }
 }
 

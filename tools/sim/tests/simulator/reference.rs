@@ -4,20 +4,11 @@ use rocecc::cc::Name;
 use rocecc_sim::Replay;
 use std::path::{Path, PathBuf};
 
-const ALGORITHMS: [Name; 6] = [
-    Name::Dcqcn,
-    Name::Dctcp,
-    Name::Timely,
-    Name::Hpcc,
-    Name::HpccPint,
-    Name::None,
-];
+const ALGORITHMS: [Name; 6] =
+    [Name::Dcqcn, Name::Dctcp, Name::Timely, Name::Hpcc, Name::HpccPint, Name::None];
 
 fn file(case: &str, name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("reference")
-        .join(case)
-        .join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("reference").join(case).join(name)
 }
 
 fn load(case: &str) -> Replay {
@@ -26,10 +17,8 @@ fn load(case: &str) -> Replay {
 
 fn assert_agreement(case: &str, algorithms: &[Name]) {
     let replay = load(case);
-    let expected: serde_json::Value = std::fs::read_to_string(file(case, "expected.json"))
-        .unwrap()
-        .parse()
-        .unwrap();
+    let expected: serde_json::Value =
+        std::fs::read_to_string(file(case, "expected.json")).unwrap().parse().unwrap();
     for &cc in algorithms {
         let run = replay.run(cc, 1, &mut ()).unwrap().run;
         let (flows, theirs) = (run.flows.unwrap(), &expected[cc.as_str()]);
@@ -78,9 +67,7 @@ fn websearch_agrees_on_telemetry_and_pauses() {
 #[test]
 fn without_congestion_control_the_fct_file_is_the_same_to_the_nanosecond() {
     let (replay, mut ours) = (load("incast8"), Vec::new());
-    replay
-        .write_fct(&replay.run(Name::None, 1, &mut ()).unwrap(), &mut ours)
-        .unwrap();
+    replay.write_fct(&replay.run(Name::None, 1, &mut ()).unwrap(), &mut ours).unwrap();
     let theirs = std::fs::read_to_string(file("incast8", "fct_none.txt")).unwrap();
     assert_eq!(String::from_utf8(ours).unwrap(), theirs);
 }

@@ -10,9 +10,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 fn load(name: &str, settings: &[&str]) -> Scenario {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../../scenarios")
-        .join(name);
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scenarios").join(name);
     let overrides: Vec<_> = settings.iter().map(|text| text.parse().unwrap()).collect();
     Scenario::load(&path, &overrides).unwrap()
 }
@@ -23,11 +21,9 @@ fn run(name: &str, settings: &[&str], cc: Name) -> Run {
 
 #[test]
 fn every_algorithm_shortens_an_incasts_queue_from_its_own_signal() {
-    for setting in [
-        "control.endpoint=userspace",
-        "control.endpoint=nic",
-        "control.signals=hardware",
-    ] {
+    for setting in
+        ["control.endpoint=userspace", "control.endpoint=nic", "control.signals=hardware"]
+    {
         let uncontrolled = run("incast.toml", &[setting], Name::None);
         assert!(uncontrolled.pfc_pauses > Some(0));
         for &cc in Name::ALL.iter().filter(|&&cc| cc != Name::None) {
@@ -36,15 +32,8 @@ fn every_algorithm_shortens_an_incasts_queue_from_its_own_signal() {
                 run.queue_p99_bytes.unwrap() * 4 < uncontrolled.queue_p99_bytes.unwrap(),
                 "{cc}, {setting}"
             );
-            assert!(
-                run.utilisation > Some(0.85),
-                "{cc}, {setting}: {:?}",
-                run.utilisation
-            );
-            assert!(
-                run.extra.get("fallbacks").is_none_or(|count| count == 0),
-                "{cc}, {setting}"
-            );
+            assert!(run.utilisation > Some(0.85), "{cc}, {setting}: {:?}", run.utilisation);
+            assert!(run.extra.get("fallbacks").is_none_or(|count| count == 0), "{cc}, {setting}");
         }
     }
 }
@@ -93,9 +82,7 @@ fn a_slower_loop_lets_more_queue_build() {
 
 #[test]
 fn rxe_queues_no_more_than_its_own_window() {
-    let queue = run("incast.toml", &["control.transport=rxe"], Name::None)
-        .queue_p99_bytes
-        .unwrap();
+    let queue = run("incast.toml", &["control.transport=rxe"], Name::None).queue_p99_bytes.unwrap();
     let windows = 4 * 128 * (4096 + 82);
     assert!((windows * 9 / 10..windows).contains(&queue), "{queue}");
 }
@@ -117,12 +104,7 @@ fn several_paths_cure_collisions_and_adapting_beats_an_even_split() {
         let overrides = settings.map(|text| text.parse().unwrap());
         let scenario = Scenario::from_text("collisions.toml", text, &overrides).unwrap();
         (1..=3)
-            .map(|seed| {
-                simulate(&scenario, Name::Swift, seed, &mut ())
-                    .unwrap()
-                    .jobs[0]
-                    .total_us
-            })
+            .map(|seed| simulate(&scenario, Name::Swift, seed, &mut ()).unwrap().jobs[0].total_us)
             .sum()
     };
     let adaptive = total(["job.a.qps=8", "job.a.spread=adaptive"]);

@@ -43,10 +43,7 @@ fn run(folder: &Path, library: Option<&Path>, size: Bytes) -> Run {
         .envs(library.map(|library| ("LD_PRELOAD", library)));
     let output = support::output(&mut command);
     let numbers: Vec<f64> = (output.split_whitespace().map(|word| word.parse().unwrap())).collect();
-    Run {
-        allocations_and_calls: numbers[0] + numbers[1],
-        nanos_per_write: numbers[2..].to_vec(),
-    }
+    Run { allocations_and_calls: numbers[0] + numbers[1], nanos_per_write: numbers[2..].to_vec() }
 }
 
 /// Returns how many bytes were reported as acknowledged.
@@ -55,15 +52,9 @@ fn play_daemon(listener: &UnixListener, is_done: &AtomicBool) -> Bytes {
     let ((mut memory, file), doorbell) = (DaemonMemory::create().unwrap(), EventFd::new().unwrap());
     memory.set_starting_grant(GRANT);
     memory.beat(1);
-    let welcome = line(&Answer::Welcome {
-        cc: "swift".parse().unwrap(),
-        observe_only: false,
-    });
+    let welcome = line(&Answer::Welcome { cc: "swift".parse().unwrap(), observe_only: false });
     let descriptors = [file.as_raw_fd(), doorbell.as_raw_fd()];
-    let (text, rights) = (
-        [IoSlice::new(&welcome)],
-        [ControlMessage::ScmRights(&descriptors)],
-    );
+    let (text, rights) = ([IoSlice::new(&welcome)], [ControlMessage::ScmRights(&descriptors)]);
     sendmsg::<()>(stream.as_raw_fd(), &text, &rights, MsgFlags::empty(), None).unwrap();
     let (mut acked, mut beats, start) = (Bytes::ZERO, 1, std::time::Instant::now());
     while !is_done.load(Relaxed) {
@@ -88,10 +79,7 @@ fn paced(folder: &Path, listener: &UnixListener, size: Bytes) -> Run {
         let daemon = scope.spawn(|| play_daemon(listener, &is_done));
         let run = run(folder, Some(&library), size);
         is_done.store(true, Relaxed);
-        assert!(
-            !daemon.join().unwrap().is_zero(),
-            "the writes were not paced"
-        );
+        assert!(!daemon.join().unwrap().is_zero(), "the writes were not paced");
         run
     })
 }
@@ -107,12 +95,7 @@ fn main() {
         &["-shared", "-fPIC", &versions],
     );
     let provider = folder.join("libibverbs.so.1").display().to_string();
-    support::compile(
-        "cc",
-        "benches/idle/loop.c",
-        &folder.join("loop"),
-        &[&provider, "-pthread"],
-    );
+    support::compile("cc", "benches/idle/loop.c", &folder.join("loop"), &[&provider, "-pthread"]);
     let listener = UnixListener::bind(socket_path(&folder, "idle0")).unwrap();
 
     let mut side_effects = Vec::new();
@@ -137,15 +120,11 @@ fn main() {
 
     let size = Bytes::mib(1);
     let split = paced(&folder, &listener, size).nanos_per_write;
-    let rates: Vec<f64> = split
-        .iter()
-        .map(|nanos| size.as_f64() * 8e-3 / nanos)
-        .collect();
+    let rates: Vec<f64> = split.iter().map(|nanos| size.as_f64() * 8e-3 / nanos).collect();
     let name = "1 MiB writes split into 32 KiB chunks by librocecc_verbs.so, on one core (native)";
     println!(
         "{}",
-        Row::from_samples(name, "Tb/s", (&rates, &[]), "at least 3.2", |ours, _| ours
-            >= 3.2)
-        .line()
+        Row::from_samples(name, "Tb/s", (&rates, &[]), "at least 3.2", |ours, _| ours >= 3.2)
+            .line()
     );
 }

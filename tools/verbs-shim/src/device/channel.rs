@@ -68,11 +68,7 @@ impl Channel {
             *state ^= switched.is_ok();
         };
         switch(&self.front, &mut self.is_direct, self.filtered == 0);
-        switch(
-            set,
-            &mut self.is_threads,
-            self.filtered > 0 && self.readers == 0,
-        );
+        switch(set, &mut self.is_threads, self.filtered > 0 && self.readers == 0);
     }
 
     /// The kernel's next event, if it has one and nobody else is reading.

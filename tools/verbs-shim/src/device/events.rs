@@ -53,19 +53,12 @@ impl Device {
             self.drain(handle, now);
         }
         let cq = self.cqs.get(handle)?;
-        if cq
-            .notifier
-            .request(arm, cq.hidden > 0 && !self.is_inherited)
-        {
+        if cq.notifier.request(arm, cq.hidden > 0 && !self.is_inherited) {
             self.deliver(handle);
         }
         self.route(handle);
         let cq = self.cqs.get(handle)?;
-        Some(
-            cq.notifier
-                .arm_for_program()
-                .map_or(0, |arm| cq.raw.arm(arm)),
-        )
+        Some(cq.notifier.arm_for_program().map_or(0, |arm| cq.raw.arm(arm)))
     }
 
     /// Has the CQ's next completion raise an event. False if that cannot be arranged.
@@ -88,11 +81,7 @@ impl Device {
         let (fd, is_filtered) = (cq.channel?, cq.notifier.is_filtered());
         if std::mem::replace(&mut cq.is_routed, is_filtered) != is_filtered {
             let filtered = &mut self.channels.get_mut(&fd)?.filtered;
-            *filtered = if is_filtered {
-                *filtered + 1
-            } else {
-                *filtered - 1
-            };
+            *filtered = if is_filtered { *filtered + 1 } else { *filtered - 1 };
             self.route_channel(fd);
         }
         Some(())
@@ -179,10 +168,7 @@ impl Device {
             return Some(Ok(event));
         }
         channel.readers += 1;
-        let wait = Wait {
-            channel: channel.descriptor(),
-            since: self.ticker.now(),
-        };
+        let wait = Wait { channel: channel.descriptor(), since: self.ticker.now() };
         self.route_channel(fd);
         Some(Err(wait))
     }
@@ -232,12 +218,7 @@ impl Device {
             events = channel.withdraw(handle);
             self.route_channel(fd);
         }
-        Departure {
-            handle,
-            channel,
-            cq,
-            events,
-        }
+        Departure { handle, channel, cq, events }
     }
 
     pub fn end_departure(&mut self, departure: Departure, is_gone: bool) -> Option<()> {
@@ -250,10 +231,7 @@ impl Device {
         if is_gone {
             channel.filtered -= u32::from(was_routed);
         } else {
-            departure
-                .events
-                .into_iter()
-                .for_each(|event| channel.owe(event));
+            departure.events.into_iter().for_each(|event| channel.owe(event));
             channel.update_bell();
         }
         self.route_channel(departure.channel?)

@@ -51,9 +51,7 @@ impl Device {
         }
         let padded = size.saturating_add(cq.reserved.max(SPARE_COMPLETIONS));
         let is_valid = (1..=most).contains(&size);
-        let errno = cq
-            .raw
-            .resize(if is_valid { padded.min(most) } else { size });
+        let errno = cq.raw.resize(if is_valid { padded.min(most) } else { size });
         if errno == 0 {
             cq.asked = size;
         }
@@ -66,8 +64,7 @@ impl Device {
             return Err("the device was opened before a fork");
         }
         let cq = self.cqs.get(send_cq);
-        cq.map(drop)
-            .ok_or("their CQ was not made through libibverbs")
+        cq.map(drop).ok_or("their CQ was not made through libibverbs")
     }
 
     /// Tells the user of a QP that is left to the provider.
@@ -158,11 +155,7 @@ impl Device {
             return None;
         }
         cq.reserved += slots;
-        let config = pacer::Config {
-            mtu,
-            slots,
-            wake_slack,
-        };
+        let config = pacer::Config { mtu, slots, wake_slack };
         let queue = SendQueue::new(id.handle, qp.promise, config, notes::splits_immediate());
         qp.stage = Stage::Paced(queue);
         Some(())
@@ -198,10 +191,7 @@ impl Device {
         }
         self.set_holding(id.handle, false);
         let qp = self.qps.find(id)?;
-        let was_paced = matches!(
-            std::mem::replace(&mut qp.stage, Stage::Unpaced),
-            Stage::Paced(_)
-        );
+        let was_paced = matches!(std::mem::replace(&mut qp.stage, Stage::Unpaced), Stage::Paced(_));
         qp.is_paused = false;
         if let (Some((flow, _)), Some(service)) = (qp.flow.take(), &mut self.service) {
             service.client.deregister(flow);

@@ -69,10 +69,7 @@ pub struct Qp {
     awaited: u32,
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "a post should not chase a pointer"
-)]
+#[expect(clippy::large_enum_variant, reason = "a post should not chase a pointer")]
 enum Stage {
     /// Posts go straight to the provider.
     Unpaced,

@@ -33,11 +33,7 @@ impl Device {
                 Err(_) => break,
             };
             let needs_clock = cq.awaited > 0 || cq.holders > 0 || self.due_at != Time::NEVER;
-            let now = if needs_clock {
-                self.ticker.now()
-            } else {
-                cq.watched_at
-            };
+            let now = if needs_clock { self.ticker.now() } else { cq.watched_at };
             let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
             for index in count..end {
                 if self.absorb(handle, &mut into[index], now, unwatched) {
@@ -63,10 +59,7 @@ impl Device {
         let Some(cq) = self.cqs.get(handle) else {
             return true;
         };
-        let id = QpId {
-            handle: tagged_handle(wc.id),
-            number: wc.qpn,
-        };
+        let id = QpId { handle: tagged_handle(wc.id), number: wc.qpn };
         let mut is_visible = true;
         if !wc.is_receive()
             && let Some(qp) = self.qps.find(id)

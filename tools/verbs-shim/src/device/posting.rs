@@ -86,11 +86,7 @@ impl Device {
         };
         let begins = queue.is_idle() && now - qp.reported_at > IDLE_AFTER;
         let mut uncapped = Cap::default();
-        let cap = if queue.has_failed() {
-            &mut uncapped
-        } else {
-            &mut self.cap
-        };
+        let cap = if queue.has_failed() { &mut uncapped } else { &mut self.cap };
         queue.close_credit(cap);
         let mut rest = Some(list);
         self.batch.clear();
@@ -123,10 +119,7 @@ impl Device {
             queue.retract(refusal.posts, self.ticker.now());
             qp.count_pending(cq);
         }
-        Rejected {
-            errno: refusal.errno,
-            at: (refusal.posts > 0).then_some(first),
-        }
+        Rejected { errno: refusal.errno, at: (refusal.posts > 0).then_some(first) }
     }
 
     /// Whether `requests` more fit. Completions that the program has not polled free their slots
@@ -161,10 +154,7 @@ impl Device {
         let queue = self.qps.get(handle)?.queue()?;
         let was_holding = queue.is_holding();
         let outcome = list.iter().try_for_each(|posted| {
-            queue.hold(posted).map_err(|errno| Rejected {
-                errno: errno as c_int,
-                at: Some(posted),
-            })
+            queue.hold(posted).map_err(|errno| Rejected { errno: errno as c_int, at: Some(posted) })
         });
         if !was_holding {
             self.pump(handle, now);
@@ -269,11 +259,7 @@ impl Device {
             self.line.push_back(handle);
             self.line_moves_at = self.line_moves_at.min(deadline);
         }
-        let due_at = if ready_at > now {
-            ready_at
-        } else {
-            self.line_moves_at
-        };
+        let due_at = if ready_at > now { ready_at } else { self.line_moves_at };
         self.due_at = self.due_at.min(due_at);
         // The program may never call again.
         let by = if begins { now } else { due_at };
@@ -283,20 +269,13 @@ impl Device {
 
     /// Returns whether that is news.
     pub(super) fn set_holding(&mut self, handle: u32, is_holding: bool) -> bool {
-        let changed = if is_holding {
-            self.holding.insert(handle)
-        } else {
-            self.holding.remove(&handle)
-        };
+        let changed =
+            if is_holding { self.holding.insert(handle) } else { self.holding.remove(&handle) };
         if changed
             && let Some(qp) = self.qps.get(handle)
             && let Some(cq) = self.cqs.get(qp.send_cq)
         {
-            cq.holders = if is_holding {
-                cq.holders + 1
-            } else {
-                cq.holders - 1
-            };
+            cq.holders = if is_holding { cq.holders + 1 } else { cq.holders - 1 };
         }
         if changed && !is_holding {
             self.timers.set(handle as usize, Time::NEVER);

@@ -37,18 +37,10 @@ impl Service {
     pub fn new(client: Client) -> io::Result<Self> {
         let alarms = Alarms {
             doorbell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            daemon: client
-                .fd()
-                .ok_or(nix::Error::EMFILE)?
-                .try_clone_to_owned()?,
+            daemon: client.fd().ok_or(nix::Error::EMFILE)?.try_clone_to_owned()?,
             channels: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
         };
-        Ok(Self {
-            client,
-            alarms: Arc::new(alarms),
-            thread: None,
-            wakes_at: Time::ZERO,
-        })
+        Ok(Self { client, alarms: Arc::new(alarms), thread: None, wakes_at: Time::ZERO })
     }
 
     pub(super) fn channels(&self) -> &Epoll {
@@ -108,11 +100,7 @@ pub fn serve<'a>(lock: impl Fn() -> MutexGuard<'a, Device>) {
 impl Sleep {
     fn take(self) -> Woken {
         let alarms = &*self.alarms;
-        let fds = [
-            alarms.doorbell.as_fd(),
-            alarms.daemon.as_fd(),
-            alarms.channels.0.as_fd(),
-        ];
+        let fds = [alarms.doorbell.as_fd(), alarms.daemon.as_fd(), alarms.channels.0.as_fd()];
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = ppoll(&mut fds, Some(self.length.into()), None);
         let [doorbell, daemon, channels] = fds.map(|fd| fd.any() == Some(true));
@@ -208,11 +196,7 @@ impl Device {
                 must_nap |= self.watch(handle, now) != Some(true);
             }
         }
-        let wakes_at = if must_nap {
-            now + self.nap
-        } else {
-            Time::NEVER
-        };
+        let wakes_at = if must_nap { now + self.nap } else { Time::NEVER };
         let due_at = if is_alone { self.due_at } else { Time::NEVER };
         (wakes_at.min(due_at), is_alone)
     }

@@ -174,11 +174,7 @@ unsafe fn hook(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Erro
         let device = Device::new(traits(context, name)?, clock, own_channel(context)?);
         let extensions = &mut *context.cast::<Extensions>().sub(1);
         let shared: &'static Shared = Box::leak(Box::new(Shared {
-            operations: Operations {
-                post_send,
-                poll_cq,
-                req_notify_cq,
-            },
+            operations: Operations { post_send, poll_cq, req_notify_cq },
             bind_mw: ops.bind_mw,
             create_qp_ex: extensions.create_qp_ex,
             create_cq_ex: extensions.create_cq_ex,
@@ -225,20 +221,14 @@ unsafe fn own_channel(context: *mut ibv_context) -> std::io::Result<RawChannel> 
     // descriptor, which passes to the result.
     unsafe {
         let channel = real::ibv_create_comp_channel(context);
-        let fd = channel
-            .as_ref()
-            .ok_or_else(std::io::Error::last_os_error)?
-            .fd;
+        let fd = channel.as_ref().ok_or_else(std::io::Error::last_os_error)?.fd;
         libc::free(channel.cast());
         libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK);
         Ok(RawChannel::new(context, OwnedFd::from_raw_fd(fd)))
     }
 }
 
-type Held = (
-    MutexGuard<'static, Vec<&'static Shared>>,
-    Vec<MutexGuard<'static, Device>>,
-);
+type Held = (MutexGuard<'static, Vec<&'static Shared>>, Vec<MutexGuard<'static, Device>>);
 
 thread_local! {
     /// Every lock, across a fork, so that the child finds none taken by a thread that it lacks.

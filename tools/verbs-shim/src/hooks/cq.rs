@@ -37,11 +37,7 @@ impl Plan {
             shared,
             asked,
             programs,
-            size: if is_valid {
-                most.min(asked + SPARE_COMPLETIONS)
-            } else {
-                asked
-            },
+            size: if is_valid { most.min(asked + SPARE_COMPLETIONS) } else { asked },
             channel: device.kernel_channel(fd)?,
         })
     }
@@ -163,11 +159,7 @@ pub fn make_way() {
 }
 
 pub unsafe extern "C" fn req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> c_int {
-    let arm = if solicited_only == 0 {
-        Arm::Next
-    } else {
-        Arm::Solicited
-    };
+    let arm = if solicited_only == 0 { Arm::Next } else { Arm::Solicited };
     // SAFETY: the program's arguments.
     unsafe {
         let shared = Shared::of_hooked((*cq).context);

@@ -38,10 +38,7 @@ unsafe fn next<F>(name: &CStr) -> Option<F> {
 
 fn report(how: &str) {
     notes::witness();
-    notes::unpaced(
-        how,
-        "it bypasses verbs. For UCX, set UCX_TLS=rc_v,ud_v,sm,self",
-    );
+    notes::unpaced(how, "it bypasses verbs. For UCX, set UCX_TLS=rc_v,ud_v,sm,self");
 }
 
 #[unsafe(no_mangle)]
@@ -57,9 +54,8 @@ unsafe extern "C" fn mlx5dv_devx_obj_create(
     // SAFETY: the program's arguments. A command that worked begins with its opcode.
     unsafe {
         let create = next::<Create>(c"mlx5dv_devx_obj_create");
-        let object = create.map_or(null_mut(), |create| {
-            create(context, command, len, answer, room)
-        });
+        let object =
+            create.map_or(null_mut(), |create| create(context, command, len, answer, room));
         if !object.is_null() && CREATE_COMMANDS.contains(&u16::from_be_bytes(*command.cast())) {
             report("traffic of QPs made with DEVX");
         }

@@ -31,14 +31,7 @@ pub unsafe extern "C" fn ibv_create_qp(
     init: *mut ibv_qp_init_attr,
 ) -> *mut ibv_qp {
     // SAFETY: the program's arguments.
-    unsafe {
-        create(
-            Shared::of((*pd).context),
-            init,
-            || real::ibv_create_qp(pd, init),
-            0,
-        )
-    }
+    unsafe { create(Shared::of((*pd).context), init, || real::ibv_create_qp(pd, init), 0) }
 }
 
 pub unsafe extern "C" fn create_qp_ex(
@@ -48,17 +41,9 @@ pub unsafe extern "C" fn create_qp_ex(
     // SAFETY: the program's arguments. The extended attributes begin as the plain ones do.
     unsafe {
         let shared = Shared::of_hooked(context);
-        let make = || {
-            shared
-                .create_qp_ex
-                .map_or(ptr::null_mut(), |make| make(context, init))
-        };
+        let make = || shared.create_qp_ex.map_or(ptr::null_mut(), |make| make(context, init));
         let has_operations = (*init).comp_mask & ffi::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
-        let operations = if has_operations {
-            (*init).send_ops_flags
-        } else {
-            0
-        };
+        let operations = if has_operations { (*init).send_ops_flags } else { 0 };
         create(Some(shared), init.cast(), make, operations)
     }
 }
@@ -291,9 +276,7 @@ pub unsafe extern "C" fn bind_mw(
         let is_zero_based =
             binding.mw_access_flags & ffi::ibv_access_flags::IBV_ACCESS_ZERO_BASED.0 != 0;
         if is_zero_based || shared.lock().describe(id_of(qp)).is_none() {
-            return shared
-                .bind_mw
-                .map_or(libc::EOPNOTSUPP, |real| real(qp, window, bind));
+            return shared.bind_mw.map_or(libc::EOPNOTSUPP, |real| real(qp, window, bind));
         }
         let mut wr = Wr {
             id: (*bind).wr_id,

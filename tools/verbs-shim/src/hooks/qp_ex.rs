@@ -63,8 +63,7 @@ impl List {
 impl Builder {
     /// No RC QP has segmentation offload, so that entry of its table holds its builder.
     fn slot(qp: *mut ibv_qp_ex) -> *mut *mut Self {
-        qp.wrapping_byte_add(std::mem::offset_of!(ibv_qp_ex, wr_send_tso))
-            .cast()
+        qp.wrapping_byte_add(std::mem::offset_of!(ibv_qp_ex, wr_send_tso)).cast()
     }
 
     /// # Safety
@@ -151,12 +150,7 @@ unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
         let errno = match list(qp) {
             list if list.is_invalid => libc::EINVAL,
             list if list.wrs.is_empty() => 0,
-            list => post(
-                qp.cast(),
-                list.link(),
-                &mut ptr::null_mut(),
-                Acceptance::AllOrNone,
-            ),
+            list => post(qp.cast(), list.link(), &mut ptr::null_mut(), Acceptance::AllOrNone),
         };
         abort(qp);
         errno
@@ -208,9 +202,7 @@ requests! {
 #[inline]
 unsafe fn items<'a, T>(start: *const T, count: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
-    (count > 0)
-        .then(|| unsafe { std::slice::from_raw_parts(start, count) })
-        .unwrap_or_default()
+    (count > 0).then(|| unsafe { std::slice::from_raw_parts(start, count) }).unwrap_or_default()
 }
 
 unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
@@ -242,14 +234,9 @@ unsafe extern "C" fn set_inline_list(
         list.is_invalid |= buffer.length > MAX_INLINE;
         if !list.is_invalid {
             // SAFETY: each buffer is readable.
-            list.inline
-                .extend(unsafe { items(buffer.addr.cast::<u8>(), buffer.length) });
+            list.inline.extend(unsafe { items(buffer.addr.cast::<u8>(), buffer.length) });
         }
     }
-    let sge = Sge {
-        addr: offset as u64,
-        length: (list.inline.len() - offset) as u32,
-        lkey: 0,
-    };
+    let sge = Sge { addr: offset as u64, length: (list.inline.len() - offset) as u32, lkey: 0 };
     list.set_sges(&[sge], INLINE);
 }

@@ -38,10 +38,7 @@ impl Credit {
     pub fn close(&mut self) -> (Bytes, u32) {
         self.posts_left = 0;
         self.hurried_until += CLOSE_TOGETHER * self.posts_spent.into();
-        (
-            std::mem::take(&mut self.bytes_spent),
-            std::mem::take(&mut self.posts_spent),
-        )
+        (std::mem::take(&mut self.bytes_spent), std::mem::take(&mut self.posts_spent))
     }
 
     /// Takes the pacer's `offer` of bytes and posts, if requests have been coming close together.

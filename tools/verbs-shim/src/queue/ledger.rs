@@ -120,11 +120,7 @@ impl Ledger {
         let posted = self.entries.drain(..).filter(|entry| entry.last);
         let failure = |(index, id)| Wc {
             id,
-            status: if index == blamed {
-                IBV_WC_LOC_QP_OP_ERR
-            } else {
-                IBV_WC_WR_FLUSH_ERR
-            },
+            status: if index == blamed { IBV_WC_LOC_QP_OP_ERR } else { IBV_WC_WR_FLUSH_ERR },
             ..Wc::default()
         };
         let requests = posted.map(|entry| entry.id).chain(held).enumerate();

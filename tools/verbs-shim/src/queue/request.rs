@@ -34,11 +34,7 @@ impl Request {
             &[sge] => Sges::One([sge]),
             many => Sges::Many(many.to_vec()),
         };
-        let bind = || {
-            posted
-                .bound_objects()
-                .map(|(mw, mr)| Attachment::Bind(mw, mr))
-        };
+        let bind = || posted.bound_objects().map(|(mw, mr)| Attachment::Bind(mw, mr));
         let inline = posted.inline_data().map(Attachment::Inline);
         let mut attachment = inline.or_else(bind).map(Box::new);
         match attachment.as_deref_mut() {
@@ -55,11 +51,7 @@ impl Request {
             }
             _ => {}
         }
-        Self {
-            wr,
-            sges,
-            attachment,
-        }
+        Self { wr, sges, attachment }
     }
 
     fn sges(&self) -> &[Sge] {
@@ -104,18 +96,13 @@ impl Batch {
     }
 
     pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64) {
-        let mut wr = Wr {
-            id: tag,
-            sges: ptr::null(),
-            ..request.wr
-        };
+        let mut wr = Wr { id: tag, sges: ptr::null(), ..request.wr };
         let (offset, start) = (chunk.offset.get(), self.sges.len());
         if offset == 0 && chunk.last {
             self.sges.extend(request.sges());
             self.attachments.extend(request.attachment.take());
         } else {
-            self.sges
-                .extend(slice(request.sges(), offset, chunk.len.get()));
+            self.sges.extend(slice(request.sges(), offset, chunk.len.get()));
             wr.remote_address = wr.remote_address.wrapping_add(offset);
         }
         wr.sge_count = (self.sges.len() - start) as i32;

@@ -17,38 +17,18 @@ struct Rig {
 
 impl Rig {
     fn new(window: Bytes, split_immediate: bool) -> Self {
-        let promise = Promise {
-            depth: DEPTH,
-            max_sges: 2,
-            max_inline: 16,
-            signal_all: false,
-        };
-        let config = pacer::Config {
-            mtu: Bytes::kib(1),
-            slots: 64,
-            wake_slack: Span::secs(1),
-        };
+        let promise = Promise { depth: DEPTH, max_sges: 2, max_inline: 16, signal_all: false };
+        let config = pacer::Config { mtu: Bytes::kib(1), slots: 64, wake_slack: Span::secs(1) };
         let mut queue = SendQueue::new(3, promise, config, split_immediate);
         let (rate, chunk) = (Rate::gbps(1.0), Bytes::kib(1));
-        queue.set_grant(Grant {
-            rate,
-            window,
-            chunk,
-            ..Grant::unlimited(rate)
-        });
-        Self {
-            queue,
-            batch: Batch::default(),
-        }
+        queue.set_grant(Grant { rate, window, chunk, ..Grant::unlimited(rate) });
+        Self { queue, batch: Batch::default() }
     }
 
     /// Entry N of the scatter list starts at N million. Returns whether it went at once.
     fn post(&mut self, id: u64, opcode: u32, flags: u32, lengths: &[u32]) -> Result<bool, Errno> {
-        let entry = |(index, &length): (u64, &u32)| Sge {
-            addr: 1_000_000 * index,
-            length,
-            lkey: 0,
-        };
+        let entry =
+            |(index, &length): (u64, &u32)| Sge { addr: 1_000_000 * index, length, lkey: 0 };
         let sges: Vec<Sge> = (0..).zip(lengths).map(entry).collect();
         let wr = Wr {
             id,
@@ -60,18 +40,14 @@ impl Rig {
         };
         // SAFETY: a list of one, whose data is read only if it is valid and inline, as none is.
         let posted = unsafe { Posted::new(&wr) }.unwrap();
-        if self
-            .queue
-            .admit(posted, NOW, &mut Cap::default(), &mut self.batch)
-        {
+        if self.queue.admit(posted, NOW, &mut Cap::default(), &mut self.batch) {
             return Ok(true);
         }
         self.queue.hold(posted).map(|()| false)
     }
 
     fn release(&mut self) -> Vec<(Wr, Vec<Sge>)> {
-        self.queue
-            .release(NOW, &mut Cap::default(), &mut self.batch);
+        self.queue.release(NOW, &mut Cap::default(), &mut self.batch);
         let posts = self.batch.lists().collect();
         self.batch.clear();
         posts
@@ -79,60 +55,31 @@ impl Rig {
 
     /// What the program sees of the completion of `post`.
     fn complete(&mut self, post: &Wr, status: u32) -> Option<Wc> {
-        let mut wc = Wc {
-            id: post.id,
-            status,
-            ..Wc::default()
-        };
-        self.queue
-            .complete(&mut wc, NOW, Span::ZERO)
-            .0
-            .then_some(wc)
+        let mut wc = Wc { id: post.id, status, ..Wc::default() };
+        self.queue.complete(&mut wc, NOW, Span::ZERO).0.then_some(wc)
     }
 }
 
 #[test]
 fn pieces_cover_the_request_with_the_fence_first_and_the_immediate_last() {
     let mut rig = Rig::new(Bytes::MAX, true);
-    rig.post(
-        9,
-        IBV_WR_RDMA_WRITE_WITH_IMM,
-        FENCE | SIGNALLED | SOLICITED,
-        &[1500, 600],
-    )
-    .unwrap();
+    rig.post(9, IBV_WR_RDMA_WRITE_WITH_IMM, FENCE | SIGNALLED | SOLICITED, &[1500, 600]).unwrap();
     let shape = |(wr, sges): (Wr, Vec<Sge>)| {
         let sges: Vec<_> = sges.iter().map(|sge| (sge.addr, sge.length)).collect();
         (wr.opcode, wr.flags, wr.remote_address, sges)
     };
     let expected = [
         (IBV_WR_RDMA_WRITE, FENCE, 0, vec![(0, 1024)]),
-        (
-            IBV_WR_RDMA_WRITE,
-            0,
-            1024,
-            vec![(1024, 476), (1_000_000, 548)],
-        ),
-        (
-            IBV_WR_RDMA_WRITE_WITH_IMM,
-            SIGNALLED | SOLICITED,
-            2048,
-            vec![(1_000_548, 52)],
-        ),
+        (IBV_WR_RDMA_WRITE, 0, 1024, vec![(1024, 476), (1_000_000, 548)]),
+        (IBV_WR_RDMA_WRITE_WITH_IMM, SIGNALLED | SOLICITED, 2048, vec![(1_000_548, 52)]),
     ];
-    assert_eq!(
-        rig.release().into_iter().map(shape).collect::<Vec<_>>(),
-        expected
-    );
+    assert_eq!(rig.release().into_iter().map(shape).collect::<Vec<_>>(), expected);
 }
 
 #[test]
 fn sends_and_by_default_writes_with_immediate_go_whole() {
     for opcode in [IBV_WR_SEND, IBV_WR_RDMA_WRITE_WITH_IMM] {
-        assert_eq!(
-            Rig::new(Bytes::MAX, false).post(1, opcode, 0, &[9000]),
-            Ok(true)
-        );
+        assert_eq!(Rig::new(Bytes::MAX, false).post(1, opcode, 0, &[9000]), Ok(true));
     }
 }
 
@@ -144,20 +91,9 @@ fn a_split_read_completes_once_with_its_whole_length() {
     while !rig.queue.is_idle() {
         let posts = rig.release();
         assert!((1..=2).contains(&posts.len()));
-        seen.extend(
-            posts
-                .iter()
-                .filter_map(|(post, _)| rig.complete(post, IBV_WC_SUCCESS)),
-        );
+        seen.extend(posts.iter().filter_map(|(post, _)| rig.complete(post, IBV_WC_SUCCESS)));
     }
-    assert_eq!(
-        seen,
-        [Wc {
-            id: 9,
-            len: 5000,
-            ..Wc::default()
-        }]
-    );
+    assert_eq!(seen, [Wc { id: 9, len: 5000, ..Wc::default() }]);
     assert_eq!(rig.queue.hidden(), 0);
 }
 
@@ -178,11 +114,7 @@ fn a_program_that_never_signals_keeps_going_and_sees_nothing() {
     let mut rig = Rig::new(Bytes::MAX, false);
     for id in 0..100 {
         assert_eq!(rig.post(id, IBV_WR_SEND, 0, &[8]), Ok(true));
-        for (post, _) in rig
-            .release()
-            .iter()
-            .filter(|(post, _)| post.flags & SIGNALLED != 0)
-        {
+        for (post, _) in rig.release().iter().filter(|(post, _)| post.flags & SIGNALLED != 0) {
             assert_eq!(rig.complete(post, IBV_WC_SUCCESS), None);
         }
     }
@@ -195,24 +127,13 @@ fn after_a_failed_piece_each_request_completes_once() {
         rig.post(id, IBV_WR_RDMA_WRITE, 0, &[5000]).unwrap();
     }
     let mut posts = rig.release();
-    let mut seen = vec![
-        rig.complete(&posts.remove(0).0, IBV_WC_REM_ACCESS_ERR)
-            .unwrap(),
-    ];
+    let mut seen = vec![rig.complete(&posts.remove(0).0, IBV_WC_REM_ACCESS_ERR).unwrap()];
     posts.extend(rig.release());
-    seen.extend(
-        posts
-            .iter()
-            .filter_map(|(post, _)| rig.complete(post, IBV_WC_WR_FLUSH_ERR)),
-    );
+    seen.extend(posts.iter().filter_map(|(post, _)| rig.complete(post, IBV_WC_WR_FLUSH_ERR)));
     let seen: Vec<_> = seen.iter().map(|wc| (wc.id, wc.status)).collect();
     assert_eq!(
         seen,
-        [
-            (0, IBV_WC_REM_ACCESS_ERR),
-            (1, IBV_WC_WR_FLUSH_ERR),
-            (2, IBV_WC_WR_FLUSH_ERR)
-        ]
+        [(0, IBV_WC_REM_ACCESS_ERR), (1, IBV_WC_WR_FLUSH_ERR), (2, IBV_WC_WR_FLUSH_ERR)]
     );
     assert!(rig.queue.is_idle());
 }
@@ -220,10 +141,7 @@ fn after_a_failed_piece_each_request_completes_once() {
 #[test]
 fn an_invalid_request_costs_no_credit() {
     let mut rig = Rig::new(Bytes::kib(2), false);
-    assert_eq!(
-        rig.post(1, IBV_WR_SEND, 0, &[1 << 29; 3]),
-        Err(Errno::EINVAL)
-    );
+    assert_eq!(rig.post(1, IBV_WR_SEND, 0, &[1 << 29; 3]), Err(Errno::EINVAL));
     assert_eq!(rig.post(1, IBV_WR_RDMA_WRITE, 0, &[u32::MAX]), Ok(true));
     assert_eq!(rig.queue.progress().sent, Bytes::ZERO);
 }
@@ -244,19 +162,10 @@ fn a_late_refusal_fails_every_request_and_blames_the_refused_one() {
         rig.post(id, IBV_WR_RDMA_WRITE, 0, &[3000]).unwrap();
     }
     let posts = rig.release();
-    let seen: Vec<_> = rig
-        .queue
-        .abandon(1)
-        .iter()
-        .map(|wc| (wc.id, wc.status))
-        .collect();
+    let seen: Vec<_> = rig.queue.abandon(1).iter().map(|wc| (wc.id, wc.status)).collect();
     assert_eq!(
         seen,
-        [
-            (0, IBV_WC_WR_FLUSH_ERR),
-            (1, IBV_WC_LOC_QP_OP_ERR),
-            (2, IBV_WC_WR_FLUSH_ERR)
-        ]
+        [(0, IBV_WC_WR_FLUSH_ERR), (1, IBV_WC_LOC_QP_OP_ERR), (2, IBV_WC_WR_FLUSH_ERR)]
     );
     assert_eq!(rig.complete(&posts[0].0, IBV_WC_WR_FLUSH_ERR), None);
 }
@@ -264,34 +173,15 @@ fn a_late_refusal_fails_every_request_and_blames_the_refused_one() {
 #[test]
 fn less_than_a_chunk_goes_on_credit_and_all_of_it_is_charged() {
     let (mut rig, cap) = (Rig::new(Bytes::MAX, false), &mut Cap::default());
-    let sge = Sge {
-        addr: 0,
-        length: 400,
-        lkey: 0,
-    };
-    let wr = Wr {
-        sges: &sge,
-        sge_count: 1,
-        flags: SIGNALLED,
-        ..Wr::default()
-    };
+    let sge = Sge { addr: 0, length: 400, lkey: 0 };
+    let wr = Wr { sges: &sge, sge_count: 1, flags: SIGNALLED, ..Wr::default() };
     // SAFETY: a list of one, which is not inline.
     let posted = unsafe { Posted::new(&wr) }.unwrap();
     rig.queue.renew_credit(NOW, cap);
-    assert!(
-        rig.queue.spend_credit(posted).is_none(),
-        "one post is no hurry"
-    );
+    assert!(rig.queue.spend_credit(posted).is_none(), "one post is no hurry");
     rig.queue.renew_credit(NOW, cap);
     let posts: Vec<Wr> = std::iter::from_fn(|| rig.queue.spend_credit(posted)).collect();
     rig.queue.close_credit(cap);
-    assert_eq!(
-        (posts.len(), rig.queue.progress().sent),
-        (2, Bytes::new(800))
-    );
-    assert!(
-        posts
-            .iter()
-            .all(|post| rig.complete(post, IBV_WC_SUCCESS).is_some())
-    );
+    assert_eq!((posts.len(), rig.queue.progress().sent), (2, Bytes::new(800)));
+    assert!(posts.iter().all(|post| rig.complete(post, IBV_WC_SUCCESS).is_some()));
 }

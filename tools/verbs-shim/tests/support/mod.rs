@@ -7,11 +7,7 @@ use std::process::Command;
 pub fn built(name: &str) -> PathBuf {
     let test = std::env::current_exe().unwrap();
     let path = test.ancestors().nth(2).unwrap().join(name);
-    assert!(
-        path.exists(),
-        "{} is missing: run make build",
-        path.display()
-    );
+    assert!(path.exists(), "{} is missing: run make build", path.display());
     path
 }
 
@@ -29,11 +25,7 @@ pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{stdout}{stderr}",
-        output.status
-    );
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
     stdout
 }
 

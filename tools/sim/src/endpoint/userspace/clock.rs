@@ -17,10 +17,7 @@ pub struct Clock {
 impl Clock {
     pub fn random(random: &mut impl Rng) -> Self {
         let origin = Time::ZERO + MAX_OFFSET.scale(random.random());
-        Self {
-            origin,
-            speed: 1.0 + random.random_range(-MAX_DRIFT..=MAX_DRIFT),
-        }
+        Self { origin, speed: 1.0 + random.random_range(-MAX_DRIFT..=MAX_DRIFT) }
     }
 
     #[inline]

@@ -59,19 +59,9 @@ pub fn start_all(scenario: &Scenario, loop_delay: Span, seed: u64) -> Vec<Daemon
         priorities: HashMap::new(),
     };
     let mut daemons: Vec<Daemon> = (0..scenario.fabric.hosts).map(start).collect();
-    for (index, job) in scenario
-        .jobs
-        .iter()
-        .enumerate()
-        .filter(|(_, job)| job.paced)
-    {
+    for (index, job) in scenario.jobs.iter().enumerate().filter(|(_, job)| job.paced) {
         for &host in &job.hosts {
-            let Daemon {
-                controller,
-                clock,
-                jobs,
-                ..
-            } = &mut daemons[host];
+            let Daemon { controller, clock, jobs, .. } = &mut daemons[host];
             jobs.insert(index, controller.join(&job.name, clock.origin));
         }
     }
@@ -93,29 +83,20 @@ fn settle(daemons: &mut [Daemon]) {
                 match output {
                     Output::Class(job, class) => daemons[speaker].assign_class(job, class),
                     Output::Announce(bytes) => {
-                        for (_, other) in daemons
-                            .iter_mut()
-                            .enumerate()
-                            .filter(|(host, _)| *host != speaker)
+                        for (_, other) in
+                            daemons.iter_mut().enumerate().filter(|(host, _)| *host != speaker)
                         {
-                            other
-                                .controller
-                                .on_announcement(&bytes, other.clock.read(now));
+                            other.controller.on_announcement(&bytes, other.clock.read(now));
                         }
                     }
                     _ => {}
                 }
             }
         }
-        if daemons
-            .iter()
-            .all(|daemon| daemon.priorities.len() == daemon.jobs.len())
-        {
+        if daemons.iter().all(|daemon| daemon.priorities.len() == daemon.jobs.len()) {
             break;
         }
-        let due = daemons
-            .iter_mut()
-            .map(|daemon| daemon.clock.when(daemon.controller.deadline()));
+        let due = daemons.iter_mut().map(|daemon| daemon.clock.when(daemon.controller.deadline()));
         now = due
             .min()
             .unwrap_or(Time::NEVER)

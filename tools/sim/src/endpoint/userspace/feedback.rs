@@ -21,13 +21,7 @@ const ECHO_SIZE: u32 = DATAGRAM_SIZE + 16;
 /// From a flow's receiver to its sender, in the control class.
 fn homeward(data: &Header, size: u32) -> Header {
     let (tuple, qp) = (data.tuple.reversed(), data.qp);
-    Header {
-        tuple,
-        qp,
-        size,
-        priority: CONTROL_PRIORITY,
-        ..Header::default()
-    }
+    Header { tuple, qp, size, priority: CONTROL_PRIORITY, ..Header::default() }
 }
 
 impl Userspace {
@@ -38,15 +32,8 @@ impl Userspace {
             Signal::Pint => (Telemetry::Pint, 0),
             _ => (Telemetry::None, 0),
         };
-        let header = Header {
-            size: PROBE_SIZE + room,
-            telemetry,
-            ..hosts.qps[qp].header
-        };
-        self.delay(
-            hosts,
-            Effect::Send(header, Packet::carrying(Notification::Probe(probe))),
-        );
+        let header = Header { size: PROBE_SIZE + room, telemetry, ..hosts.qps[qp].header };
+        self.delay(hosts, Effect::Send(header, Packet::carrying(Notification::Probe(probe))));
     }
 
     /// Sends what the receiving daemon has decided to, and wakes it for what it holds back.
@@ -57,8 +44,7 @@ impl Userspace {
         news: Option<control::Notification>,
     ) {
         let flow = &mut self.flows[qp];
-        flow.receiving
-            .request(hosts, flow.receiver.deadline(), Alarm::Receiver, qp);
+        flow.receiving.request(hosts, flow.receiver.deadline(), Alarm::Receiver, qp);
         let (size, news) = match news {
             Some(control::Notification::Cnp) => (CNP_SIZE, Notification::Cnp),
             Some(control::Notification::Echo(marked)) => (ECHO_SIZE, Notification::Echo(marked)),
@@ -72,19 +58,10 @@ impl Userspace {
     pub(super) fn announce(&mut self, hosts: &Hosts, src: NodeId, bytes: Rc<[u8]>) {
         for dst in (0..self.daemons.len() as NodeId).filter(|&dst| dst != src) {
             if !self.daemons[dst as usize].jobs.is_empty() {
-                let tuple = Tuple {
-                    src,
-                    dst,
-                    src_port: CONTROL_PORT,
-                    dst_port: CONTROL_PORT,
-                };
+                let tuple = Tuple { src, dst, src_port: CONTROL_PORT, dst_port: CONTROL_PORT };
                 let size = DATAGRAM_SIZE + bytes.len() as u32;
-                let header = Header {
-                    tuple,
-                    size,
-                    priority: CONTROL_PRIORITY,
-                    ..Header::default()
-                };
+                let header =
+                    Header { tuple, size, priority: CONTROL_PRIORITY, ..Header::default() };
                 let packet = Packet::carrying(Notification::Announcement(bytes.clone()));
                 self.delay(hosts, Effect::Send(header, packet));
             }
@@ -138,11 +115,5 @@ fn reply(probe: Probe, packet: &mut Packet, now: Time) -> Reply<'_> {
         Signal::Pint => Some(Feedback::Utilisation(pint_load(packet.digest, PINT_BASE))),
         _ => None,
     };
-    Reply {
-        baseline: false,
-        round_trip,
-        served: Some(probe.wants),
-        marked,
-        feedback,
-    }
+    Reply { baseline: false, round_trip, served: Some(probe.wants), marked, feedback }
 }

@@ -67,13 +67,10 @@ pub struct Userspace {
 
 impl Userspace {
     pub fn new(scenario: &Scenario, seed: u64) -> Self {
-        let loop_delay = scenario
-            .control
-            .loop_delay
-            .unwrap_or(match scenario.control.transport {
-                Transport::Hardware => LOOP_DELAY,
-                Transport::Rxe => LAB_LOOP_DELAY,
-            });
+        let loop_delay = scenario.control.loop_delay.unwrap_or(match scenario.control.transport {
+            Transport::Hardware => LOOP_DELAY,
+            Transport::Rxe => LAB_LOOP_DELAY,
+        });
         Self {
             daemons: daemon::start_all(scenario, loop_delay, seed),
             flows: Vec::new(),
@@ -105,9 +102,7 @@ impl Userspace {
         place(&mut daemon.qps, id, qp);
         let flow = &mut self.flows[qp];
         flow.id = Some(id);
-        daemon
-            .controller
-            .on_reply(id, &baseline(flow.idle_rtt), now);
+        daemon.controller.on_reply(id, &baseline(flow.idle_rtt), now);
         while let Some(output) = self.daemons[host].controller.pop_output() {
             match output {
                 Output::Grant(to, grant) if to == id => {
@@ -126,16 +121,12 @@ impl Userspace {
 
     #[inline]
     fn in_run_time(&self, host: usize, grant: Grant) -> Grant {
-        Grant {
-            not_before: self.daemons[host].clock.when(grant.not_before),
-            ..grant
-        }
+        Grant { not_before: self.daemons[host].clock.when(grant.not_before), ..grant }
     }
 
     #[inline]
     fn delay(&mut self, hosts: &Hosts, effect: Effect) {
-        self.effects
-            .push_back((hosts.now() + self.loop_delay, effect));
+        self.effects.push_back((hosts.now() + self.loop_delay, effect));
     }
 
     #[inline]
@@ -151,18 +142,8 @@ impl Userspace {
         while let Some(output) = self.daemons[host].controller.pop_output() {
             self.carry_out(hosts, host, output);
         }
-        let Daemon {
-            controller,
-            clock,
-            wakeup,
-            ..
-        } = &mut self.daemons[host];
-        wakeup.request(
-            hosts,
-            clock.when(controller.deadline()),
-            Alarm::Control,
-            host,
-        );
+        let Daemon { controller, clock, wakeup, .. } = &mut self.daemons[host];
+        wakeup.request(hosts, clock.when(controller.deadline()), Alarm::Control, host);
         self.await_effects(hosts);
     }
 
@@ -176,9 +157,7 @@ impl Userspace {
             }
             Output::Probe(id, probe) if probe.baseline => {
                 let reply = baseline(self.flows[daemon.qps[id]].idle_rtt);
-                daemon
-                    .controller
-                    .on_reply(id, &reply, daemon.clock.read(hosts.now()));
+                daemon.controller.on_reply(id, &reply, daemon.clock.read(hosts.now()));
             }
             Output::Probe(id, probe) => {
                 let qp = daemon.qps[id];
@@ -192,11 +171,7 @@ impl Userspace {
     }
 
     fn apply_due_effects(&mut self, hosts: &mut Hosts) {
-        while self
-            .effects
-            .front()
-            .is_some_and(|(at, _)| *at <= hosts.now())
-        {
+        while self.effects.front().is_some_and(|(at, _)| *at <= hosts.now()) {
             match self.effects.pop_front() {
                 Some((_, Effect::Grant(number, grant))) => {
                     if let Some(qp) = hosts.find(number) {
@@ -205,13 +180,7 @@ impl Userspace {
                     }
                 }
                 Some((_, Effect::Send(header, packet))) => {
-                    hosts.fabric.offer(
-                        Header {
-                            kind: Kind::Control,
-                            ..header
-                        },
-                        packet,
-                    );
+                    hosts.fabric.offer(Header { kind: Kind::Control, ..header }, packet);
                 }
                 None => {}
             }
@@ -224,9 +193,9 @@ impl Userspace {
     fn pace(&mut self, hosts: &mut Hosts, qp: QpId) {
         let (flow, now) = (&mut self.flows[qp], hosts.now());
         let sender = &mut hosts.qps[qp].sender;
-        let next = flow.pacer.poll(now, &mut self.cap, |(), chunk| {
-            sender.post(chunk.len, chunk.signalled)
-        });
+        let next = flow
+            .pacer
+            .poll(now, &mut self.cap, |(), chunk| sender.post(chunk.len, chunk.signalled));
         flow.pacing.request(hosts, next, Alarm::Pacing, qp);
         hosts.transmit(qp);
         if hosts.qps[qp].room_wanted && self.has_room(hosts, qp) {
@@ -239,9 +208,7 @@ impl Userspace {
     fn report(&mut self, hosts: &mut Hosts, qp: QpId) {
         let (flow, host) = (&self.flows[qp], hosts.qps[qp].header.tuple.src as usize);
         if let Some(id) = flow.id {
-            let Daemon {
-                controller, clock, ..
-            } = &mut self.daemons[host];
+            let Daemon { controller, clock, .. } = &mut self.daemons[host];
             controller.on_progress(id, &flow.pacer.progress(), clock.read(hosts.now()));
             self.obey(hosts, host);
         }
@@ -249,22 +216,12 @@ impl Userspace {
 }
 
 fn baseline(round_trip: Span) -> Reply<'static> {
-    Reply {
-        baseline: true,
-        round_trip,
-        served: None,
-        marked: false,
-        feedback: None,
-    }
+    Reply { baseline: true, round_trip, served: None, marked: false, feedback: None }
 }
 
 impl Endpoint for Userspace {
     fn open(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection) {
-        let route = hosts
-            .fabric
-            .routes()
-            .path(&connection.tuple)
-            .expect("the ends are connected");
+        let route = hosts.fabric.routes().path(&connection.tuple).expect("the ends are connected");
         let [mtu, overhead, reply] = [hosts.rules.mtu, hosts.rules.overhead, feedback::PROBE_SIZE]
             .map(|size| Bytes::new(size.into()));
         let flow = Flow {
@@ -289,23 +246,14 @@ impl Endpoint for Userspace {
 
     fn close(&mut self, hosts: &mut Hosts, qp: QpId) {
         if let Some(id) = self.flows[qp].id.take() {
-            self.daemons[hosts.qps[qp].header.tuple.src as usize]
-                .controller
-                .remove(id);
+            self.daemons[hosts.qps[qp].header.tuple.src as usize].controller.remove(id);
         }
     }
 
     fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
         let pacer = &mut self.flows[qp].pacer;
         let was_idle = pacer.queued() == 0 && pacer.awaited() == 0;
-        pacer.push(
-            (),
-            Demand {
-                size,
-                splittable: true,
-                signalled: true,
-            },
-        );
+        pacer.push((), Demand { size, splittable: true, signalled: true });
         if was_idle {
             self.report(hosts, qp);
         }
@@ -314,11 +262,8 @@ impl Endpoint for Userspace {
 
     fn has_room(&mut self, hosts: &mut Hosts, qp: QpId) -> bool {
         let flow = &mut self.flows[qp];
-        let ready_at = if flow.pacer.queued() == 0 {
-            flow.pacer.ready_at(&self.cap)
-        } else {
-            Time::NEVER
-        };
+        let ready_at =
+            if flow.pacer.queued() == 0 { flow.pacer.ready_at(&self.cap) } else { Time::NEVER };
         let has_room = ready_at <= hosts.now();
         if !has_room {
             flow.pacing.request(hosts, ready_at, Alarm::Pacing, qp);
@@ -369,9 +314,7 @@ impl Endpoint for Userspace {
             Alarm::Delay if self.effect_due.rang(now) => self.apply_due_effects(hosts),
             Alarm::Pacing if self.flows[index].pacing.rang(now) => self.pace(hosts, index),
             Alarm::Control if self.daemons[index].wakeup.rang(now) => {
-                let Daemon {
-                    controller, clock, ..
-                } = &mut self.daemons[index];
+                let Daemon { controller, clock, .. } = &mut self.daemons[index];
                 controller.on_timer(clock.read(now));
                 self.obey(hosts, index);
             }
