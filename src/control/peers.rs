@@ -90,7 +90,8 @@ impl Peers {
         let id = reused.unwrap_or(self.peers.len());
         match self.peers.get_mut(id) {
             Some(old) => {
-                drop(self.by_address.remove(&std::mem::replace(old, Peer::new(address)).address))
+                self.by_address.remove(&old.address);
+                *old = Peer::new(address);
             }
             None => self.peers.push(Peer::new(address)),
         }

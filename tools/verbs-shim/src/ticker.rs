@@ -77,8 +77,8 @@ impl Ticker {
             self.ticks_per_cycle = (ticks / u128::from(cycles)) as u64;
             self.base = Some(self.latest);
         }
-        if self.ticks_per_cycle > 0 {
-            self.lasts = READING_LASTS.min(u64::MAX / self.ticks_per_cycle);
+        if let Some(without_overflow) = u64::MAX.checked_div(self.ticks_per_cycle) {
+            self.lasts = READING_LASTS.min(without_overflow);
         }
         time
     }

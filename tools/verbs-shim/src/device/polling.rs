@@ -35,7 +35,8 @@ impl Device {
             let needs_clock = cq.awaited > 0 || cq.holders > 0 || self.due_at != Time::NEVER;
             let now = if needs_clock { self.ticker.now() } else { cq.watched_at };
             let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
-            for index in count..end {
+            let polled = count..end;
+            for index in polled {
                 if self.absorb(handle, &mut into[index], now, unwatched) {
                     if count < index {
                         into[count] = into[index];

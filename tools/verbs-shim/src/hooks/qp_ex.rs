@@ -201,8 +201,11 @@ requests! {
 /// `start` points to `count` items, if there are any.
 #[inline]
 unsafe fn items<'a, T>(start: *const T, count: usize) -> &'a [T] {
+    if count == 0 {
+        return &[];
+    }
     // SAFETY: the caller's promise.
-    (count > 0).then(|| unsafe { std::slice::from_raw_parts(start, count) }).unwrap_or_default()
+    unsafe { std::slice::from_raw_parts(start, count) }
 }
 
 unsafe extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
