@@ -52,16 +52,25 @@ incast() {
     holds 'and cut the p99 queue 4 times' "${queue[1]} * 4 <= ${queue[0]}"
 }
 
+# sent_by BYTES: what hosts 1 and 2 have sent, once the first has sent so much.
+sent_by() {
+    local sent=(0)
+    while ((sent[0] < $1)); do
+        sleep 0.1
+        read -ra sent < <(rocecc-lab counters | jq -r '[.hosts[1, 2].sent.payload_bytes] | @tsv')
+    done
+    echo "${sent[@]}"
+}
+
 weights() {
-    local sent='[.hosts[1, 2].sent.payload_bytes] | @tsv' from to
+    local from to
     up
     rocecc set --job job1 --weight 2 >/dev/null
-    writers 'rocecc run --' '-n 100' 1 2
-    sleep 0.4
-    read -ra from < <(rocecc-lab counters | jq -r "$sent")
-    sleep 0.6
-    read -ra to < <(rocecc-lab counters | jq -r "$sent")
-    finish
+    writers 'rocecc run --' '-n 1000' 1 2
+    read -ra from < <(sent_by 1500000)
+    read -ra to < <(sent_by 5000000)
+    kill "${pids[@]}"
+    wait
     holds 'weights of 2:1 give 2:1 within 10%' "((${to[0]} - ${from[0]}) / (${to[1]} - ${from[1]}) / 2 - 1) ^ 2 <= 0.1 ^ 2"
 }
 

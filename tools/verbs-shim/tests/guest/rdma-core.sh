@@ -6,7 +6,7 @@ source "$(dirname "$0")/common.sh"
 # outcomes [LAUNCHER...]: a line for each test.
 outcomes() {
     "$@" /usr/bin/python3 tests/run_tests.py --dev rxe0 --gid 1 -v >log 2>&1 || tail -n 60 log >&2
-    grep -oE '^test_\w+ \(\S+\)|(\.\.\. |^)(ok|skipped|FAIL|ERROR)' log | tr '\n' ' ' | sed 's/ test_/\ntest_/g'
+    grep -oE '^test_\w+ \(\S+\)|(\.\.\. |^)(ok|skipped|FAIL|ERROR)' log | tr '\n' ' ' | sed 's/\.\.\. //g; s/ test_/\ntest_/g'
 }
 
 cp -r /usr/share/doc/rdma-core/tests "$scratch"
