@@ -2,7 +2,7 @@
 # All of them build the release profile, so that they share one set of compiled dependencies.
 
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
-SCRIPTS := .ci/run $(wildcard scripts/*.sh packaging/*.sh)
+SCRIPTS := .ci/run $(shell find scripts packaging soft-roce-setup tools -name "*.sh")
 
 .PHONY: build demo test test-all lint bench deb
 .NOTPARALLEL:

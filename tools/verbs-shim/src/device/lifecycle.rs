@@ -49,7 +49,7 @@ impl Device {
         if (size as usize) < cq.stash.len() {
             return Some(libc::EINVAL);
         }
-        let padded = size.saturating_add(cq.reserved.max(SPARE_COMPLETIONS));
+        let padded = size.saturating_add(cq.reserved);
         let is_valid = (1..=most).contains(&size);
         let errno = cq.raw.resize(if is_valid { padded.min(most) } else { size });
         if errno == 0 {

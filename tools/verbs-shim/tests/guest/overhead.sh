@@ -17,11 +17,15 @@ pair() {
 bandwidth() { pair "$1" 'ib_write_bw -x 1 -F -N -n 32 --report_gbits' | awk '$1 ~ /^[0-9]+$/ { print $4 * 1000 }'; }
 round_trip() { pair "$1" 'ibv_rc_pingpong -g 1 -e -s 64 -n 300' | awk '/usec\/iter/ { print $(NF - 1) }'; }
 
+# thrice MEASURE LAUNCHER: a sorted JSON array of three measurements.
+thrice() { for _ in 1 2 3; do "$1" "$2"; done | jq -cs sort; }
+
 # row NAME UNIT TARGET MEASURE CONDITION
 row() {
     jq -cn --arg name "$1 under rocecc run, beside the same without it (emulated)" --arg unit "$2" --arg target "$3" \
-        --argjson ours "$($4 'rocecc run --')" --argjson peer "$($4 '')" \
-        "{\$name, \$ours, \$peer, \$unit, \$target, holds: ($5), spread: 0}"
+        --argjson with "$(thrice "$4" 'rocecc run --')" --argjson without "$(thrice "$4" '')" \
+        "\$with[1] as \$ours | \$without[1] as \$peer |
+        {\$name, \$ours, \$peer, \$unit, \$target, holds: ($5), spread: ((\$with[2] - \$with[0]) / \$ours)}"
 }
 
 # Faster and shorter links than the default show more of the software's delay.
