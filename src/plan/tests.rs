@@ -97,7 +97,8 @@ const LONG: &str = "iterations = 1000";
 
 #[test]
 fn two_equal_jobs_take_what_the_closed_form_says() {
-    for (compute, fair, in_turns) in [(10, 30, 20), (30, 50, 40), (5, 25, 20)] {
+    // The last pair cannot take turns, so the daemons leave it to share.
+    for (compute, fair, in_turns) in [(10, 30, 20), (30, 50, 40), (5, 25, 25)] {
         let plan = plan_of(&[(compute * 1000, LONG); 2]).unwrap();
         assert_eq!(plan.groups[0].compatible, compute >= 10);
         for job in &plan.jobs {

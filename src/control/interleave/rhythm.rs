@@ -57,8 +57,10 @@ pub struct Learner {
     history: VecDeque<Phase>,
     periodic: bool,
     base_rtt: Span,
-    /// A quarter of the longest recent pause.
+    /// A quarter of the usual pause.
     pause_part: Span,
+    /// The nearest to the job's compute time: longer pauses include waits for its other hosts.
+    shortest_pause: Span,
 }
 
 impl Learner {
@@ -116,6 +118,8 @@ impl Learner {
         self.history.push_back(phase);
         // The median, so that one long stop, as for a checkpoint, does not merge the next phases.
         self.pause_part = self.median(|phase| phase.pause) / 4;
+        let pauses = self.history.iter().map(|phase| phase.pause).filter(|pause| !pause.is_zero());
+        self.shortest_pause = pauses.min().unwrap_or_default();
     }
 
     fn median(&self, of: impl Fn(&Phase) -> Span) -> Span {
@@ -147,8 +151,8 @@ impl Learner {
     /// Whether a phase like the job's own would about fit into its pause.
     #[inline]
     pub fn leaves_room(&self, link_rate: Rate) -> bool {
-        self.last_phase()
-            .is_some_and(|phase| phase.bytes / link_rate < phase.pause.scale(ROOM_TOLERANCE))
+        let room = self.shortest_pause.scale(ROOM_TOLERANCE);
+        self.last_phase().is_some_and(|phase| phase.bytes / link_rate < room)
     }
 
     /// How far the phase under way has come, from 0 to 1. None once it outgrows the pattern.

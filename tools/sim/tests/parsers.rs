@@ -32,7 +32,7 @@ fn loading_survives(count: usize, name: &str, samples: &[&str]) {
     };
     let topology = write("topology", TOPOLOGY);
     let flows = write("flows", "1\n0 2 3 100 1000000 2.0\n");
-    let config = write("config", "");
+    let config = write("config", "CC_MODE 3\n");
     survives_text(count, samples, |text| {
         write(name, text);
         Replay::load(&topology, &flows, Some(&config)).is_ok()

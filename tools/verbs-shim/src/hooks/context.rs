@@ -53,8 +53,9 @@ static OPEN: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
 
 /// Marks a context as the library's. libibverbs keeps two entries of its table only so that the
 /// others stay in place: one takes this, and the other the address of the [`Shared`].
-extern "C" fn mark() -> *mut c_void {
-    (&raw const OPEN).cast_mut().cast()
+/// It is a static's address, because the compiler may copy a function and give it several.
+fn mark() -> *const () {
+    (&raw const OPEN).cast()
 }
 
 type Entry = Option<unsafe extern "C" fn() -> *mut c_void>;
@@ -70,7 +71,7 @@ impl Shared {
         // SAFETY: the caller's promise; and beside the mark, `adopt` has put a `Shared`.
         unsafe {
             let ops = &raw const (*context).ops;
-            let is_marked = (*ops)._compat_async_event? as usize == mark as *const () as usize;
+            let is_marked = (*ops)._compat_async_event? as *const () == mark();
             is_marked.then(|| Self::of_hooked(context))
         }
     }
@@ -182,7 +183,7 @@ unsafe fn hook(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Erro
         }));
         let ops = &mut (*context).ops;
         ops._compat_cq_event = std::mem::transmute::<&Shared, Entry>(shared);
-        ops._compat_async_event = Some(mark);
+        ops._compat_async_event = std::mem::transmute::<*const (), Entry>(mark());
         ops.post_send = Some(qp::post_send);
         ops.poll_cq = Some(cq::poll_cq);
         ops.req_notify_cq = Some(cq::req_notify_cq);

@@ -73,7 +73,7 @@ impl Builder {
         // SAFETY: the caller's promise.
         unsafe {
             let qp = NonNull::new(ffi::ibv_qp_to_qp_ex(qp))?.as_ptr();
-            let is_hooked = (*qp).wr_start? as usize == start as *const () as usize;
+            let is_hooked = (*qp).wr_start? as usize == START as usize;
             NonNull::new(*Self::slot(qp)).filter(|_| is_hooked)
         }
     }
@@ -95,7 +95,7 @@ pub unsafe fn hook(qp: *mut ibv_qp) {
         if !is_hooked {
             *Builder::slot(qp) = Box::into_raw(Box::default());
         }
-        (*qp).wr_start = Some(start);
+        (*qp).wr_start = Some(START);
         (*qp).wr_complete = Some(complete);
         (*qp).wr_abort = Some(abort);
         (*qp).wr_atomic_cmp_swp = Some(compare_swap);
@@ -123,6 +123,9 @@ unsafe fn list<'a>(qp: *mut ibv_qp_ex) -> &'a mut List {
     // SAFETY: the caller's promise.
     unsafe { &mut *(**Builder::slot(qp)).list.get() }
 }
+
+/// The one address of `start`, by which a hooked QP is known. The compiler may copy a function.
+static START: unsafe extern "C" fn(*mut ibv_qp_ex) = start;
 
 unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
     // SAFETY: the program's argument; the list is this thread's once it is taken.
