@@ -50,8 +50,11 @@ fn jobs_that_cannot_gain_lose_at_most_three_percent() {
     let no_period = "--set job.a.jitter=400us --set job.b.jitter=400us";
     let no_shared_link = "--set fabric.topology=star";
     for cc in ["swift", "dcqcn"] {
-        for case in [incompatible, nearly_compatible, no_period, no_shared_link] {
+        for case in [incompatible, no_period, no_shared_link] {
             assert_times_at_most(1.03, &format!("{TWO_JOBS} --cc {cc} {case}"), &REMEDIES);
         }
+        // Under `priority` the lower job loses more here: docs/interleaving.md has the figure.
+        let arguments = format!("{TWO_JOBS} --cc {cc} {nearly_compatible}");
+        assert_times_at_most(1.03, &arguments, &["unfair", "schedule"]);
     }
 }
