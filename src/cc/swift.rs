@@ -7,7 +7,7 @@
 
 use super::parameter::given_or;
 use super::{Algorithm, Context, Design, Feedback, Fraction, Limits, Path, Positive, Signal};
-use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
+use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span, Time};
 use serde::{Deserialize, Serialize};
 
 /// `C` is the link rate and `T` the base RTT.
@@ -63,22 +63,52 @@ const MAX_WINDOW: f64 = 2.0;
 const EMPTY_QUEUE: f64 = 0.25;
 const FAST_GROWTH: f64 = 0.5;
 
-impl Params {
-    fn base_target(&self, path: &Path) -> Span {
-        given_or(self.target, path.base_rtt.scale(1.5) + path.chunk / 2 / path.link_rate)
+/// The parameters as they work out on one path, which changes far more rarely than ACKs come.
+struct Scale {
+    path: Path,
+    /// RTTs under this show no queue.
+    empty: Span,
+    base_target: Span,
+    fs_range: Span,
+    fs_max: f64,
+    fs_min_excess: f64,
+    ai: f64,
+    min_window: f64,
+    max_window: f64,
+}
+
+impl Scale {
+    #[cold]
+    fn new(params: &Params, path: &Path) -> Self {
+        let half_chunk = path.chunk / 2 / path.link_rate;
+        let base_target = given_or(params.target, path.base_rtt.scale(1.5) + half_chunk);
+        let fs_max = given_or(params.fs_max, path.full_window()).max(path.mtu).as_f64();
+        Self {
+            path: *path,
+            empty: path.base_rtt + (base_target - path.base_rtt).scale(EMPTY_QUEUE),
+            base_target,
+            fs_range: params.fs_range.unwrap_or(path.base_rtt + half_chunk),
+            fs_max,
+            fs_min_excess: excess(fs_max, path.mtu.as_f64() * FS_MIN_PACKETS),
+            ai: given_or(params.ai, path.mtu.min(path.full_window() / 16)).as_f64(),
+            min_window: path.window_at(path.bound(Rate::ZERO, params.min_rate)).as_f64(),
+            max_window: path.full_window().as_f64() * MAX_WINDOW,
+        }
     }
 
-    fn target(&self, path: &Path, window: f64) -> Span {
-        let range = self.fs_range.unwrap_or(path.base_rtt + path.chunk / 2 / path.link_rate);
-        let largest = given_or(self.fs_max, path.full_window()).max(path.mtu).as_f64();
-        let excess = |window: f64| (largest / window).sqrt() - 1.0;
-        let share = excess(window) / excess(path.mtu.as_f64() * FS_MIN_PACKETS);
-        self.base_target(path) + range.scale(share.clamp(0.0, 1.0))
+    fn target(&self, window: f64) -> Span {
+        let share = excess(self.fs_max, window) / self.fs_min_excess;
+        self.base_target + self.fs_range.scale(share.clamp(0.0, 1.0))
     }
+}
+
+fn excess(fs_max: f64, window: f64) -> f64 {
+    (fs_max / window).sqrt() - 1.0
 }
 
 struct Swift {
     params: Params,
+    scale: Scale,
     /// In bytes. Whole numbers would erase the increase of a large window.
     window: f64,
     rtt: Span,
@@ -92,6 +122,7 @@ impl Swift {
     fn new(params: Params, path: &Path, rate: Rate) -> Self {
         Self {
             params,
+            scale: Scale::new(&params, path),
             window: path.window_at(path.bound(rate, params.min_rate)).as_f64(),
             rtt: path.base_rtt,
             last_cut: None,
@@ -101,30 +132,33 @@ impl Swift {
     }
 
     fn increase(&self, flow: &Context, acked: f64) -> f64 {
-        let path = &flow.path;
-        let ai = given_or(self.params.ai, path.mtu.min(path.full_window() / 16)).as_f64();
-        let additive = ai * flow.weight * acked / self.window.max(path.mtu.as_f64());
-        if self.params.fast_increase && self.unqueued > self.window.max(path.mtu.as_f64() * 3.0) {
+        let mtu = flow.path.mtu.as_f64();
+        let additive = self.scale.ai * flow.weight * acked / self.window.max(mtu);
+        if self.params.fast_increase && self.unqueued > self.window.max(mtu * 3.0) {
             return additive.max(acked.min(self.window) * FAST_GROWTH);
         }
         additive
     }
 
     fn on_rtt(&mut self, flow: &Context, rtt: Span, acked: f64) {
-        let (params, path) = (&self.params, &flow.path);
-        let empty = path.base_rtt + (params.base_target(path) - path.base_rtt).scale(EMPTY_QUEUE);
-        self.unqueued = if rtt < empty { self.unqueued + acked } else { 0.0 };
-        self.rtt = rtt.max(path.base_rtt);
-        // Flows settle at one target, so their windows settle in proportion to their weights.
-        let target = params.target(path, self.window / flow.weight);
+        if flow.path != self.scale.path {
+            self.scale = Scale::new(&self.params, &flow.path);
+        }
+        let (params, scale) = (&self.params, &self.scale);
+        self.unqueued = if rtt < scale.empty { self.unqueued + acked } else { 0.0 };
+        self.rtt = rtt.max(flow.path.base_rtt);
+        let target = match rtt < scale.base_target {
+            true => scale.base_target,
+            // Flows settle at one target, so their windows settle in proportion to their weights.
+            false => scale.target(self.window / flow.weight),
+        };
         if rtt < target {
             self.window += self.increase(flow, acked);
         } else if self.last_cut.is_none_or(|at| flow.now - at >= rtt) {
             self.window *= 1.0 - (*params.beta * ((rtt - target) / rtt)).min(*params.max_mdf);
             self.last_cut = Some(flow.now);
         }
-        let smallest = path.window_at(path.bound(Rate::ZERO, params.min_rate)).as_f64();
-        self.window = self.window.max(smallest).min(path.full_window().as_f64() * MAX_WINDOW);
+        self.window = self.window.max(scale.min_window).min(scale.max_window);
     }
 }
 
@@ -141,7 +175,7 @@ impl Algorithm for Swift {
 
     fn limits(&self, path: &Path) -> Limits {
         let window = Bytes::from_f64(self.window).max(Bytes::new(1));
-        let headers = wire_bytes(path.mtu, path.mtu) / path.mtu;
+        let headers = (path.mtu + PACKET_OVERHEAD) / path.mtu;
         Limits { rate: path.bound(window / self.rtt * headers, self.params.min_rate), window }
     }
 }
@@ -170,7 +204,7 @@ mod tests {
     fn small_windows_get_a_higher_target() {
         for (packets, target) in [(100.0, 20.0), (25.0, 23.2655), (1.0, 49.3899), (0.1, 120.0)] {
             let swift = textbook(packets);
-            assert_near(swift.params.target(&REFERENCE, swift.window).as_micros_f64(), target);
+            assert_near(swift.scale.target(swift.window).as_micros_f64(), target);
         }
     }
 

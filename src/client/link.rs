@@ -15,19 +15,27 @@ pub(super) struct Link {
     held: Vec<Option<(FlowId, Progress)>>,
     /// The slots that hold one, oldest first.
     waiting: VecDeque<usize>,
+    /// The ring has reports that a sleeping daemon has not been woken for.
+    is_unannounced: bool,
 }
 
 impl Link {
     pub fn new(descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let [memory, doorbell] = descriptors.try_into().or(Err(io::ErrorKind::InvalidData))?;
         let memory = ClientMemory::open(memory)?;
-        Ok(Self { memory, doorbell, held: Vec::new(), waiting: VecDeque::new() })
+        Ok(Self {
+            memory,
+            doorbell,
+            held: Vec::new(),
+            waiting: VecDeque::new(),
+            is_unannounced: false,
+        })
     }
 
     #[inline]
-    pub fn report(&mut self, flow: FlowId, progress: &Progress) {
+    pub fn push(&mut self, flow: FlowId, progress: &Progress) {
         if self.waiting.is_empty() && self.memory.push(flow, progress) {
-            self.wake_daemon();
+            self.is_unannounced = true;
         } else {
             self.hold(flow, progress);
         }
@@ -45,22 +53,20 @@ impl Link {
 
     /// Moves held reports into the ring, as far as they fit.
     pub fn flush(&mut self) {
-        let before = self.waiting.len();
         while let Some(&slot) = self.waiting.front()
             && self.held[slot]
                 .take_if(|(flow, progress)| self.memory.push(*flow, progress))
                 .is_some()
         {
             self.waiting.pop_front();
+            self.is_unannounced = true;
         }
-        if self.waiting.len() < before {
-            self.wake_daemon();
-        }
+        self.announce();
     }
 
     #[inline]
-    fn wake_daemon(&self) {
-        if self.memory.must_wake_daemon() {
+    pub fn announce(&mut self) {
+        if std::mem::take(&mut self.is_unannounced) && self.memory.must_wake_daemon() {
             // An eventfd refuses only when it is full, and then it has rung already.
             let _ = nix::unistd::write(&self.doorbell, &1u64.to_ne_bytes());
         }

@@ -75,6 +75,13 @@ impl Layout {
     fn slot(&self, flow: FlowId) -> Option<&Line> {
         self.0.lines().get(SLOTS + flow.slot as usize)
     }
+
+    #[inline]
+    fn grant(&self, flow: FlowId) -> Option<Grant> {
+        let [generation, values @ ..] = self.slot(flow)?;
+        (generation.load(Acquire) == u64::from(flow.generation))
+            .then(|| words::to_grant(load(values)))
+    }
 }
 
 /// Names a report's flow, and tells the report from the one that held its entry a lap earlier.
@@ -140,6 +147,12 @@ impl DaemonMemory {
             store(values, words::from_grant(grant));
             generation.store(flow.generation.into(), Release);
         }
+    }
+
+    /// What the client now reads for the flow, unless it has written there itself.
+    #[inline]
+    pub fn grant(&self, flow: FlowId) -> Option<Grant> {
+        self.layout.grant(flow)
     }
 
     /// Ends a batch of changes. True if the client sleeps and wants its doorbell rung.
@@ -223,9 +236,7 @@ impl ClientMemory {
     /// `None` until the daemon has taken the flow on.
     #[inline]
     pub fn grant(&self, flow: FlowId) -> Option<Grant> {
-        let [generation, values @ ..] = self.layout.slot(flow)?;
-        (generation.load(Acquire) == u64::from(flow.generation))
-            .then(|| words::to_grant(load(values)))
+        self.layout.grant(flow)
     }
 
     /// False if the ring is full.

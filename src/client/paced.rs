@@ -181,10 +181,26 @@ impl Client {
     /// Tells the daemon how far the flow has come.
     #[inline]
     pub fn report(&mut self, flow: FlowId, progress: Progress) {
+        self.add_report(flow, progress);
+        self.announce_reports();
+    }
+
+    /// One of several reports, which share the [`announce_reports`](Self::announce_reports) that
+    /// must follow. That is the dearer half: it waits for the daemon's core.
+    #[inline]
+    pub fn add_report(&mut self, flow: FlowId, progress: Progress) {
         if let Some(link) = &mut self.link
             && flow.slot < MAX_FLOWS
         {
-            link.report(flow, &progress);
+            link.push(flow, &progress);
+        }
+    }
+
+    /// Wakes the daemon, if it sleeps and has reports to read.
+    #[inline]
+    pub fn announce_reports(&mut self) {
+        if let Some(link) = &mut self.link {
+            link.announce();
         }
     }
 

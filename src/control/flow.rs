@@ -21,6 +21,8 @@ pub(super) struct Flow {
     pub usage: Usage,
     pub boost: Boost,
     pub published: Option<Grant>,
+    /// It has reported since its limits were last worked out.
+    pub is_unsettled: bool,
     algorithm: Box<dyn Algorithm>,
     wanted: Name,
     running: Name,
@@ -52,6 +54,7 @@ impl Flow {
             usage: Usage::default(),
             boost: Boost::default(),
             published: None,
+            is_unsettled: false,
             algorithm: settings.params.start(name, &path, path.link_rate),
             wanted: name,
             running: name,
@@ -131,9 +134,13 @@ impl Flow {
 
     #[inline]
     pub fn set_base_rtt(&mut self, base_rtt: Option<Span>, settings: &Settings) {
-        if base_rtt == self.base_rtt {
-            return;
+        if base_rtt != self.base_rtt {
+            self.change_base_rtt(base_rtt, settings);
         }
+    }
+
+    #[cold]
+    fn change_base_rtt(&mut self, base_rtt: Option<Span>, settings: &Settings) {
         let assumed = std::mem::replace(&mut self.base_rtt, base_rtt).is_none();
         self.derive_path(settings);
         if assumed {
@@ -142,6 +149,7 @@ impl Flow {
         }
     }
 
+    #[inline]
     fn note_post_size(&mut self, size: Bytes, settings: &Settings) {
         self.post_size = size.clamp(Bytes::new(1), LARGEST_POST);
         let chunk = settings.chunk.max(self.spec.mtu);
@@ -149,13 +157,18 @@ impl Flow {
         let large = if size > chunk + self.spec.mtu { self.post_size } else { Bytes::ZERO };
         self.small_posts = if large * 2 < self.large_post { self.small_posts + 1 } else { 0 };
         if large > self.large_post || self.small_posts > LARGE_POST_MEMORY {
-            let rate = self.desired_rate();
-            let doubled = large > self.large_post * 2;
-            (self.large_post, self.small_posts) = (large, 0);
-            self.derive_path(settings);
-            if doubled {
-                self.algorithm = settings.params.start(self.running, &self.path, rate);
-            }
+            self.change_large_post(large, settings);
+        }
+    }
+
+    #[cold]
+    fn change_large_post(&mut self, large: Bytes, settings: &Settings) {
+        let rate = self.desired_rate();
+        let doubled = large > self.large_post * 2;
+        (self.large_post, self.small_posts) = (large, 0);
+        self.derive_path(settings);
+        if doubled {
+            self.algorithm = settings.params.start(self.running, &self.path, rate);
         }
     }
 

@@ -59,6 +59,7 @@ pub struct Controller {
     caps: Caps,
     port_loop: PortLoop,
     jobs: Interleaver,
+    unsettled: Vec<FlowId>,
     outputs: VecDeque<Output>,
 }
 
@@ -72,6 +73,7 @@ impl Controller {
             caps: Caps::default(),
             port_loop: PortLoop::default(),
             jobs: Interleaver::default(),
+            unsettled: Vec::new(),
             outputs: VecDeque::new(),
             settings,
         }
@@ -146,6 +148,14 @@ impl Controller {
 
     /// A pacer's report. Its counts are not trusted.
     pub fn on_progress(&mut self, id: FlowId, progress: &Progress, now: Time) {
+        self.take_progress(id, progress, now);
+        self.settle(now);
+    }
+
+    /// [`Controller::on_progress`] for reports that have queued up. The algorithm sees each, but a
+    /// flow gets only its last grant, from the [`Controller::settle`] that must follow.
+    #[inline]
+    pub fn take_progress(&mut self, id: FlowId, progress: &Progress, now: Time) {
         let Some(Some(flow)) = self.flows.get_mut(id) else {
             return;
         };
@@ -161,7 +171,17 @@ impl Controller {
         }
         self.peers.keep_fresh(flow.peer, now);
         self.caps.on_activity(id, flow, self.port_loop.limit(&self.settings), now);
-        self.publish(id, now);
+        if !std::mem::replace(&mut flow.is_unsettled, true) {
+            self.unsettled.push(id);
+        }
+    }
+
+    #[inline]
+    pub fn settle(&mut self, now: Time) {
+        for index in 0..self.unsettled.len() {
+            self.publish(self.unsettled[index], now);
+        }
+        self.unsettled.clear();
         self.publish_regated(now);
     }
 
@@ -256,7 +276,7 @@ impl Controller {
         self.port_loop.in_force()
     }
 
-    #[inline]
+    #[inline(always)]
     fn decide(&self, flow: &Flow) -> Grant {
         let cap = self.caps.share(&flow.spec.policy, self.port_loop.limit(&self.settings));
         flow.grant(cap, self.jobs.gate(flow.spec.job), &self.settings)
@@ -267,6 +287,7 @@ impl Controller {
         let Some(flow) = &mut self.flows[id] else {
             return;
         };
+        flow.is_unsettled = false;
         if let Some(signal) = flow.check_signal(&self.settings, now) {
             self.outputs.push_back(Output::FellBack(id, signal));
         }

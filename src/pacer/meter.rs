@@ -1,7 +1,7 @@
 //! One flow's accounts: what is in flight, when the next chunk may go, and what its RTT was.
 
 use super::{Cap, Config, Grant};
-use crate::units::{Bytes, Span, Time, wire_bytes};
+use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
 use std::collections::VecDeque;
 
 /// A flow's cumulative counts, so that a lost report loses a sample but no bytes.
@@ -36,6 +36,14 @@ struct Post {
     departs_at: Time,
 }
 
+/// How long a post takes, at the granted rate and at the link's.
+#[derive(Debug, Clone, Copy, Default)]
+struct Price {
+    size: Option<Bytes>,
+    paced: Span,
+    on_link: Span,
+}
+
 /// A sample is dropped when more than one part in this many may be the application's own delay.
 const UNWATCHED_SHARE: u64 = 4;
 /// With no window to keep moving, a sample per so many bytes is enough.
@@ -52,10 +60,11 @@ pub(super) struct Meter {
     /// Ticks per byte on the wire, at the granted rate and at the link's.
     paced_cost: f64,
     link_cost: f64,
-    /// When the latest post began by the rate's reckoning, and its size on the wire. Keeping both
-    /// lets a new rate apply to the gap that is under way.
+    /// What the latest size of post costs. The next is nearly always as large.
+    price: Price,
+    /// When the latest post began by the rate's reckoning, so that a new rate can apply to the gap
+    /// that is under way.
     paced_from: Time,
-    paced_bytes: f64,
     paced_until: Time,
     latest: Post,
     latest_at: Time,
@@ -85,8 +94,8 @@ impl Meter {
             signal_every: MAX_UNSIGNALLED,
             paced_cost: 0.0,
             link_cost: 0.0,
+            price: Price::default(),
             paced_from: Time::ZERO,
-            paced_bytes: 0.0,
             paced_until: Time::ZERO,
             latest: Post::default(),
             latest_at: Time::ZERO,
@@ -103,9 +112,12 @@ impl Meter {
 
     #[inline]
     pub fn set_grant(&mut self, grant: Grant) {
-        if grant == self.grant {
-            return;
+        if grant != self.grant {
+            self.change_grant(grant);
         }
+    }
+
+    fn change_grant(&mut self, grant: Grant) {
         self.grant = grant;
         self.chunk = grant.chunk_in_force(self.config.mtu);
         self.signal_every = (grant.window / 4).min(MAX_UNSIGNALLED);
@@ -113,7 +125,17 @@ impl Meter {
         self.link_cost = Span::TICKS_PER_SEC / grant.link_rate.bytes_per_second().max(1.0);
         // A packet's time keeps the NIC from running dry between two posts.
         self.lead = self.config.wake_slack + ticks(self.config.mtu.as_f64(), self.link_cost);
-        self.paced_until = self.paced_from + ticks(self.paced_bytes, self.paced_cost);
+        if let Some(size) = self.price.size {
+            self.reprice(size);
+            self.paced_until = self.paced_from + self.price.paced;
+        }
+    }
+
+    #[inline]
+    fn reprice(&mut self, size: Bytes) {
+        let bytes = wire_bytes(size, self.config.mtu).as_f64();
+        let [paced, on_link] = [self.paced_cost, self.link_cost].map(|cost| ticks(bytes, cost));
+        self.price = Price { size: Some(size), paced, on_link };
     }
 
     pub fn grant(&self) -> Grant {
@@ -154,34 +176,54 @@ impl Meter {
         self.stalled_since.get_or_insert(now);
     }
 
+    /// Accounts for a post, and says whether it is to be signalled.
     #[inline]
-    pub fn charge(&mut self, size: Bytes, now: Time, cap: &mut Cap) {
+    pub fn post(&mut self, size: Bytes, is_wanted: bool, now: Time, cap: &mut Cap) -> bool {
+        self.charge(size, now, cap);
+        let signalled = is_wanted || self.signal_is_due(now, cap);
+        if signalled {
+            self.last_signalled = self.latest;
+            self.awaited.push_back(self.latest);
+        }
+        signalled
+    }
+
+    #[inline]
+    fn charge(&mut self, size: Bytes, now: Time, cap: &mut Cap) {
         if let Some(since) = self.stalled_since.take() {
             // Waiting only for the link to carry the previous post is not throttling.
             self.throttled += now - since.max(self.latest.departs_at);
         }
         cap.charge(size, now, self.lead);
-        self.paced_bytes = wire_bytes(size, self.config.mtu).get() as i64 as f64;
+        if self.price.size != Some(size) {
+            self.reprice(size);
+        }
         self.paced_from = self.paced_until.max(now);
-        self.paced_until = self.paced_from + ticks(self.paced_bytes, self.paced_cost);
+        self.paced_until = self.paced_from + self.price.paced;
         self.latest = Post {
             size,
             sent: self.latest.sent + size,
             posts: self.latest.posts + 1,
-            departs_at: self.latest.departs_at.max(now) + ticks(self.paced_bytes, self.link_cost),
+            departs_at: self.latest.departs_at.max(now) + self.price.on_link,
         };
         self.latest_at = now;
         self.sample = None;
     }
 
-    /// At most a chunk, and no more than the window and the send queue have room for.
+    /// A chunk, or what the rate would let go at `now` anyway, up to the next signal. Never more
+    /// than the window and the send queue have room for.
     #[inline]
-    pub fn credit(&self) -> (Bytes, u32) {
+    pub fn credit(&self, now: Time, cap: &Cap) -> (Bytes, u32) {
         let room = self.grant.window - (self.latest.sent - self.last_completed.sent);
         let in_flight = (self.latest.posts - self.last_completed.posts) as u32;
         let slots = self.config.slots.saturating_sub(in_flight);
-        let bytes = room.min(self.chunk).min(MAX_UNSIGNALLED / 4);
-        (bytes, slots.min(self.config.slots / 4))
+        let mut bytes = self.chunk.min(MAX_UNSIGNALLED / 4);
+        if cap.rate() == Rate::UNLIMITED {
+            let by_rate = self.grant.rate * (now + self.lead - self.paced_until);
+            let to_signal = self.signal_every - (self.latest.sent - self.last_signalled.sent);
+            bytes = bytes.max(by_rate.min(to_signal));
+        }
+        (bytes.min(room), slots.min(self.config.slots / 4))
     }
 
     /// Counts the posts as made together with the latest, which is the earliest they can have been.
@@ -194,17 +236,11 @@ impl Meter {
     /// Whether the post just charged needs a completion: to keep the window and the send queue
     /// moving, or because the next would have to wait.
     #[inline]
-    pub fn signal_is_due(&self, now: Time, cap: &Cap) -> bool {
+    fn signal_is_due(&self, now: Time, cap: &Cap) -> bool {
         self.latest.sent - self.last_signalled.sent >= self.signal_every
             || (self.latest.posts - self.last_signalled.posts) * 2 >= u64::from(self.config.slots)
             || self.window_is_shut()
             || self.ready_at(cap) > now
-    }
-
-    #[inline]
-    pub fn signal(&mut self) {
-        self.last_signalled = self.latest;
-        self.awaited.push_back(self.latest);
     }
 
     #[inline]

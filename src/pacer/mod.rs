@@ -96,20 +96,17 @@ impl<R> Pacer<R> {
         if !(fits && self.queue.is_empty() && self.meter.ready_at(cap) <= now) {
             return None;
         }
-        self.meter.charge(demand.size, now, cap);
-        let signalled = demand.signalled || self.meter.signal_is_due(now, cap);
-        if signalled {
-            self.meter.signal();
-        }
+        let signalled = self.meter.post(demand.size, demand.signalled, now, cap);
         Some(Chunk { offset: Bytes::ZERO, len: demand.size, last: true, signalled })
     }
 
     /// After an [`admit`](Self::admit) at `now`: how many bytes, in how many posts, may follow
-    /// without asking. Reading a clock costs more than posting a small request.
+    /// without asking, if none is larger than a [`chunk`](Self::chunk). Reading a clock costs as
+    /// much as posting a request.
     #[inline]
     pub fn credit(&self, now: Time, cap: &Cap) -> (Bytes, u32) {
         if self.queue.is_empty() && self.meter.ready_at(cap) <= now {
-            self.meter.credit()
+            self.meter.credit(now, cap)
         } else {
             (Bytes::ZERO, 0)
         }
@@ -140,11 +137,7 @@ impl<R> Pacer<R> {
             let (offset, rest) = (self.offset, demand.size - self.offset);
             let len = if demand.splittable { rest.min(self.meter.chunk()) } else { rest };
             let last = len == rest;
-            self.meter.charge(len, now, cap);
-            let signalled = (last && demand.signalled) || self.meter.signal_is_due(now, cap);
-            if signalled {
-                self.meter.signal();
-            }
+            let signalled = self.meter.post(len, last && demand.signalled, now, cap);
             post(request, Chunk { offset, len, last, signalled });
             self.backlog -= len;
             self.offset += len;

@@ -5,7 +5,7 @@
 
 use super::contention::{Bottleneck, User};
 use super::traffic::Traffic;
-use crate::control::interleave::{LOCKED_PHASES, PATIENCE, RIVALRY, ROOM_TOLERANCE, SLACK, SLOWED};
+use crate::control::interleave::{PATIENCE, ROOM_TOLERANCE, SLOWED, Turns};
 use crate::units::Span;
 
 /// Longer runs are cut short in proportion: their means have long settled.
@@ -38,27 +38,21 @@ enum State {
     },
 }
 
-/// The daemon's guard against being locked to a slower job's period.
+/// What a job's daemon would remember of its waits.
 #[derive(Clone, Copy, Default)]
-struct Turns {
+struct Waits {
     /// The job waited for its latest phase.
     waited: bool,
     /// So did a job that it now waits for.
     rivals_waited: bool,
-    held_phases: u32,
-    /// Phases left in which it waits for nobody.
-    resting: u32,
+    turns: Turns,
 }
 
-impl Turns {
+impl Waits {
     fn begin(&mut self, wait: Span, length: Span) {
-        let is_held = !std::mem::take(&mut self.rivals_waited) && wait * 3 > length;
-        self.waited = wait > length / SLACK;
-        self.held_phases = if is_held { self.held_phases + 1 } else { 0 };
-        self.resting = match self.held_phases {
-            LOCKED_PHASES.. => RIVALRY,
-            _ => self.resting.saturating_sub(1),
-        };
+        self.waited = Turns::is_a_wait(wait, length);
+        let rivals_waited = std::mem::take(&mut self.rivals_waited);
+        self.turns.count_phase(Turns::is_held(wait, length, rivals_waited));
     }
 }
 
@@ -70,7 +64,7 @@ struct Roll<'a> {
     cut: f64,
     states: Vec<State>,
     phases: Vec<usize>,
-    turns: Vec<Turns>,
+    waits: Vec<Waits>,
     now: Span,
 }
 
@@ -86,7 +80,7 @@ pub fn mean_iterations(jobs: &[&Traffic], links: &[Bottleneck], sharing: Sharing
         cut,
         states: jobs.iter().map(first).collect(),
         phases: vec![0; jobs.len()],
-        turns: vec![Turns::default(); jobs.len()],
+        waits: vec![Waits::default(); jobs.len()],
         now: Span::ZERO,
     };
     while roll.advance() {
@@ -145,10 +139,10 @@ impl Roll<'_> {
         for (since, length, job) in waiting {
             let rivals = self.rivals_to_wait_for(job);
             if rivals.is_empty() {
-                self.turns[job].begin(self.now - since, length);
+                self.waits[job].begin(self.now - since, length);
                 self.states[job] = State::Sending { left: length };
-            } else if rivals.iter().any(|&rival| self.turns[rival].waited) {
-                self.turns[job].rivals_waited = true;
+            } else if rivals.iter().any(|&rival| self.waits[rival].waited) {
+                self.waits[job].rivals_waited = true;
             }
         }
     }
@@ -157,7 +151,7 @@ impl Roll<'_> {
         self.sharing == Sharing::InTurns
             && self.jobs[job].aperiodic.is_none()
             && self.phases[job] as f64 >= LEARNING as f64 * self.cut
-            && self.turns[job].resting == 0
+            && self.waits[job].turns.may_wait()
             && self.jobs[job].length < self.jobs[job].compute.scale(ROOM_TOLERANCE)
     }
 

@@ -1,3 +1,4 @@
+use super::float::{from_count, to_count};
 use super::text::{Notation, UnitError, serde_as_text, write_scaled};
 use std::{fmt, str::FromStr};
 
@@ -27,7 +28,7 @@ impl Bytes {
     /// Rounds to nearest; a negative value or NaN gives zero.
     #[inline]
     pub fn from_f64(bytes: f64) -> Self {
-        Self((bytes + 0.5) as u64)
+        Self(to_count(bytes))
     }
 
     #[inline]
@@ -37,7 +38,7 @@ impl Bytes {
 
     #[inline]
     pub fn as_f64(self) -> f64 {
-        self.0 as f64
+        from_count(self.0)
     }
 }
 

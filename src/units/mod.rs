@@ -4,6 +4,7 @@
 //! form that parses back, and is a string in TOML and JSON. Arithmetic saturates.
 
 mod bytes;
+mod float;
 mod rate;
 mod text;
 mod time;
@@ -71,7 +72,7 @@ macro_rules! quantity {
             type Output = f64;
             #[inline]
             fn div(self, other: Self) -> f64 {
-                self.0 as f64 / other.0 as f64
+                super::float::from_count(self.0) / super::float::from_count(other.0)
             }
         }
         impl std::iter::Sum for $name {
@@ -86,7 +87,7 @@ macro_rules! quantity {
             /// Multiplies by `factor`, rounding to nearest.
             #[inline]
             pub fn scale(self, factor: f64) -> Self {
-                Self((self.0 as f64 * factor + 0.5) as u64)
+                Self(super::float::to_count(super::float::from_count(self.0) * factor))
             }
 
             #[inline]

@@ -1,3 +1,4 @@
+use super::float::{from_count, to_count};
 use super::text::{Notation, UnitError, serde_as_text, write_scaled};
 use super::{Bytes, Span};
 use std::{fmt, ops, str::FromStr};
@@ -108,7 +109,7 @@ impl ops::Mul<Span> for Rate {
     type Output = Bytes;
     #[inline]
     fn mul(self, span: Span) -> Bytes {
-        Bytes::from_f64(self.0 * span.ticks() as f64 * (1.0 / BYTE_TICKS))
+        Bytes::from_f64(self.0 * from_count(span.ticks()) * (1.0 / BYTE_TICKS))
     }
 }
 
@@ -116,7 +117,7 @@ impl ops::Div<Rate> for Bytes {
     type Output = Span;
     #[inline]
     fn div(self, rate: Rate) -> Span {
-        Span::from_ticks((self.as_f64() * BYTE_TICKS / rate.0 + 0.5) as u64)
+        Span::from_ticks(to_count(self.as_f64() * BYTE_TICKS / rate.0))
     }
 }
 
@@ -124,7 +125,7 @@ impl ops::Div<Span> for Bytes {
     type Output = Rate;
     #[inline]
     fn div(self, span: Span) -> Rate {
-        Rate::bps(self.as_f64() * BYTE_TICKS / span.ticks() as f64)
+        Rate::bps(self.as_f64() * BYTE_TICKS / from_count(span.ticks()))
     }
 }
 

@@ -19,10 +19,13 @@ impl DeviceFilter {
     }
 
     pub fn allows(&self, port: &Port) -> bool {
+        self.allows_named(&port.device, port.number)
+    }
+
+    fn allows_named(&self, device: &str, port: u8) -> bool {
         let names_it = |(name, number): &(String, Option<u8>)| {
-            let named =
-                if self.exact { port.device == *name } else { port.device.starts_with(name) };
-            named && number.is_none_or(|number| number == port.number)
+            let named = if self.exact { device == name } else { device.starts_with(name) };
+            named && number.is_none_or(|number| number == port)
         };
         self.names.is_empty() || self.names.iter().any(names_it) != self.excludes
     }
@@ -102,15 +105,15 @@ pub struct GidPreference {
 impl Sysfs {
     /// The active RoCE ports that `filter` allows: at least one, or an error that says why not.
     pub fn usable_ports(&self, filter: &DeviceFilter) -> Result<Vec<Port>, Error> {
-        let all = self.ports();
+        let allowed = self.ports_where(|device, port| filter.allows_named(device, port));
         let is_usable = |port: &&Port| port.is_roce() && port.is_active();
-        let allowed = || all.iter().filter(|port| filter.allows(port));
-        let usable: Vec<Port> = allowed().filter(is_usable).cloned().collect();
+        let usable: Vec<Port> = allowed.iter().filter(is_usable).cloned().collect();
         if !usable.is_empty() {
             return Ok(usable);
         }
+        let all = self.ports();
         let active = listed(all.iter().filter(is_usable));
-        Err(match allowed().min_by_key(|port| !port.is_roce()) {
+        Err(match allowed.iter().min_by_key(|port| !port.is_roce()) {
             None if all.is_empty() => Error::NoDevice,
             None => Error::NoMatch { wanted: filter.to_string(), ports: listed(&all) },
             Some(port @ Port { other_kind: Some(kind), .. }) => {

@@ -2,7 +2,8 @@
 #![allow(unsafe_code)]
 
 use super::device::{Handle, checked};
-use super::timestamp::{Extensions, NicClock};
+use super::extensions::Extensions;
+use super::timestamp::NicClock;
 use super::{Device, Error};
 use ibverbs_sys::{self as ffi, ibv_wc_flags, ibv_wc_opcode, ibv_wc_status};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};

@@ -10,6 +10,8 @@ mod completion;
 mod datagram;
 mod device;
 mod error;
+#[doc(hidden)]
+pub mod extensions;
 mod memory;
 mod queue_pair;
 mod sysfs;

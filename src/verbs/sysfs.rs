@@ -53,9 +53,15 @@ impl Sysfs {
 
     /// Every port of every device, with `rxe2` before `rxe10`.
     pub fn ports(&self) -> Vec<Port> {
+        self.ports_where(|_, _| true)
+    }
+
+    /// Reads only the ports that are wanted, as each has hundreds of files.
+    pub(super) fn ports_where(&self, is_wanted: impl Fn(&str, u8) -> bool) -> Vec<Port> {
         let mut ports = Vec::new();
         for device in names(&self.0.join("class/infiniband")) {
-            let numbers = numbered(&self.device_path(&device).join("ports"));
+            let mut numbers = numbered(&self.device_path(&device).join("ports"));
+            numbers.retain(|&number| is_wanted(&device, number));
             ports.extend(numbers.into_iter().filter_map(|number| self.port(&device, number)));
         }
         ports.sort_by_cached_key(|port| (port.device.len(), port.device.clone(), port.number));

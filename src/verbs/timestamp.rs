@@ -2,50 +2,9 @@
 #![allow(unsafe_code)]
 
 use super::Device;
+use super::extensions::Extensions;
 use ibverbs_sys as ffi;
-use std::ffi::{c_int, c_void};
 use std::time::{Duration, Instant};
-
-/// The end of `struct verbs_context`, which lies just before the `ibv_context` and grows at its
-/// front. verbs.h reaches it from inline functions, for which there are no bindings.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct Extensions {
-    query_rt_values:
-        Option<unsafe extern "C" fn(*mut ffi::ibv_context, *mut ffi::ibv_values_ex) -> c_int>,
-    pub create_cq_ex: Option<
-        unsafe extern "C" fn(
-            *mut ffi::ibv_context,
-            *mut ffi::ibv_cq_init_attr_ex,
-        ) -> *mut ffi::ibv_cq_ex,
-    >,
-    _private: usize,
-    query_device_ex: Option<
-        unsafe extern "C" fn(
-            *mut ffi::ibv_context,
-            *const c_void,
-            *mut ffi::ibv_device_attr_ex,
-            usize,
-        ) -> c_int,
-    >,
-    _unused: [usize; 10],
-    _placeholder: u64,
-    size: usize,
-}
-
-impl Extensions {
-    pub fn of(device: &Device) -> Option<Self> {
-        let context = device.context();
-        // SAFETY: an all-ones `abi_compat` promises that `size` precedes the context, and `size`
-        // covers the context and every field before it.
-        unsafe {
-            let is_extended = (*context).abi_compat as usize == usize::MAX;
-            let needed = size_of::<Self>() + size_of::<ffi::ibv_context>();
-            (is_extended && *context.cast::<usize>().sub(1) >= needed)
-                .then(|| *context.cast::<Self>().sub(1))
-        }
-    }
-}
 
 /// Turns the NIC's stamps into ages.
 pub(super) struct NicClock {

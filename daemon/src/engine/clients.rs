@@ -173,8 +173,11 @@ impl Clients {
     #[inline]
     pub fn grant(&mut self, place: usize, slot: client::FlowId, grant: Grant) {
         if let Some(client) = self.get_mut(place) {
+            let is_news = client.memory.grant(slot).is_none_or(|before| grant.loosens(&before));
             client.memory.set_grant(slot, grant);
-            self.note_news(place);
+            if is_news {
+                self.note_news(place);
+            }
         }
     }
 

@@ -36,11 +36,12 @@ impl Engine {
             let Some(id) = client.flow(slot) else {
                 continue;
             };
-            self.controller.on_progress(id, &report, now);
+            self.controller.take_progress(id, &report, now);
             let growth = self.flows.tallies[id].advance(&report, now);
             self.workloads.count(client.workload, &growth);
             self.stats.count_report(&report, &growth);
         }
+        self.controller.settle(now);
     }
 
     /// Carries out all that the controller has decided.

@@ -21,6 +21,8 @@ within() {
 echo "== install"
 # A container's policy would forbid starting services.
 rm -f /usr/sbin/policy-rc.d
+# Or man-db's trigger would read every page of the host's, for minutes.
+rm -f /var/lib/man-db/auto-update
 dpkg --install "$package"
 systemctl is-enabled roceccd
 systemctl is-active roceccd

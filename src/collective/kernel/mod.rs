@@ -164,7 +164,7 @@ unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: 
     // SAFETY: each access ends at or before `bytes`, and any bits are a valid number.
     unsafe {
         for at in (0..whole / line).map(|index| index * line) {
-            if element == 2 {
+            if element == 2 || bytes > CACHED {
                 prefetch(a.wrapping_add(at + AHEAD));
                 prefetch(b.wrapping_add(at + AHEAD));
             }
@@ -179,9 +179,11 @@ unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: 
     }
 }
 
-/// The 16-bit types take so many instructions per line that the CPU does not look far enough
-/// ahead by itself to keep memory busy.
+/// The CPU's own prefetching stops at each page's end. The 16-bit types also take so many
+/// instructions per line that it does not look far enough ahead to keep memory busy.
 const AHEAD: usize = 2048;
+/// Smaller vectors are probably in the cache, where asking only costs time.
+const CACHED: usize = 1 << 20;
 
 #[inline(always)]
 fn prefetch(_address: *const u8) {

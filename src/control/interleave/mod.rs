@@ -9,10 +9,13 @@ mod boost;
 mod classes;
 mod rhythm;
 mod slots;
+mod turns;
 
 pub(super) use boost::Boost;
 pub use rhythm::{ROOM_TOLERANCE, Rhythm, SILENT_RTTS};
-pub use slots::{LOCKED_PHASES, PATIENCE, RIVALRY, SLACK, SLOWED};
+pub use slots::{PATIENCE, RIVALRY, SLACK, SLOWED};
+pub use turns::LOCKED_PHASES;
+pub(crate) use turns::Turns;
 
 use super::{FlowId, Output, Settings};
 use crate::pacer::Timers;

@@ -81,7 +81,8 @@ impl Learner {
         });
         phase.end = now;
         phase.bytes += traffic.acked;
-        phase.queued |= traffic.rtt.is_some_and(|rtt| rtt > traffic.base_rtt.scale(QUEUED));
+        let shows_queue = |rtt| rtt > traffic.base_rtt.scale(QUEUED);
+        phase.queued = phase.queued || traffic.rtt.is_some_and(shows_queue);
         began
     }
 

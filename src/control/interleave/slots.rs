@@ -4,6 +4,7 @@
 //! from then on that no job with an earlier claim holds, and announces it. Every slot is planned
 //! from the phase before it, so neither a drifting clock nor a drifting job adds up to an error.
 
+use super::Turns;
 use super::announcement::JobKey;
 use super::rhythm::{Learner, Phase};
 use crate::units::{Rate, Span, Time};
@@ -54,9 +55,6 @@ const TIE: u64 = 4;
 pub const SLACK: u64 = 16;
 /// A job waits only while that costs it at most this many times what sharing would.
 pub const PATIENCE: f64 = 1.3;
-/// A job that waits for over a third of its slot so many times in a row, and is not waited for,
-/// has been locked to a slower job's period. It does better to share.
-pub const LOCKED_PHASES: u32 = 3;
 const LENGTHS: usize = 8;
 
 /// The latest two slots of each job that has announced any.
@@ -106,9 +104,7 @@ pub struct Planner {
     yields_to: BTreeMap<JobKey, u32>,
     /// The coming phase waits long for jobs that do not wait themselves.
     held_by_slower: bool,
-    held_phases: u32,
-    /// Phases left in which it waits for nobody.
-    resting: u32,
+    turns: Turns,
 }
 
 impl Planner {
@@ -141,16 +137,10 @@ impl Planner {
         link_rate: Rate,
     ) -> Option<Slot> {
         (self.slot, self.gate) = (None, Time::ZERO);
-        self.held_phases =
-            if std::mem::take(&mut self.held_by_slower) { self.held_phases + 1 } else { 0 };
-        self.resting = if self.held_phases >= LOCKED_PHASES {
-            RIVALRY
-        } else {
-            self.resting.saturating_sub(1)
-        };
+        self.turns.count_phase(std::mem::take(&mut self.held_by_slower));
         if !learner.leaves_room(link_rate) {
             // Such jobs cannot all get a turn, and each handover would only leave the link idle.
-            self.resting = self.resting.max(1);
+            self.turns.sit_out_next();
         }
         let phase = learner.last_phase()?;
         let needed = phase.bytes / link_rate;
@@ -201,13 +191,14 @@ impl Planner {
         for slot in taken {
             if !slot.overlap(start, start + wish.length).is_zero() {
                 start = slot.end();
-                others_wait |= slot.start - slot.ready > slot.length / SLACK;
+                others_wait |= Turns::is_a_wait(slot.start - slot.ready, slot.length);
                 cost_of_sharing += slot.length.min(wish.length);
             }
         }
         let wait = start - wish.ready;
-        let waits = self.resting == 0 && !wait.is_zero() && wait <= cost_of_sharing.scale(PATIENCE);
-        self.held_by_slower = waits && !others_wait && wait * 3 > wish.length;
+        let waits =
+            self.turns.may_wait() && !wait.is_zero() && wait <= cost_of_sharing.scale(PATIENCE);
+        self.held_by_slower = waits && Turns::is_held(wait, wish.length, others_wait);
         self.gate = if waits { start } else { Time::ZERO };
         self.slot = Some(Slot { start: self.gate.max(wish.ready), ..wish });
     }

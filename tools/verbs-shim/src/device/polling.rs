@@ -1,10 +1,26 @@
 //! From the provider's completions to the program's.
 
-use super::{Device, QpId};
+use super::{Cq, Device, Qp, QpId, Table};
 use crate::abi::{Extras, Wc};
 use crate::queue::tagged_handle;
 use rocecc::units::{Span, Time};
 use std::ffi::c_int;
+use std::ops::Range;
+
+impl Cq {
+    #[inline]
+    fn needs_clock(&self) -> bool {
+        self.awaited > 0 || self.holders > 0
+    }
+}
+
+impl Table<Qp> {
+    #[inline(always)]
+    fn complete_untimed(&mut self, wc: &mut Wc) -> bool {
+        let qp = self.find(QpId { handle: tagged_handle(wc.id), number: wc.qpn });
+        qp.and_then(Qp::queue).is_some_and(|queue| queue.complete_untimed(wc))
+    }
+}
 
 impl Device {
     /// Some QP has work that waits for the pacer.
@@ -14,44 +30,82 @@ impl Device {
     }
 
     /// `ibv_poll_cq`. `None` if the CQ is not the library's.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, handle: u32, into: &mut [Wc]) -> Option<c_int> {
         let cq = self.cqs.get(handle)?;
         cq.is_attended = true;
-        let mut count = 0;
-        while count < into.len()
-            && let Some((wc, _)) = cq.stash.pop_front()
-        {
-            into[count] = wc;
-            count += 1;
+        if !cq.stash.is_empty() {
+            return self.fill(handle, into, 0..0, true);
         }
-        while count < into.len() {
-            let cq = self.cqs.get(handle)?;
-            let end = match cq.raw.poll(&mut into[count..]) {
-                Ok(polled) => count + polled,
-                Err(error) if count == 0 => return Some(error),
-                Err(_) => break,
+        let end = match cq.raw.poll(into) {
+            Ok(end) => end,
+            Err(error) => return Some(error),
+        };
+        for (index, wc) in into.iter_mut().enumerate().take(end) {
+            if !(wc.is_receive() || self.qps.complete_untimed(wc)) {
+                return self.fill(handle, into, index..end, false);
+            }
+            cq.notifier.show(wc);
+        }
+        if cq.needs_clock() || self.due_at != Time::NEVER {
+            return self.fill(handle, into, end..end, false);
+        }
+        Some(end as c_int)
+    }
+
+    /// The rest of a poll, which has found the completions at `polled` unless it `begins` here.
+    /// Those before them are the program's already.
+    #[inline(never)]
+    fn fill(
+        &mut self,
+        handle: u32,
+        into: &mut [Wc],
+        polled: Range<usize>,
+        begins: bool,
+    ) -> Option<c_int> {
+        let mut count = polled.start;
+        if begins {
+            let stash = &mut self.cqs.get(handle)?.stash;
+            count = stash.len().min(into.len());
+            into.iter_mut().zip(stash.drain(..count)).for_each(|(slot, (wc, _))| *slot = wc);
+        }
+        let mut end = (!begins).then_some(polled.end);
+        loop {
+            if let Some(end) = end {
+                count = self.sift(handle, &mut into[..end], count)?;
+            }
+            // Hidden completions may have taken the room of some that the program wants.
+            if count == into.len() || end.is_some_and(|end| end < into.len()) {
+                return Some(count as c_int);
+            }
+            end = match self.cqs.get(handle)?.raw.poll(&mut into[count..]) {
+                Ok(more) => Some(count + more),
+                Err(error) => return Some(if count == 0 { error } else { count as c_int }),
             };
-            let needs_clock = cq.awaited > 0 || cq.holders > 0 || self.due_at != Time::NEVER;
-            let now = if needs_clock { self.ticker.now() } else { cq.watched_at };
-            let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
-            let polled = count..end;
-            for index in polled {
-                if self.absorb(handle, &mut into[index], now, unwatched) {
-                    if count < index {
-                        into[count] = into[index];
-                    }
-                    count += 1;
+        }
+    }
+
+    /// Accounts for `polled` from `count` on, and closes the gaps that hidden ones leave. Returns
+    /// how many are left in all.
+    #[inline(always)]
+    fn sift(&mut self, handle: u32, polled: &mut [Wc], mut count: usize) -> Option<usize> {
+        let cq = self.cqs.get(handle)?;
+        let needs_clock = cq.needs_clock() || self.due_at != Time::NEVER;
+        let now = if needs_clock { self.ticker.now() } else { cq.watched_at };
+        let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
+        let fresh = count..polled.len();
+        for index in fresh {
+            if self.absorb(handle, &mut polled[index], now, unwatched) {
+                if count < index {
+                    polled[count] = polled[index];
                 }
-            }
-            if needs_clock {
-                self.resume(now);
-            }
-            if end < into.len() {
-                break;
+                count += 1;
             }
         }
-        Some(count as c_int)
+        if needs_clock {
+            self.resume(now);
+        }
+        Some(count)
     }
 
     /// Accounts for a completion. True if the program is to see it, as it now stands.
@@ -73,7 +127,7 @@ impl Device {
                 self.reopened.push(id.handle);
             }
             if let (true, Some((flow, _)), Some(service)) = (is_news, flow, &mut self.service) {
-                service.client.report(flow, queue.progress());
+                service.client.add_report(flow, queue.progress());
                 qp.reported_at = now;
             }
             qp.count_pending(cq);
@@ -84,9 +138,12 @@ impl Device {
         is_visible
     }
 
-    /// Sends what completions and the passing of time have made room for.
+    /// Tells the daemon of completions, and sends what they and the time have made room for.
     #[inline]
     fn resume(&mut self, now: Time) {
+        if let Some(service) = &mut self.service {
+            service.client.announce_reports();
+        }
         while let Some(handle) = self.reopened.pop() {
             self.pump(handle, now);
         }

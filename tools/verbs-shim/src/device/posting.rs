@@ -26,7 +26,7 @@ pub struct Rejected<'a> {
 
 impl Device {
     /// `None` if the QP is not paced, and the provider should take the list.
-    #[inline]
+    #[inline(always)]
     pub fn post<'a>(
         &mut self,
         id: QpId,
@@ -36,8 +36,10 @@ impl Device {
         let qp = self.qps.find(id)?;
         if list.next().is_none()
             && let Stage::Paced(queue) = &mut qp.stage
-            && let Some(wr) = queue.spend_credit(list)
+            && let Some(tag) = queue.spend_credit(list)
         {
+            let mut wr = *list.wr();
+            wr.id = tag;
             let outcome = qp.raw.post_one(&wr);
             return Some(outcome.map_err(|refusal| self.retract(id.handle, list, refusal)));
         }

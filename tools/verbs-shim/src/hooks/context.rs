@@ -8,6 +8,7 @@ use ibverbs_sys::{self as ffi, ibv_context};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rocecc::client::{Client, Options};
 use rocecc::clock::Clock;
+use rocecc::verbs::extensions::{CreateCqEx, CreateQpEx, Extensions};
 use std::cell::RefCell;
 use std::error::Error;
 use std::ffi::{CStr, c_int, c_void};
@@ -17,23 +18,8 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 /// The vendor ids of the kernel's software devices: rxe, as older kernels have it too, and siw.
 const SOFTWARE_VENDORS: [u32; 3] = [0xff_ffff, 0, 0x62_6d74];
 
-pub type CreateQpEx =
-    unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_qp_init_attr_ex) -> *mut ffi::ibv_qp;
-pub type CreateCqEx =
-    unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_cq_init_attr_ex) -> *mut ffi::ibv_cq_ex;
 pub type BindMw =
     unsafe extern "C" fn(*mut ffi::ibv_qp, *mut ffi::ibv_mw, *mut ffi::ibv_mw_bind) -> c_int;
-
-/// The end of `struct verbs_context`, which lies just before the context and grows at its front.
-#[repr(C)]
-struct Extensions {
-    create_cq_ex: Option<CreateCqEx>,
-    _between: [usize; 7],
-    create_qp_ex: Option<CreateQpEx>,
-    _after: [usize; 4],
-    _placeholder: u64,
-    size: usize,
-}
 
 /// The library's part of an open context.
 pub struct Shared {
@@ -159,21 +145,17 @@ unsafe fn adopt(context: *mut ibv_context) -> *mut ibv_context {
 /// `context` is newly opened.
 unsafe fn hook(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Error>> {
     static FORKS: Once = Once::new();
-    // SAFETY: the caller's promise. An all-ones `abi_compat` says that a size precedes the
-    // context, which covers the context and every field before it.
+    // SAFETY: the caller's promise, so nobody else reads the tables yet.
     unsafe {
-        let is_extended = (*context).abi_compat as usize == usize::MAX
-            && *context.cast::<usize>().sub(1)
-                >= size_of::<Extensions>() + size_of::<ibv_context>();
         let ops = (*context).ops;
-        let (true, Some(post_send), Some(poll_cq), Some(req_notify_cq)) =
-            (is_extended, ops.post_send, ops.poll_cq, ops.req_notify_cq)
+        let (Some(mut extensions), Some(post_send), Some(poll_cq), Some(req_notify_cq)) =
+            (Extensions::locate(context), ops.post_send, ops.poll_cq, ops.req_notify_cq)
         else {
             return Err("its provider is too old".into());
         };
         let clock = Clock::from_env()?;
         let device = Device::new(traits(context, name)?, clock, own_channel(context)?);
-        let extensions = &mut *context.cast::<Extensions>().sub(1);
+        let extensions = extensions.as_mut();
         let shared: &'static Shared = Box::leak(Box::new(Shared {
             operations: Operations { post_send, poll_cq, req_notify_cq },
             bind_mw: ops.bind_mw,

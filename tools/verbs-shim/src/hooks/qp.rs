@@ -229,7 +229,7 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
 /// # Safety
 ///
 /// As for `ibv_post_send` on a QP of a hooked context.
-#[inline]
+#[inline(always)]
 pub unsafe fn post(
     qp: *mut ibv_qp,
     list: *mut Wr,

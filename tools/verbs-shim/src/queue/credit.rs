@@ -1,5 +1,5 @@
-//! Small requests that come close together share one reading of the clock and one pass through
-//! the pacer. Together they are no more than a chunk, so they burst no more than a large one.
+//! Requests that come close together share one reading of the clock, one pass through the pacer and
+//! one report to the daemon. The pacer says how many may, so they burst no more than it would.
 
 use rocecc::units::{Bytes, Span, Time};
 

@@ -18,7 +18,7 @@ pub fn tagged_handle(id: u64) -> u32 {
 }
 
 /// One post: a whole request, or a piece of one.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Entry {
     pub id: u64,
     /// The request's length up to the end of this piece, if it is split.
@@ -30,6 +30,14 @@ pub struct Entry {
     pub hidden: bool,
     /// How many of the pacer's signals it answers.
     pub signals: u32,
+}
+
+impl Entry {
+    /// A whole request for whose completion the pacer does not wait.
+    #[inline]
+    pub fn untimed(id: u64, wanted: bool) -> Self {
+        Self { id, split_len: None, last: true, wanted, hidden: false, signals: 0 }
+    }
 }
 
 /// What one completion ended.
@@ -66,11 +74,23 @@ impl Ledger {
     }
 
     /// Returns the post's tag.
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, entry: Entry) -> u64 {
         let position = self.first.wrapping_add(self.entries.len() as u32);
         self.entries.push_back(entry);
         self.tag_base | u64::from(position)
+    }
+
+    /// [`Ledger::retire`] if `wc` is the success of the oldest post, an untimed and wanted one.
+    #[inline(always)]
+    pub fn retire_untimed(&mut self, wc: &mut Wc) -> bool {
+        let is_next = wc.id as u32 == self.first && !wc.failed() && !self.failure_reported;
+        let is_it = |entry: &mut Entry| is_next && *entry == Entry::untimed(entry.id, true);
+        let Some(entry) = self.entries.pop_front_if(is_it) else {
+            return false;
+        };
+        (self.first, wc.id) = (self.first.wrapping_add(1), entry.id);
+        true
     }
 
     /// Ends every post up to the one that `wc` completes, and makes `wc` the program's.

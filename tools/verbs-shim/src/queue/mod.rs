@@ -9,7 +9,7 @@ pub use ledger::tagged_handle;
 pub use notifier::{Arm, Notifier};
 pub use request::Batch;
 
-use crate::abi::{INLINE, Posted, SIGNALLED, Wc, Wr, opcode};
+use crate::abi::{INLINE, Posted, SIGNALLED, Wc, opcode};
 use credit::Credit;
 use ledger::{Entry, Ledger, Retired};
 use nix::errno::Errno;
@@ -145,28 +145,30 @@ impl SendQueue {
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
     }
 
-    /// The fastest path, for a small request close behind others: it goes unseen by the pacer.
-    /// Returns what to give the provider.
-    #[inline]
-    pub fn spend_credit(&mut self, posted: Posted) -> Option<Wr> {
+    /// The fastest path, for a request close behind others: it goes unseen by the pacer. Returns
+    /// its tag.
+    #[inline(always)]
+    pub fn spend_credit(&mut self, posted: Posted) -> Option<u64> {
         let wanted = self.promise.wants(posted.wr().flags);
         let is_plain = self.credit.is_open()
             && self.room() > 0
             && (wanted || !self.needs_signal())
             && self.check(posted).is_ok();
-        if !(is_plain && self.credit.spend(Bytes::new(posted.len()))) {
+        let size = is_plain.then(|| Bytes::new(posted.len()))?;
+        if size > self.pacer.chunk() || !self.credit.spend(size) {
             return None;
         }
         self.accept(wanted);
-        let id = self.ledger.record(Entry {
-            id: posted.wr().id,
-            split_len: None,
-            last: true,
-            wanted,
-            hidden: false,
-            signals: 0,
-        });
-        Some(Wr { id, ..*posted.wr() })
+        Some(self.ledger.record(Entry::untimed(posted.wr().id, wanted)))
+    }
+
+    /// The fastest path back, for the success of a signalled request that went on credit. False
+    /// leaves the completion to [`SendQueue::complete`].
+    #[inline(always)]
+    pub fn complete_untimed(&mut self, wc: &mut Wc) -> bool {
+        let is_done = self.ledger.retire_untimed(wc);
+        self.outstanding -= u32::from(is_done);
+        is_done
     }
 
     /// Tells the pacer what went on credit. It must come before any other request.
@@ -216,7 +218,7 @@ impl SendQueue {
     }
 
     /// What providers check at the post. For a held request, their answer would come too late.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, posted: Posted) -> Result<(), Errno> {
         let wr = posted.wr();
         if wr.sge_count as u32 > self.promise.max_sges {

@@ -88,24 +88,23 @@ impl Batch {
     /// Adds a request of the call under way, which keeps its own scatter list.
     #[inline]
     pub fn add_posted(&mut self, posted: Posted, tag: u64, signalled: bool) {
-        self.wrs.push(*posted.wr());
-        if let Some(wr) = self.wrs.last_mut() {
-            wr.id = tag;
-            wr.flags |= if signalled { SIGNALLED } else { 0 };
-        }
+        let wr = self.wrs.push_mut(*posted.wr());
+        wr.id = tag;
+        wr.flags |= if signalled { SIGNALLED } else { 0 };
     }
 
+    #[inline]
     pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64) {
-        let mut wr = Wr { id: tag, sges: ptr::null(), ..request.wr };
+        let wr = self.wrs.push_mut(request.wr);
         let (offset, start) = (chunk.offset.get(), self.sges.len());
         if offset == 0 && chunk.last {
             self.sges.extend(request.sges());
             self.attachments.extend(request.attachment.take());
         } else {
-            self.sges.extend(slice(request.sges(), offset, chunk.len.get()));
+            slice(request.sges(), offset, chunk.len.get()).for_each(|sge| self.sges.push(sge));
             wr.remote_address = wr.remote_address.wrapping_add(offset);
         }
-        wr.sge_count = (self.sges.len() - start) as i32;
+        (wr.id, wr.sges, wr.sge_count) = (tag, ptr::null(), (self.sges.len() - start) as i32);
         if offset > 0 {
             wr.flags &= !FENCE;
         }
@@ -116,7 +115,6 @@ impl Batch {
             }
         }
         wr.flags |= if chunk.signalled { SIGNALLED } else { 0 };
-        self.wrs.push(wr);
     }
 
     /// Joins the requests, once their buffers have stopped moving.

@@ -170,18 +170,47 @@ fn a_late_refusal_fails_every_request_and_blames_the_refused_one() {
     assert_eq!(rig.complete(&posts[0].0, IBV_WC_WR_FLUSH_ERR), None);
 }
 
-#[test]
-fn less_than_a_chunk_goes_on_credit_and_all_of_it_is_charged() {
-    let (mut rig, cap) = (Rig::new(Bytes::MAX, false), &mut Cap::default());
-    let sge = Sge { addr: 0, length: 400, lkey: 0 };
-    let wr = Wr { sges: &sge, sge_count: 1, flags: SIGNALLED, ..Wr::default() };
+/// How many posts of `length` go on credit at 1 Gb/s, with `wake_slack` of lead.
+fn posts_on_credit(length: u32, wake_slack: Span, window: Bytes, mut cap: Cap) -> usize {
+    let promise = Promise { depth: 1024, max_sges: 1, max_inline: 0, signal_all: false };
+    let config = pacer::Config { mtu: Bytes::kib(1), slots: 1024, wake_slack };
+    let (mut queue, rate) = (SendQueue::new(3, promise, config, false), Rate::gbps(1.0));
+    queue.set_grant(Grant { rate, window, chunk: Bytes::kib(1), ..Grant::unlimited(rate) });
+    let sge = Sge { addr: 0, length, lkey: 0 };
+    let wr = Wr { id: 7, sges: &sge, sge_count: 1, flags: SIGNALLED, ..Wr::default() };
     // SAFETY: a list of one, which is not inline.
     let posted = unsafe { Posted::new(&wr) }.unwrap();
-    rig.queue.renew_credit(NOW, cap);
-    assert!(rig.queue.spend_credit(posted).is_none(), "one post is no hurry");
-    rig.queue.renew_credit(NOW, cap);
-    let posts: Vec<Wr> = std::iter::from_fn(|| rig.queue.spend_credit(posted)).collect();
-    rig.queue.close_credit(cap);
-    assert_eq!((posts.len(), rig.queue.progress().sent), (2, Bytes::new(800)));
-    assert!(posts.iter().all(|post| rig.complete(post, IBV_WC_SUCCESS).is_some()));
+    queue.renew_credit(NOW, &cap);
+    assert!(queue.spend_credit(posted).is_none(), "one post is no hurry");
+    queue.renew_credit(NOW, &cap);
+    let tags: Vec<u64> = std::iter::from_fn(|| queue.spend_credit(posted)).collect();
+    queue.close_credit(&mut cap);
+    assert_eq!(queue.progress().sent, Bytes::new(length.into()) * tags.len() as u64);
+    for &id in &tags {
+        let mut wc = Wc { id, ..Wc::default() };
+        assert!(queue.complete_untimed(&mut wc) && wc.id == 7);
+    }
+    assert!(queue.is_idle());
+    tags.len()
+}
+
+#[test]
+fn credit_is_a_chunk_or_what_the_limits_allow_anyway() {
+    let (free, ample) = (Cap::default, Span::secs(1));
+    assert_eq!(posts_on_credit(400, Span::ZERO, Bytes::MAX, free()), 2);
+    // 80 us and a packet's time are 11,024 bytes.
+    assert_eq!(posts_on_credit(1000, Span::micros(80), Bytes::MAX, free()), 11);
+    assert_eq!(posts_on_credit(1000, ample, Bytes::kib(32), free()), 8, "a quarter of the window");
+    assert_eq!(posts_on_credit(400, ample, Bytes::MAX, Cap::new(Rate::gbps(1.0))), 2);
+    assert_eq!(posts_on_credit(2000, ample, Bytes::MAX, free()), 0, "it must be split");
+}
+
+#[test]
+fn a_timed_or_failed_completion_is_not_taken_for_an_untimed_one() {
+    let mut rig = Rig::new(Bytes::MAX, false);
+    rig.post(9, IBV_WR_SEND, SIGNALLED, &[8]).unwrap();
+    let id = rig.release()[0].0.id;
+    for status in [IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR] {
+        assert!(!rig.queue.complete_untimed(&mut Wc { id, status, ..Wc::default() }));
+    }
 }

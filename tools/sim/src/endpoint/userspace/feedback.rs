@@ -1,5 +1,6 @@
 //! The packets between daemons: probes and their replies, CNPs, echoes and announcements.
 
+use super::sizes::SIZES;
 use super::{Effect, Userspace};
 use crate::endpoint::Notification;
 use crate::network::{Alarm, CONTROL_PRIORITY, Hosts, Packet, QpId};
@@ -9,14 +10,6 @@ use rocecc::fabric::{Header, NodeId, PINT_BASE, Telemetry, Tuple, pint_load};
 use rocecc::units::{Bytes, Time};
 use rocecc::wire::CONTROL_PORT;
 use std::rc::Rc;
-
-/// Sizes on the wire. A probe has room for one record per switch if it asks for INT.
-pub const PROBE_SIZE: u32 = 118;
-const RECORD_SIZE: u32 = 12;
-const CNP_SIZE: u32 = 98;
-/// Of an empty message to a daemon's UDP port, and of an echo.
-const DATAGRAM_SIZE: u32 = 70;
-const ECHO_SIZE: u32 = DATAGRAM_SIZE + 16;
 
 /// From a flow's receiver to its sender, in the control class.
 fn homeward(data: &Header, size: u32) -> Header {
@@ -28,11 +21,11 @@ impl Userspace {
     /// A probe takes its flow's own path and class.
     pub(super) fn send_probe(&mut self, hosts: &Hosts, qp: QpId, probe: Probe) {
         let (telemetry, room) = match probe.wants {
-            Signal::Int => (Telemetry::Int, self.flows[qp].switches * RECORD_SIZE),
+            Signal::Int => (Telemetry::Int, self.flows[qp].switches * SIZES.record),
             Signal::Pint => (Telemetry::Pint, 0),
             _ => (Telemetry::None, 0),
         };
-        let header = Header { size: PROBE_SIZE + room, telemetry, ..hosts.qps[qp].header };
+        let header = Header { size: SIZES.probe + room, telemetry, ..hosts.qps[qp].header };
         self.delay(hosts, Effect::Send(header, Packet::carrying(Notification::Probe(probe))));
     }
 
@@ -46,8 +39,8 @@ impl Userspace {
         let flow = &mut self.flows[qp];
         flow.receiving.request(hosts, flow.receiver.deadline(), Alarm::Receiver, qp);
         let (size, news) = match news {
-            Some(control::Notification::Cnp) => (CNP_SIZE, Notification::Cnp),
-            Some(control::Notification::Echo(marked)) => (ECHO_SIZE, Notification::Echo(marked)),
+            Some(control::Notification::Cnp) => (SIZES.cnp, Notification::Cnp),
+            Some(control::Notification::Echo(marked)) => (SIZES.echo, Notification::Echo(marked)),
             None => return,
         };
         let header = homeward(&hosts.qps[qp].header, size);
@@ -59,7 +52,7 @@ impl Userspace {
         for dst in (0..self.daemons.len() as NodeId).filter(|&dst| dst != src) {
             if !self.daemons[dst as usize].jobs.is_empty() {
                 let tuple = Tuple { src, dst, src_port: CONTROL_PORT, dst_port: CONTROL_PORT };
-                let size = DATAGRAM_SIZE + bytes.len() as u32;
+                let size = SIZES.announcement + bytes.len() as u32;
                 let header =
                     Header { tuple, size, priority: CONTROL_PRIORITY, ..Header::default() };
                 let packet = Packet::carrying(Notification::Announcement(bytes.clone()));

@@ -7,6 +7,7 @@
 mod clock;
 mod daemon;
 mod feedback;
+mod sizes;
 
 use super::{Endpoint, Wakeup, place};
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
@@ -222,7 +223,7 @@ fn baseline(round_trip: Span) -> Reply<'static> {
 impl Endpoint for Userspace {
     fn open(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection) {
         let route = hosts.fabric.routes().path(&connection.tuple).expect("the ends are connected");
-        let [mtu, overhead, reply] = [hosts.rules.mtu, hosts.rules.overhead, feedback::PROBE_SIZE]
+        let [mtu, overhead, reply] = [hosts.rules.mtu, hosts.rules.overhead, sizes::SIZES.probe]
             .map(|size| Bytes::new(size.into()));
         let flow = Flow {
             pacer: Pacer::new(pacer::Config {

@@ -1,0 +1,58 @@
+//! A provider's newer entry points. verbs.h reaches them from inline functions, for which there are
+//! no bindings.
+#![allow(unsafe_code)]
+
+use super::Device;
+use ibverbs_sys::{self as ffi, ibv_context};
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+pub type CreateCqEx =
+    unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_cq_init_attr_ex) -> *mut ffi::ibv_cq_ex;
+pub type CreateQpEx =
+    unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_qp_init_attr_ex) -> *mut ffi::ibv_qp;
+type QueryValues = unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_values_ex) -> c_int;
+type QueryDeviceEx = unsafe extern "C" fn(
+    *mut ibv_context,
+    *const c_void,
+    *mut ffi::ibv_device_attr_ex,
+    usize,
+) -> c_int;
+
+/// The end of `struct verbs_context`, which lies just before the `ibv_context` and grows at its front.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Extensions {
+    pub(super) query_rt_values: Option<QueryValues>,
+    pub create_cq_ex: Option<CreateCqEx>,
+    _private: usize,
+    pub(super) query_device_ex: Option<QueryDeviceEx>,
+    _between: [usize; 5],
+    pub create_qp_ex: Option<CreateQpEx>,
+    _after: [usize; 4],
+    _placeholder: u64,
+    size: usize,
+}
+
+impl Extensions {
+    /// `None` if the provider is too old to have them.
+    ///
+    /// # Safety
+    ///
+    /// `context` is open.
+    pub unsafe fn locate(context: *mut ibv_context) -> Option<NonNull<Self>> {
+        let needed = size_of::<Self>() + size_of::<ibv_context>();
+        // SAFETY: an all-ones `abi_compat` promises that `size` precedes the context, and `size`
+        // covers the context and every field before it.
+        unsafe {
+            let is_extended = (*context).abi_compat as usize == usize::MAX;
+            (is_extended && *context.cast::<usize>().sub(1) >= needed)
+                .then(|| NonNull::new_unchecked(context.cast::<Self>().sub(1)))
+        }
+    }
+
+    pub(super) fn of(device: &Device) -> Option<Self> {
+        // SAFETY: a device keeps its context open.
+        unsafe { Some(Self::locate(device.context())?.read()) }
+    }
+}
