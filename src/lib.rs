@@ -28,6 +28,7 @@ pub mod communicator;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
+mod prefetch;
 #[cfg(test)]
 mod testing;
 

@@ -67,6 +67,7 @@ fn level(cap: Rate, mut claims: Vec<Claim>) -> Rate {
     level
 }
 
+#[inline]
 fn tightest(policy: &Policy, device_cap: Rate) -> Rate {
     policy.cap.map_or(device_cap, |(_, cap)| cap.min(device_cap))
 }

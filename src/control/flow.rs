@@ -69,6 +69,11 @@ impl Flow {
         }
     }
 
+    #[inline]
+    pub fn algorithm(&self) -> &dyn Algorithm {
+        &*self.algorithm
+    }
+
     pub fn wanted(&self) -> Name {
         self.wanted
     }
@@ -274,7 +279,7 @@ impl Flow {
     }
 
     /// The algorithm's limits, under a `cap` on payload.
-    #[inline]
+    #[inline(always)]
     pub fn grant(&self, cap: Rate, not_before: Time, settings: &Settings) -> Grant {
         let limits = self.algorithm.limits(&self.path);
         // `none` must not depend on the link rate being right.

@@ -20,6 +20,7 @@ pub use status::FlowStatus;
 
 use crate::cc::{Feedback, Name, Signal};
 use crate::pacer::{Grant, Progress, Timers};
+use crate::prefetch::prefetch_all;
 use crate::units::{Span, Time};
 use caps::Caps;
 use flow::Flow;
@@ -31,6 +32,9 @@ use std::collections::VecDeque;
 
 /// A flow's number on its device. Numbers are dense, and are used again after a removal.
 pub type FlowId = usize;
+
+/// When so many flows report at once, there are probably more than the cache holds.
+const CROWD: usize = 32;
 
 /// What the driver must do.
 #[derive(Debug, Clone, PartialEq)]
@@ -60,6 +64,7 @@ pub struct Controller {
     port_loop: PortLoop,
     jobs: Interleaver,
     unsettled: Vec<FlowId>,
+    is_crowded: bool,
     outputs: VecDeque<Output>,
 }
 
@@ -74,6 +79,7 @@ impl Controller {
             port_loop: PortLoop::default(),
             jobs: Interleaver::default(),
             unsettled: Vec::new(),
+            is_crowded: false,
             outputs: VecDeque::new(),
             settings,
         }
@@ -176,11 +182,24 @@ impl Controller {
         }
     }
 
+    /// Brings two flows whose reports are queued into the cache: one that is a few reports away,
+    /// and one twice as far. It takes two steps, since a flow points to its algorithm.
+    #[inline]
+    pub fn expect(&self, soon: FlowId, later: FlowId) {
+        if self.is_crowded {
+            self.flows.get(later).inspect(|flow| prefetch_all(*flow));
+            if let Some(Some(flow)) = self.flows.get(soon) {
+                prefetch_all(flow.algorithm());
+            }
+        }
+    }
+
     #[inline]
     pub fn settle(&mut self, now: Time) {
         for index in 0..self.unsettled.len() {
             self.publish(self.unsettled[index], now);
         }
+        self.is_crowded = self.unsettled.len() >= CROWD;
         self.unsettled.clear();
         self.publish_regated(now);
     }

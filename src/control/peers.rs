@@ -66,6 +66,7 @@ impl Peer {
         }
     }
 
+    #[inline]
     fn observe(&mut self, rtt: Span) {
         let rtt = rtt.max(SHORTEST_RTT);
         self.least = Some(self.least.map_or(rtt, |least| least.min(rtt)));

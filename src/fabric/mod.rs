@@ -32,7 +32,6 @@ mod inspect;
 mod packet;
 mod pint;
 mod port;
-mod prefetch;
 mod routes;
 mod scenario;
 mod stats;

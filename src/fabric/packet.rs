@@ -109,7 +109,7 @@ impl<P> Store<P> {
     /// Brings a packet into the cache ahead of need. Any number will do for `id`.
     #[inline(always)]
     pub fn warm(&self, id: PacketId) {
-        super::prefetch::prefetch(self.slots.as_ptr().wrapping_add(id as usize));
+        crate::prefetch::prefetch(self.slots.as_ptr().wrapping_add(id as usize));
     }
 
     #[cold]

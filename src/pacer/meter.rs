@@ -157,7 +157,7 @@ impl Meter {
             || self.latest.posts - self.last_completed.posts >= u64::from(self.config.slots)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ready_at(&self, cap: &Cap) -> Time {
         // With no completion to come, nothing would reopen the window: one chunk may always fly.
         if self.window_is_shut() && !self.awaited.is_empty() {
@@ -177,7 +177,7 @@ impl Meter {
     }
 
     /// Accounts for a post, and says whether it is to be signalled.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, size: Bytes, is_wanted: bool, now: Time, cap: &mut Cap) -> bool {
         self.charge(size, now, cap);
         let signalled = is_wanted || self.signal_is_due(now, cap);

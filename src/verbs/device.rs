@@ -144,6 +144,12 @@ impl Device {
     }
 }
 
+/// Why a device's file cannot be opened. libibverbs goes on to look elsewhere, and then reports
+/// that it found nothing, whatever the first cause was.
+fn refusal_of(file: &str) -> Option<io::Error> {
+    std::fs::File::options().read(true).write(true).open(format!("/dev/infiniband/{file}")).err()
+}
+
 fn open_context(name: &str) -> Result<Handle<ffi::ibv_context>, Error> {
     let no_provider = |cause| Error::NoProvider { device: name.to_owned(), cause };
     let mut count = 0;
@@ -159,8 +165,11 @@ fn open_context(name: &str) -> Result<Handle<ffi::ibv_context>, Error> {
         let is_named = |device: &&*mut ffi::ibv_device| {
             CStr::from_ptr(ffi::ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
         };
-        let opened = (devices.iter().find(is_named))
-            .map(|device| Handle::new(ffi::ibv_open_device(*device), ffi::ibv_close_device));
+        let opened = devices.iter().find(is_named).map(|&device| {
+            let file = CStr::from_ptr((*device).dev_name.as_ptr()).to_string_lossy();
+            Handle::new(ffi::ibv_open_device(device), ffi::ibv_close_device)
+                .map_err(|error| refusal_of(&file).unwrap_or(error))
+        });
         ffi::ibv_free_device_list(list);
         opened
     };

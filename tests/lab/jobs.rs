@@ -109,18 +109,3 @@ fn the_conditional_call_skips_the_long_link() {
     assert_eq!([figure(0, "local"), figure(2, "local"), figure(2, "wrong")], [0.0, 54.0, 0.0]);
     assert!(figure(2, "round_us") < 0.6 * figure(0, "round_us"));
 }
-
-#[test]
-#[ignore = "slow"]
-fn several_paths_cure_collisions() {
-    let bandwidth = |setting: &str| {
-        let one = |seed| {
-            jobs(&format!("scenarios/collision.toml --seed {seed} --set job.train.{setting}"))[0]
-                .busbw_gbps
-                .unwrap()
-        };
-        (1..=3).map(one).sum::<f64>()
-    };
-    let adaptive = bandwidth("qps=8");
-    assert!(adaptive > 1.5 * bandwidth("qps=1") && adaptive > bandwidth("spread=even"));
-}

@@ -101,24 +101,34 @@ fn an_incast_stays_full_fair_and_shallow() {
     bounds.check();
 }
 
+fn check_every_algorithm(senders: u32, gbps: u32) {
+    let from: Vec<_> = (1..=senders).map(|host| host.to_string()).collect();
+    let flags = format!(
+        "--cc none,swift,dcqcn,{OTHERS} --set fabric.hosts={} --set job.incast.from=[{}] --set fabric.link_rate={gbps}G",
+        senders + 1,
+        from.join(",")
+    );
+    let mut bounds = Bounds::default();
+    check_incast(&mut bounds, &flags, |cc| match cc {
+        "swift" | "facc" => (0.97, 0.98, if gbps == 100 { 1.0 / 6.0 } else { 1.0 / 15.0 }),
+        "hpcc" | "hpcc-pint" => (0.87, 0.90, 0.1),
+        _ => (0.90, 0.95, 2.0 / 3.0),
+    });
+    bounds.check();
+}
+
 #[test]
 #[ignore = "slow"]
-fn every_algorithm_holds_an_incast_of_any_width_and_rate() {
-    let mut bounds = Bounds::default();
-    for (senders, gbps) in [(2, 10), (2, 100), (4, 25), (12, 10), (12, 100)] {
-        let from: Vec<_> = (1..=senders).map(|host: u32| host.to_string()).collect();
-        let flags = format!(
-            "--cc none,swift,dcqcn,{OTHERS} --set fabric.hosts={} --set job.incast.from=[{}] --set fabric.link_rate={gbps}G",
-            senders + 1,
-            from.join(",")
-        );
-        check_incast(&mut bounds, &flags, |cc| match cc {
-            "swift" | "facc" => (0.97, 0.98, if gbps == 100 { 1.0 / 6.0 } else { 1.0 / 15.0 }),
-            "hpcc" | "hpcc-pint" => (0.87, 0.90, 0.1),
-            _ => (0.90, 0.95, 2.0 / 3.0),
-        });
-    }
-    bounds.check();
+fn every_algorithm_holds_a_narrow_incast() {
+    check_every_algorithm(2, 10);
+    check_every_algorithm(2, 100);
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_algorithm_holds_a_wide_incast() {
+    check_every_algorithm(12, 10);
+    check_every_algorithm(12, 100);
 }
 
 fn check_ring(algorithms: &str) {

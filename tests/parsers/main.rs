@@ -141,12 +141,12 @@ fn notes(count: usize) {
 /// What a job reads from its environment.
 #[cfg(feature = "communicator")]
 mod environment {
-    use rocecc::communicator::{Launch, Variables};
+    use rocecc::communicator::{Launch, Sources, Variables};
     use rocecc::verbs::{AddressRange, DeviceFilter};
 
     use super::*;
 
-    quick_and_million! { launchers_and_node_lists device_filters address_ranges }
+    quick_and_million! { launchers_and_node_lists nccl_files device_filters address_ranges }
 
     fn variables(lines: &str) -> Variables {
         let pairs = lines.lines().filter_map(|line| line.split_once('='));
@@ -161,6 +161,20 @@ mod environment {
             "RANK=2\nWORLD_SIZE=16\nLOCAL_RANK=2\nMASTER_ADDR=head",
         ];
         survives_text(count, &samples, |text| Launch::detect(&variables(text)).is_ok());
+    }
+
+    fn nccl_files(count: usize) {
+        let samples = [
+            "NCCL_IB_HCA=^=mlx5_1:1,mlx5_4\nNCCL_IB_GID_INDEX=3\nNCCL_IB_TC=0x6a # lossless\n",
+            "nccl_ib_addr_family = \"AF_INET6\"\r\nNCCL_IB_ADDR_RANGE='fd00::/8'\r\nNCCL_IB_TC=-1",
+        ];
+        let unset = variables("");
+        survives_text(count, &samples, |text| {
+            let mut sources = Sources::with_files(&unset, vec![("nccl.conf".into(), text.into())]);
+            sources.filter().is_ok()
+                & sources.gid(None).is_ok()
+                & sources.traffic_class(None).is_ok()
+        });
     }
 
     fn device_filters(count: usize) {

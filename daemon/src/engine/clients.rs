@@ -147,6 +147,13 @@ impl Clients {
         }
     }
 
+    /// Returns once a ring has a report, or after looking at rings so many times.
+    #[inline]
+    pub fn await_reports(&self, looks: usize) {
+        let awake = self.awake.iter().filter_map(|&place| self.places[place].as_ref());
+        awake.cycle().take(looks).find(|client| client.memory.has_reports());
+    }
+
     fn watch(&mut self, place: usize) {
         if let Some(client) = &mut self.places[place]
             && !std::mem::replace(&mut client.awake, true)
@@ -173,7 +180,8 @@ impl Clients {
     #[inline]
     pub fn grant(&mut self, place: usize, slot: client::FlowId, grant: Grant) {
         if let Some(client) = self.get_mut(place) {
-            let is_news = client.memory.grant(slot).is_none_or(|before| grant.loosens(&before));
+            let is_news = !client.has_news
+                && client.memory.grant(slot).is_none_or(|before| grant.loosens(&before));
             client.memory.set_grant(slot, grant);
             if is_news {
                 self.note_news(place);

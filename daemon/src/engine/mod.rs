@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use nix::sys::eventfd::EventFd;
 use rocecc::clock::Clock;
-use rocecc::control::Controller;
-use rocecc::pacer::Timers;
+use rocecc::control::{Controller, FlowId};
+use rocecc::pacer::{Progress, Timers};
 use rocecc::scenario::Signals;
 use rocecc::units::Time;
 use rocecc::verbs::Sysfs;
@@ -50,7 +50,8 @@ struct Engine {
     stats: Stats,
     waiter: Waiter,
     commands: mpsc::Receiver<Command>,
-    /// Kept for its room.
+    /// These two are kept for their room.
+    reports: Vec<(FlowId, Progress)>,
     arrivals: Vec<Arrival>,
     beats: u64,
     beat_at: Time,
@@ -79,6 +80,7 @@ impl Engine {
             stats: Stats::default(),
             waiter: Waiter::new(bell)?,
             commands,
+            reports: Vec::new(),
             arrivals: Vec::new(),
             beats: 0,
             beat_at: Time::NEVER,

@@ -13,6 +13,8 @@ use super::membership::write_header;
 
 /// Reports of one client per turn, so that none can keep the loop to itself.
 const REPORT_BATCH: usize = 64;
+/// So many reports take as long as a cache miss.
+const LOOK_AHEAD: usize = 2;
 /// When a peer's daemon stops, all flows to it fall back at once. One line says enough.
 const LOG_GAP: Duration = Duration::from_secs(1);
 
@@ -29,17 +31,23 @@ impl Engine {
         let Some(client) = self.clients.get_mut(place) else {
             return;
         };
+        self.reports.clear();
         for _ in 0..most {
             let Some((slot, report)) = client.memory.next_report() else {
                 break;
             };
-            let Some(id) = client.flow(slot) else {
-                continue;
-            };
-            self.controller.take_progress(id, &report, now);
-            let growth = self.flows.tallies[id].advance(&report, now);
+            if let Some(id) = client.flow(slot) {
+                self.reports.push((id, report));
+            }
+        }
+        for (index, &(id, ref report)) in self.reports.iter().enumerate() {
+            if let Some((later, _)) = self.reports.get(index + 2 * LOOK_AHEAD) {
+                self.controller.expect(self.reports[index + LOOK_AHEAD].0, *later);
+            }
+            self.controller.take_progress(id, report, now);
+            let growth = self.flows.tallies[id].advance(report, now);
             self.workloads.count(client.workload, &growth);
-            self.stats.count_report(&report, &growth);
+            self.stats.count_report(report, &growth);
         }
         self.controller.settle(now);
     }

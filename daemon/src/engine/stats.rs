@@ -76,7 +76,7 @@ const LARGEST_OBSERVATION: Span = Span::secs(10);
 #[derive(Clone, Debug, Default)]
 pub struct Histogram {
     counts: [u64; BOUNDS + 1],
-    pub sum_seconds: f64,
+    sum_ticks: u128,
 }
 
 impl Histogram {
@@ -85,8 +85,11 @@ impl Histogram {
         let units = time.ticks().saturating_sub(1) / FIRST_BOUND.ticks();
         let bucket = (u64::BITS - units.leading_zeros()) as usize;
         self.counts[bucket.min(BOUNDS)] += 1;
-        let ticks = time.min(LARGEST_OBSERVATION).ticks() as i64;
-        self.sum_seconds += ticks as f64 * Span::TICKS_PER_SEC.recip();
+        self.sum_ticks += u128::from(time.min(LARGEST_OBSERVATION).ticks());
+    }
+
+    pub fn sum_seconds(&self) -> f64 {
+        self.sum_ticks as f64 / Span::TICKS_PER_SEC
     }
 
     pub fn count(&self) -> u64 {

@@ -17,6 +17,8 @@ use crate::net::{SiteId, Source};
 const COMMAND_BATCH: usize = 64;
 /// How often a spinning loop makes the system call that looks at sockets and commands.
 const BUSY_LOOK_GAP: Duration = Duration::from_micros(10);
+/// A look at the rings is far quicker than the clock, during which a report would wait.
+const LOOKS_PER_READING: usize = 64;
 /// Heartbeats between two checks of the endpoints.
 const BEATS_PER_MENDING: u64 = 10;
 
@@ -70,6 +72,7 @@ impl Engine {
         let until = now + self.clock.to_fabric(BUSY_LOOK_GAP);
         self.clients.wake_all();
         while now < until {
+            self.clients.await_reports(LOOKS_PER_READING);
             self.read_reports(now);
             self.publish();
             now = self.clock.now();

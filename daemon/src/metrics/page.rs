@@ -42,7 +42,7 @@ impl Page {
         let mut histogram = proto::Histogram::default();
         histogram.set_bucket(buckets.collect());
         histogram.set_sample_count(times.count());
-        histogram.set_sample_sum(times.sum_seconds);
+        histogram.set_sample_sum(times.sum_seconds());
         self.add(name, help, MetricType::HISTOGRAM, labels, |metric| {
             metric.set_histogram(histogram)
         });

@@ -9,6 +9,7 @@ mod arithmetic;
 mod tests;
 
 use super::{DataType, Operation};
+use crate::prefetch::prefetch;
 use arithmetic::{Brain, Half, Number, Plain, Stored};
 use std::fmt;
 
@@ -184,13 +185,3 @@ unsafe fn reduce<S: Stored, const OPERATION: usize, const F16C: bool>(operands: 
 const AHEAD: usize = 2048;
 /// Smaller vectors are probably in the cache, where asking only costs time.
 const CACHED: usize = 1 << 20;
-
-#[inline(always)]
-fn prefetch(_address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 CPU has it, and it never faults, whatever the address.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
-    }
-}

@@ -37,7 +37,7 @@ fn faults_of_a_host_come_with_their_remedy() {
             without("dac_override")
         ),
         1,
-        &["rxe0 cannot be opened", "/dev/infiniband/uverbs"],
+        &["rxe0 cannot be opened: Permission denied", "/dev/infiniband/uverbs"],
     );
 
     lab.ok("ip link set h0 down");

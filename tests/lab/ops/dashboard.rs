@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
@@ -13,17 +13,19 @@ use crate::harness::{Background, Lab, eventually};
 const SERVER: &str = "127.0.0.1:9090";
 const WINDOW_SECONDS: u64 = 4;
 
-/// How many series each of a panel's queries gives, and what they add up to.
-fn expected(title: &str) -> (usize, RangeInclusive<f64>) {
+/// How many series each of a panel's queries gives, and what they add up to, while the switch
+/// delivers `goodput` bits per second.
+fn expected(title: &str, goodput: f64) -> (usize, RangeInclusive<f64>) {
+    let near = |figure: f64| 0.85 * figure..=1.15 * figure;
     match title {
         "Devices" => (1, 4.0..=4.0),
         "Only observing" | "Flows without their signal" => (1, 0.0..=0.0),
         "Flows" => (1, 6.0..=6.0),
-        "Goodput by job" => (1, 0.7 * LINK_BPS..=LINK_BPS),
+        "Goodput by job" => (1, near(goodput)),
         "Granted rate by job" => (1, 0.5 * LINK_BPS..=3.0 * LINK_BPS),
         "Flows held back" => (1, 1.0..=3.3),
         "Active flows by job" => (1, 3.0..=6.0),
-        "Link use" => (4, 0.7..=1.0),
+        "Link use" => (4, near(goodput / LINK_BPS)),
         "Round trip" => (1, 0.004..=0.3),
         "Marked packets arriving" | "CNPs received" => (4, 0.1..=LINK_BPS / 8.0 / 1024.0),
         // Soft-RoCE counts none, and unknown is not zero. `tests/monitoring.rs` gives it data.
@@ -50,7 +52,7 @@ fn start_server(lab: &Lab) -> Background {
     ));
     eventually("every host is scraped", Duration::from_secs(120), || {
         assert!(server.is_running(), "{}", server.stderr());
-        query("up == 1").is_some_and(|series| series.len() == 4)
+        query("up == 1", SystemTime::now()).is_some_and(|series| series.len() == 4)
     });
     server
 }
@@ -66,13 +68,14 @@ fn get(path: &str) -> Option<Value> {
 }
 
 /// Fills in Grafana's variables as "All" does.
-fn query(expression: &str) -> Option<Vec<Value>> {
+fn query(expression: &str, at: SystemTime) -> Option<Vec<Value>> {
     let expression = ["$instance", "$device", "$workload"]
         .iter()
         .fold(expression.to_owned(), |text, name| text.replace(name, ".*"))
         .replace("$__rate_interval", &format!("{WINDOW_SECONDS}s"));
     let encoded = String::from_iter(expression.bytes().map(|byte| format!("%{byte:02x}")));
-    let data = get(&format!("query?query={encoded}"))?;
+    let time = at.duration_since(UNIX_EPOCH).unwrap().as_secs_f64();
+    let data = get(&format!("query?query={encoded}&time={time}"))?;
     data["result"].as_array().cloned()
 }
 
@@ -86,7 +89,16 @@ fn every_query_returns_what_the_incast_did() {
     let lab = Lab::up(&format!("{FABRIC} --cc dcqcn"));
     let _server = start_server(&lab);
     let _incast = start_incast(&lab);
-    std::thread::sleep(Duration::from_secs(WINDOW_SECONDS + 1));
+    std::thread::sleep(Duration::from_secs(2));
+    let delivered = || (lab.counter("/hosts/3/received/payload_bytes"), Instant::now());
+    let (before, start) = delivered();
+    std::thread::sleep(Duration::from_secs(WINDOW_SECONDS));
+    let (after, end) = delivered();
+    // Answering takes the server seconds, so every query asks about this one moment.
+    let at = SystemTime::now();
+    let goodput = 8.0 * (after - before) / (end - start).as_secs_f64();
+    assert_eq!(lab.counter("/retransmits"), 0.0);
+    assert!(goodput > 0.85 * LINK_BPS, "the switch delivered only {goodput} b/s");
 
     let dashboard: Value =
         serde_json::from_str(include_str!("../../../monitoring/dashboard.json")).unwrap();
@@ -94,8 +106,8 @@ fn every_query_returns_what_the_incast_did() {
     for panel in dashboard["panels"].as_array().unwrap() {
         for target in panel["targets"].as_array().into_iter().flatten() {
             let title = panel["title"].as_str().unwrap();
-            let series = query(target["expr"].as_str().unwrap()).unwrap();
-            let (count, total) = expected(title);
+            let series = query(target["expr"].as_str().unwrap(), at).unwrap();
+            let (count, total) = expected(title, goodput);
             let sum: f64 = series.iter().map(value).sum();
             println!("{title}: {} series, {sum}", series.len());
             let legend = target["legendFormat"].as_str().unwrap().split("{{").skip(1);
@@ -113,7 +125,7 @@ fn every_query_returns_what_the_incast_did() {
     let choices = |variable: &Value| {
         let arguments = variable["query"].as_str()?.strip_prefix("label_values(")?;
         let (selector, label) = arguments.strip_suffix(')')?.rsplit_once(", ")?;
-        Some(query(&format!("count by ({label}) ({selector})"))?.len())
+        Some(query(&format!("count by ({label}) ({selector})"), at)?.len())
     };
     assert_eq!(Vec::from_iter(variables.iter().filter_map(choices)), [4, 4, 1]);
 

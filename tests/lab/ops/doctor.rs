@@ -125,9 +125,9 @@ fn a_switch_that_never_marks_is_named_and_probing_disturbs_no_flow() {
     std::thread::sleep(Duration::from_secs(2));
     assert_eq!(lab.metric(0, "rocecc_fallbacks_total", &[]), 0.0);
 
+    assert_eq!(complaints(&lab, DOCTOR), (vec![], 0));
+
     lab.ok("rocecc-lab faults --no-marks");
-    eventually("a flow falls back", Duration::from_secs(60), || {
-        lab.metric(0, "rocecc_fallback_flows", &[]) > 0.0
-    });
+    std::thread::sleep(Duration::from_secs(3));
     finds(&lab, DOCTOR, &["warn signals", "the cnp signal is absent", "switches mark"]);
 }

@@ -19,8 +19,9 @@ fn start_incast(lab: &Lab) -> Background {
     let scenario = "[fabric]\nhosts = 4\nlink_rate = '4Mbps'\nlink_delay = '1ms'\nmtu = 1024\n\
         [[job]]\nname = 'incast'\nkind = 'incast'\nfrom = [0, 1, 2]\nto = 3\nsize = '4MiB'\n";
     std::fs::write(lab.file("incast.toml"), scenario).unwrap();
+    // A queue here outlasts the usual timeout, and a quarter of the link would carry duplicates.
     let mut job = lab.spawn(
-        "exec rocecc-allreduce --scenario $SCRATCH/incast.toml --devices rxe0,rxe1,rxe2,rxe3",
+        "exec rocecc-allreduce --qp-timeout 19 --scenario $SCRATCH/incast.toml --devices rxe0,rxe1,rxe2,rxe3",
     );
     let sends = |host| {
         let jobs = admin::status(&run_dir(), &format!("rxe{host}")).unwrap().jobs;

@@ -6,6 +6,10 @@ mod check;
 mod host;
 mod jobs;
 mod local;
+#[cfg(test)]
+#[path = "../../../tests/parsers/mutate.rs"]
+#[allow(dead_code, reason = "the other programs' tests use the rest")]
+mod mutate;
 mod output;
 mod site;
 

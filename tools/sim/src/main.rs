@@ -1,6 +1,9 @@
 //! `rocecc-sim`: what congestion control does on a fabric that you do not have.
 
 mod cli;
+#[cfg(test)]
+#[path = "../../../tests/parsers/mutate.rs"]
+mod mutate;
 
 use clap::Parser;
 use std::process::ExitCode;

@@ -129,7 +129,14 @@ impl<'a> Posted<'a> {
 
     #[inline]
     pub fn len(self) -> u64 {
-        self.sges().iter().map(|sge| u64::from(sge.length)).sum()
+        #[inline(never)]
+        fn sum(sges: &[Sge]) -> u64 {
+            sges.iter().map(|sge| u64::from(sge.length)).sum()
+        }
+        match self.sges() {
+            [only] => only.length.into(),
+            sges => sum(sges),
+        }
     }
 
     /// The data of an inline request, whose buffers the program may reuse at once.

@@ -157,6 +157,21 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::mutate::{quick_and_million, survives};
+
+    quick_and_million! { messages }
+
+    fn messages(count: usize) {
+        let load = Load { messages: 1, bytes: Bytes::new(200) };
+        let ring = Ring::new(&Channel { total: load, window: load }, Bytes::mib(1), 3);
+        let mut memory = vec![0; ring.capacity];
+        let message = Message { tag: 7, size: Bytes::new(200), data: vec![1; 20] };
+        Writer::new(ring, &mut memory).write(&mut memory, &message);
+        survives(count, &[memory], |bytes| {
+            let (mut reader, mut memory) = (Reader::new(ring), bytes.to_vec());
+            reader.read(&mut memory, 0).is_some() && reader.wrong(&memory) == 0
+        });
+    }
 
     /// Passes 200 messages of uneven sizes, two at a time, and lets `damage` at each as it lands.
     fn transfer(spare: Bytes, damage: impl Fn(u64, &mut [u8])) -> Option<u64> {

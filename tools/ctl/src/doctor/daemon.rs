@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
+use std::time::Duration;
 
-use rocecc::client::status::DeviceStatus;
+use rocecc::cc::Signal;
+use rocecc::client::status::{DeviceStatus, FlowStatus};
 use rocecc::client::{admin, run_dir};
 use rocecc::verbs::Port;
 
@@ -11,10 +13,16 @@ use super::Finding;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const RESTART: &str = "Run `systemctl restart roceccd`; running jobs carry on";
+/// An RTT of this many times the base is a queue that a switch should mark.
+const QUEUED: f64 = 3.0;
+/// How long such flows are watched for a mark.
+const WATCH: Duration = Duration::from_secs(1);
 
 pub fn check(port: &Port) -> Vec<Finding> {
     match admin::status(&run_dir(), &port.device) {
-        Ok(status) => vec![running(&status), signals(&status)],
+        Ok(status) => {
+            vec![running(&status), unmarked(port, &status).unwrap_or_else(|| signals(&status))]
+        }
         Err(error) => vec![absent(&error)],
     }
 }
@@ -46,6 +54,42 @@ fn running(status: &DeviceStatus) -> Finding {
     } else {
         Finding::ok("daemon", seen)
     }
+}
+
+/// The flows that rely on ECN, and meet a queue.
+fn queued(status: &DeviceStatus) -> impl Iterator<Item = &FlowStatus> {
+    status.jobs.iter().flat_map(|job| &job.flows).filter(|flow| {
+        matches!(flow.cc.signal(), Some(Signal::Cnp | Signal::Echo))
+            && flow.rtt_us.zip(flow.base_rtt_us).is_some_and(|(rtt, base)| rtt > QUEUED * base)
+    })
+}
+
+/// To an algorithm, a switch that never marks looks idle. Only the delay tells the two apart.
+fn unmarked(port: &Port, before: &DeviceStatus) -> Option<Finding> {
+    let earlier: BTreeMap<_, _> = queued(before).map(|flow| (flow.qpn, flow)).collect();
+    earlier.first_key_value()?;
+    std::thread::sleep(WATCH);
+    let after = admin::status(&run_dir(), &port.device).ok()?;
+    let sending: Vec<_> = queued(&after)
+        .filter_map(|flow| Some((*earlier.get(&flow.qpn)?, flow)))
+        .filter(|(was, is)| is.acked_bytes > was.acked_bytes)
+        .collect();
+    if sending.iter().any(|(was, is)| is.congestion_signals > was.congestion_signals) {
+        return None;
+    }
+    let (_, flow) = sending.first()?;
+    let seen = format!(
+        "the {} signal is absent: {} of the flows queue, with an RTT of {:.0} us to {} where {:.0} \
+         is usual, and no mark came for them in {WATCH:?}",
+        flow.cc.signal()?,
+        sending.len(),
+        flow.rtt_us?,
+        flow.peer,
+        flow.base_rtt_us?
+    );
+    let fix = "Check that the switches mark this class, from a threshold under that queue, or run \
+               `rocecc set --cc swift`, which needs no marks";
+    Some(Finding::warn("signals", seen, fix))
 }
 
 fn signals(status: &DeviceStatus) -> Finding {

@@ -35,6 +35,13 @@ impl FromStr for Seeds {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::mutate::{quick_and_million, survives_text};
+
+    quick_and_million! { seed_lists }
+
+    fn seed_lists(count: usize) {
+        survives_text(count, &["7", "1,2,5", "3, 10-40"], |text| text.parse::<Seeds>().is_ok());
+    }
 
     #[test]
     fn lists_and_ranges_mix() {

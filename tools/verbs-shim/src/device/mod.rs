@@ -128,6 +128,9 @@ pub struct Device {
     due_at: Time,
     /// QPs whose completions came in the poll under way.
     reopened: Vec<u32>,
+    /// The QP of the latest of them that the daemon is to hear of. Those of one QP that come
+    /// together share a report: the earlier ones have waited, and would tell a worse RTT.
+    unreported: Option<u32>,
     batch: Batch,
     polled: Vec<(Wc, Extras)>,
 }
@@ -152,6 +155,7 @@ impl Device {
             line_moves_at: Time::NEVER,
             due_at: Time::NEVER,
             reopened: Vec::new(),
+            unreported: None,
             batch: Batch::default(),
             polled: Vec::new(),
         }

@@ -115,25 +115,25 @@ impl Device {
             return true;
         };
         let id = QpId { handle: tagged_handle(wc.id), number: wc.qpn };
-        let mut is_visible = true;
+        let (mut is_visible, mut is_news) = (true, false);
         if !wc.is_receive()
             && let Some(qp) = self.qps.find(id)
-            && let flow = qp.flow
             && let Some(queue) = qp.queue()
         {
-            let is_news;
             (is_visible, is_news) = queue.complete(wc, now, unwatched);
             if queue.is_holding() && self.reopened.last() != Some(&id.handle) {
                 self.reopened.push(id.handle);
-            }
-            if let (true, Some((flow, _)), Some(service)) = (is_news, flow, &mut self.service) {
-                service.client.add_report(flow, queue.progress());
-                qp.reported_at = now;
             }
             qp.count_pending(cq);
         }
         if is_visible {
             cq.notifier.show(wc);
+        }
+        if is_news
+            && let Some(other) = self.unreported.replace(id.handle)
+            && other != id.handle
+        {
+            self.add_report(other, now);
         }
         is_visible
     }
@@ -141,8 +141,8 @@ impl Device {
     /// Tells the daemon of completions, and sends what they and the time have made room for.
     #[inline]
     fn resume(&mut self, now: Time) {
-        if let Some(service) = &mut self.service {
-            service.client.announce_reports();
+        if let Some(handle) = self.unreported.take() {
+            self.report(handle, now);
         }
         while let Some(handle) = self.reopened.pop() {
             self.pump(handle, now);

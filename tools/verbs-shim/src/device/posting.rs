@@ -176,9 +176,17 @@ impl Device {
     }
 
     #[inline]
-    fn report(&mut self, handle: u32, now: Time) -> Option<()> {
+    pub(super) fn report(&mut self, handle: u32, now: Time) {
+        self.add_report(handle, now);
+        if let Some(service) = &mut self.service {
+            service.client.announce_reports();
+        }
+    }
+
+    #[inline]
+    pub(super) fn add_report(&mut self, handle: u32, now: Time) -> Option<()> {
         let (qp, service) = (self.qps.get(handle)?, self.service.as_mut()?);
-        service.client.report(qp.flow?.0, qp.queue()?.progress());
+        service.client.add_report(qp.flow?.0, qp.queue()?.progress());
         qp.reported_at = now;
         Some(())
     }

@@ -240,7 +240,11 @@ pub unsafe fn post(
     unsafe {
         let shared = Shared::of_hooked((*qp).context);
         let mut device = shared.lock();
-        match Posted::new(list).and_then(|list| device.post(id_of(qp), list, acceptance)) {
+        let outcome = match Posted::new(list) {
+            Some(list) => device.post(id_of(qp), list, acceptance),
+            None => None,
+        };
+        match outcome {
             Some(Ok(())) => 0,
             Some(Err(Rejected { errno, at })) => {
                 if let Some(bad) = bad.as_mut() {

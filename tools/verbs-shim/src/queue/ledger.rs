@@ -5,7 +5,6 @@
 
 use crate::abi::Wc;
 use ibverbs_sys::ibv_wc_status::{IBV_WC_LOC_QP_OP_ERR, IBV_WC_WR_FLUSH_ERR};
-use std::collections::VecDeque;
 
 /// Makes a tag unlike any pointer or counter. Only a failed receive on the same QP, which has no
 /// opcode to tell it by, could be mistaken for a post by it.
@@ -18,7 +17,7 @@ pub fn tagged_handle(id: u64) -> u32 {
 }
 
 /// One post: a whole request, or a piece of one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct Entry {
     pub id: u64,
     /// The request's length up to the end of this piece, if it is split.
@@ -52,44 +51,72 @@ pub struct Retired {
 
 #[derive(Debug)]
 pub struct Ledger {
-    entries: VecDeque<Entry>,
+    /// A ring whose length is a power of two, so that a post's position is also its index.
+    entries: Vec<Entry>,
     tag_base: u64,
     first: u32,
+    next: u32,
     /// A piece of the oldest request has failed, and the program was told.
     failure_reported: bool,
 }
 
 impl Ledger {
-    pub fn new(handle: u32) -> Self {
+    pub fn new(handle: u32, room: u32) -> Self {
         Self {
-            entries: VecDeque::new(),
+            entries: vec![Entry::default(); room.next_power_of_two() as usize],
             tag_base: u64::from(handle ^ TAG_MARK) << 32,
             first: 0,
+            next: 0,
             failure_reported: false,
         }
     }
 
-    pub fn reserve(&mut self, posts: u32) {
-        self.entries.reserve(posts as usize);
+    #[inline(always)]
+    fn len(&self) -> u32 {
+        self.next.wrapping_sub(self.first)
+    }
+
+    #[inline(always)]
+    fn at(&mut self, position: u32) -> &mut Entry {
+        let index = position as usize & (self.entries.len() - 1);
+        &mut self.entries[index]
+    }
+
+    /// The positions of the oldest `count` posts.
+    fn oldest(&self, count: u32) -> impl DoubleEndedIterator<Item = u32> + use<> {
+        let first = self.first;
+        (0..count).map(move |offset| first.wrapping_add(offset))
     }
 
     /// Returns the post's tag.
     #[inline(always)]
     pub fn record(&mut self, entry: Entry) -> u64 {
-        let position = self.first.wrapping_add(self.entries.len() as u32);
-        self.entries.push_back(entry);
+        if self.len() as usize == self.entries.len() {
+            self.grow();
+        }
+        let position = self.next;
+        *self.at(position) = entry;
+        self.next = position.wrapping_add(1);
         self.tag_base | u64::from(position)
     }
 
+    /// Whichever half a position now falls in, its entry is there.
+    #[cold]
+    fn grow(&mut self) {
+        self.entries.extend_from_within(..);
+    }
+
     /// [`Ledger::retire`] if `wc` is the success of the oldest post, an untimed and wanted one.
+    /// The pacer times every piece that is wanted, so that is a whole request.
     #[inline(always)]
     pub fn retire_untimed(&mut self, wc: &mut Wc) -> bool {
-        let is_next = wc.id as u32 == self.first && !wc.failed() && !self.failure_reported;
-        let is_it = |entry: &mut Entry| is_next && *entry == Entry::untimed(entry.id, true);
-        let Some(entry) = self.entries.pop_front_if(is_it) else {
+        let is_next = wc.id as u32 == self.first && self.len() > 0 && !wc.failed();
+        let entry = self.at(self.first);
+        if !(is_next && entry.wanted && entry.signals == 0) {
             return false;
-        };
-        (self.first, wc.id) = (self.first.wrapping_add(1), entry.id);
+        }
+        wc.id = entry.id;
+        self.first = self.first.wrapping_add(1);
         true
     }
 
@@ -97,25 +124,21 @@ impl Ledger {
     #[inline]
     pub fn retire(&mut self, wc: &mut Wc) -> Retired {
         let mut retired = Retired::default();
-        let mut earlier = (wc.id as u32).wrapping_sub(self.first) as usize;
-        if earlier >= self.entries.len() {
+        let earlier = (wc.id as u32).wrapping_sub(self.first);
+        if earlier >= self.len() {
             return retired;
         }
-        while let Some(entry) = self.entries.pop_front() {
-            self.first = self.first.wrapping_add(1);
-            retired.count(&entry);
-            let reported = self.failure_reported;
-            self.failure_reported = !entry.last && (reported || (earlier == 0 && wc.failed()));
-            if earlier == 0 {
-                retired.visible = !reported && (entry.wanted || wc.failed());
-                wc.id = entry.id;
-                if let (Some(len), false) = (entry.split_len, wc.failed()) {
-                    wc.len = len;
-                }
-                break;
-            }
-            earlier -= 1;
+        self.oldest(earlier).for_each(|position| retired.count(self.at(position)));
+        let reported = self.failure_reported && retired.requests == 0;
+        let entry = self.at(wc.id as u32);
+        retired.count(entry);
+        retired.visible = !reported && (entry.wanted || wc.failed());
+        wc.id = entry.id;
+        if let (Some(len), false) = (entry.split_len, wc.failed()) {
+            wc.len = len;
         }
+        self.failure_reported = !entry.last && (reported || wc.failed());
+        self.first = self.first.wrapping_add(earlier + 1);
         retired
     }
 
@@ -123,10 +146,13 @@ impl Ledger {
     /// signalled post before them; with no such post, they are returned.
     pub fn retract(&mut self, posts: usize) -> Retired {
         let mut retired = Retired::default();
-        let kept = self.entries.len().saturating_sub(posts);
-        (self.entries.drain(kept..)).for_each(|entry| retired.count(&entry));
-        if let Some(heir) = self.entries.iter_mut().rfind(|entry| entry.signals > 0) {
-            heir.signals += std::mem::take(&mut retired.signals);
+        for _ in 0..posts.min(self.len() as usize) {
+            self.next = self.next.wrapping_sub(1);
+            retired.count(self.at(self.next));
+        }
+        if let Some(heir) = self.oldest(self.len()).rfind(|&position| self.at(position).signals > 0)
+        {
+            self.at(heir).signals += std::mem::take(&mut retired.signals);
         }
         retired
     }
@@ -134,10 +160,12 @@ impl Ledger {
     /// Fails every request here and then those in `held`, each once. The request of the post that
     /// is `refused` from the end is to blame. Completions that still come for them are hidden.
     pub fn abandon(&mut self, refused: usize, held: impl Iterator<Item = u64>) -> Vec<Wc> {
-        let culprit = self.entries.len().saturating_sub(refused);
-        let blamed = self.entries.iter().take(culprit).filter(|e| e.last).count();
-        self.first = self.first.wrapping_add(self.entries.len() as u32);
-        let posted = self.entries.drain(..).filter(|entry| entry.last);
+        let entries: Vec<Entry> =
+            self.oldest(self.len()).map(|position| *self.at(position)).collect();
+        let culprit = entries.len().saturating_sub(refused);
+        let blamed = entries[..culprit].iter().filter(|entry| entry.last).count();
+        self.first = self.next;
+        let posted = entries.iter().filter(|entry| entry.last);
         let failure = |(index, id)| Wc {
             id,
             status: if index == blamed { IBV_WC_LOC_QP_OP_ERR } else { IBV_WC_WR_FLUSH_ERR },
@@ -155,5 +183,26 @@ impl Retired {
         self.requests += u32::from(entry.last);
         self.hidden += u32::from(entry.hidden);
         self.signals += entry.signals;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn posts_keep_their_order_as_the_ring_grows_and_positions_wrap() {
+        let mut ledger = Ledger { first: u32::MAX - 2, next: u32::MAX - 2, ..Ledger::new(5, 2) };
+        let tags: Vec<u64> = (0..11).map(|id| ledger.record(Entry::untimed(id, true))).collect();
+        for (id, &tag) in (0..).zip(&tags) {
+            let mut wc = Wc { id: tag, ..Wc::default() };
+            let is_seen = if id % 2 == 0 {
+                ledger.retire_untimed(&mut wc)
+            } else {
+                ledger.retire(&mut wc).visible
+            };
+            assert_eq!((is_seen, wc.id, tagged_handle(tag)), (true, id, 5));
+        }
+        assert!(!ledger.retire_untimed(&mut Wc { id: tags[10] + 1, ..Wc::default() }));
     }
 }

@@ -52,14 +52,12 @@ impl SendQueue {
         config: pacer::Config,
         split_immediate: bool,
     ) -> Self {
-        let mut ledger = Ledger::new(handle);
-        ledger.reserve(config.slots.min(promise.depth).min(16));
         Self {
             promise,
             config,
             split_immediate,
             pacer: Pacer::new(config),
-            ledger,
+            ledger: Ledger::new(handle, config.slots.min(promise.depth).min(16)),
             credit: Credit::default(),
             outstanding: 0,
             unsignalled: 0,

@@ -102,19 +102,16 @@ impl Batch {
             self.attachments.extend(request.attachment.take());
         } else {
             slice(request.sges(), offset, chunk.len.get()).for_each(|sge| self.sges.push(sge));
-            wr.remote_address = wr.remote_address.wrapping_add(offset);
+            wr.remote_address = request.wr.remote_address.wrapping_add(offset);
         }
         (wr.id, wr.sges, wr.sge_count) = (tag, ptr::null(), (self.sges.len() - start) as i32);
-        if offset > 0 {
-            wr.flags &= !FENCE;
+        let not_first = if offset > 0 { FENCE } else { 0 };
+        let not_last = if chunk.last { 0 } else { SIGNALLED | SOLICITED };
+        let signal = if chunk.signalled { SIGNALLED } else { 0 };
+        wr.flags = request.wr.flags & !(not_first | not_last) | signal;
+        if !chunk.last && request.wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM {
+            wr.opcode = opcode::IBV_WR_RDMA_WRITE;
         }
-        if !chunk.last {
-            wr.flags &= !(SIGNALLED | SOLICITED);
-            if wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM {
-                wr.opcode = opcode::IBV_WR_RDMA_WRITE;
-            }
-        }
-        wr.flags |= if chunk.signalled { SIGNALLED } else { 0 };
     }
 
     /// Joins the requests, once their buffers have stopped moving.
