@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::{Signal, kill};
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 use rig::{Rig, qp};
@@ -21,9 +22,9 @@ use rocecc::clock::Clock;
 use rocecc::pacer::{Progress, Sample};
 use rocecc::units::{Bytes, Span};
 
-const REPEATS: usize = 7;
+const REPEATS: usize = 15;
 const ROUND_TRIPS: u64 = 20_000;
-const FLOOD: Duration = Duration::from_millis(150);
+const FLOOD: Duration = Duration::from_millis(80);
 const IDLE: Duration = Duration::from_secs(4);
 /// A report that changes no limit gets no answer, and is not timed.
 const NO_ANSWER: Duration = Duration::from_micros(50);
@@ -52,7 +53,22 @@ impl Pair {
             (0..active + idle).map(|qpn| client.register(qp(qpn as u32))).collect();
         rig.await_flows(&mut client, flows.len());
         flows.truncate(active);
-        Self { rig, client, flows, turn: 0 }
+        let pair = Self { rig, client, flows, turn: 0 };
+        pair.signal(Signal::SIGSTOP);
+        pair
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.rig.daemon.id() as i32), signal).unwrap();
+    }
+
+    /// The daemon has its core only for this, so that measurements can take turns and meet the
+    /// same noise.
+    fn measure(&mut self, figure: fn(&mut Self) -> f64) -> f64 {
+        self.signal(Signal::SIGCONT);
+        let figure = figure(self);
+        self.signal(Signal::SIGSTOP);
+        figure
     }
 
     /// One more chunk for each flow. Every eighth meets a queue, so the windows keep moving.
@@ -141,20 +157,25 @@ fn print(
 }
 
 fn busy_rows(cpus: [usize; 2]) {
-    // The daemon must be gone before the peer takes its core.
+    let mut pair = Pair::new(cpus, 1, 0);
     let in_turn = |_| {
-        let ours = Pair::new(cpus, 1, 0).reaction();
-        (ours, cache_line_round_trip(cpus))
+        let (before, ours) = (cache_line_round_trip(cpus), pair.measure(Pair::reaction));
+        (ours, [before, cache_line_round_trip(cpus)])
     };
-    let (reactions, bare): (Vec<_>, Vec<_>) = (0..REPEATS).map(in_turn).unzip();
+    // A hypervisor moves cores nearer and further apart, which changes a round trip severalfold.
+    // Only the repeats with the usual distance on both sides can be compared.
+    let repeats: Vec<_> = (0..3 * REPEATS).map(in_turn).collect();
+    let usual = quantile(&Vec::from_iter(repeats.iter().flat_map(|(_, bare)| *bare)), 0.5);
+    let is_usual = |bare: &f64| (0.7..1.4).contains(&(bare / usual));
+    let steady = repeats.iter().filter(|(_, bare)| bare.iter().all(is_usual));
+    let (reactions, bare): (Vec<_>, Vec<_>) = steady.map(|(ours, bare)| (*ours, bare[0])).unzip();
     let name = "control loop: completion to new rate, beside a cache-line round trip (native)";
     print(name, "ns", (&reactions, &bare), "at most 3 times", |ours, peer| ours <= 3.0 * peer);
 
-    let costs = |active, idle| {
-        let mut pair = Pair::new(cpus, active, idle);
-        [(); REPEATS].map(|()| pair.cost())
-    };
-    let (few, many, beside_idle) = (costs(10, 0), costs(10_000, 0), costs(10, 10_000));
+    let mut pairs =
+        [(10, 0), (10_000, 0), (10, 10_000)].map(|(active, idle)| Pair::new(cpus, active, idle));
+    let costs = [(); REPEATS].map(|()| pairs.each_mut().map(|pair| pair.measure(Pair::cost)));
+    let [few, many, beside_idle] = [0, 1, 2].map(|index| costs.map(|turn| turn[index]));
     let name = "control loop: events on one core (native)";
     print(name, "M/s", (&few.map(|cost| 1e3 / cost), &[]), "at least 10", |ours, _| ours >= 10.0);
     let name = "control loop: an event among 10,000 active flows, beside 10 (native)";

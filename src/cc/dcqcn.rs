@@ -37,8 +37,8 @@ pub struct Params {
     pub alpha_timer: Option<Positive<Span>>,
     /// The period of increase steps. Default: 1.15 times `cnp_interval`.
     pub increase_timer: Option<Positive<Span>>,
-    /// Paper form: bytes sent that also count as an increase step. Default: 3 BDP, so that a
-    /// flow that was cut too deeply reaches `rate_hai` within a few round trips.
+    /// Paper form: bytes sent that also count as an increase step. Default: two full windows, so
+    /// that a flow that was cut too deeply reaches `rate_hai` within a few round trips.
     pub byte_counter: Option<Positive<Bytes>>,
     /// NIC form: the period of cuts. Default: `cnp_interval`.
     pub decrease_timer: Option<Positive<Span>>,
@@ -221,7 +221,7 @@ impl Dcqcn {
             self.increase_at = flow.now + self.params.timer(self.params.increase_timer, &flow.path);
         }
         let counted = flow.sent - *self.counted_from.get_or_insert(flow.sent);
-        let step = given_or(self.params.byte_counter, flow.path.bdp() * 3);
+        let step = given_or(self.params.byte_counter, flow.path.full_window() * 2);
         if self.params.form == Form::Paper && counted >= step {
             self.counted_from = Some(flow.sent);
             self.byte_steps = self.byte_steps.saturating_add(1);

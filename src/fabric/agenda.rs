@@ -1,8 +1,8 @@
 //! The event queue: a timing wheel with one slot per nanosecond.
 //!
-//! Nearly every event is less than a link delay away, so it costs one write and one read, however
-//! many are pending, and both move through the wheel in order. The few distant ones wait in a heap.
-//! Whether a slot is empty is as good as random, so neither operation branches on it.
+//! Nearly every event is less than a link delay away, so it costs one list append and one
+//! removal, however many are pending. The few distant ones wait in a heap. Whether a slot is empty
+//! is as good as random, so neither operation branches on it.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -10,26 +10,22 @@ use std::hint::select_unpredictable;
 
 const SLOTS: usize = 1 << 13;
 const WORDS: usize = SLOTS / 64;
-const IN_SLOT: usize = 7;
+const NONE: u32 = u32::MAX;
 
-#[derive(Clone, Copy, Default)]
-#[repr(align(32))]
-struct Slot {
-    /// Those that have spilt count too.
-    len: u32,
-    events: [u32; IN_SLOT],
+/// A link of a list. Each slot's list begins with the entry of the slot's own number, whose value
+/// is the list's last entry: itself, when the list is empty.
+#[derive(Clone, Copy)]
+struct Entry {
+    value: u32,
+    next: u32,
 }
 
 /// Events by nanosecond. Those of one nanosecond come out in the order in which they went in.
 pub(super) struct Agenda {
     now: u64,
-    /// How many events of the present slot have come out.
-    taken: u32,
     occupied: [u64; WORDS],
-    slots: Box<[Slot; SLOTS]>,
-    /// What each slot had no room for, and emptied lists to use again.
-    spilt: Vec<Vec<u32>>,
-    spare: Vec<Vec<u32>>,
+    entries: Vec<Entry>,
+    free: u32,
     /// The time, the order of insertion and the value of each event beyond the wheel.
     distant: BinaryHeap<Reverse<(u64, u64, u32)>>,
     next_distant: u64,
@@ -40,11 +36,9 @@ impl Agenda {
     pub fn new() -> Self {
         Self {
             now: 0,
-            taken: 0,
             occupied: [0; WORDS],
-            slots: Box::new([Slot::default(); SLOTS]),
-            spilt: vec![Vec::new(); SLOTS],
-            spare: Vec::new(),
+            entries: (0..SLOTS as u32).map(|value| Entry { value, next: NONE }).collect(),
+            free: NONE,
             distant: BinaryHeap::new(),
             next_distant: u64::MAX,
             inserted: 0,
@@ -63,14 +57,15 @@ impl Agenda {
         if at - self.now >= SLOTS as u64 {
             return self.push_distant(at, event);
         }
-        let index = at as usize % SLOTS;
-        let slot = &mut self.slots[index];
-        slot.len += 1;
-        match slot.events.get_mut(slot.len as usize - 1) {
-            Some(place) => *place = event,
-            None => self.spill(index, event),
+        if self.free as usize >= self.entries.len() {
+            self.grow();
         }
-        self.occupied[index / 64] |= 1 << (index % 64);
+        let (slot, entry) = (at as usize % SLOTS, self.free);
+        self.free = self.entries[entry as usize].next;
+        self.entries[entry as usize].value = event;
+        let last = std::mem::replace(&mut self.entries[slot].value, entry);
+        self.entries[last as usize].next = entry;
+        self.occupied[slot / 64] |= 1 << (slot % 64);
     }
 
     /// Removes the next event that is due by `until`, and moves the clock to it.
@@ -85,16 +80,15 @@ impl Agenda {
             return None;
         }
         self.now = at;
-        let index = at as usize % SLOTS;
-        let (event, len) = (self.first_of(index), self.slots[index].len);
-        let emptied = self.taken + 1 == len;
-        if len as usize > IN_SLOT && emptied {
-            self.spilt[index].clear();
-            self.spare.push(std::mem::take(&mut self.spilt[index]));
-        }
-        self.taken = select_unpredictable(emptied, 0, self.taken + 1);
-        self.slots[index].len = select_unpredictable(emptied, 0, len);
-        self.occupied[index / 64] ^= u64::from(emptied) << (index % 64);
+        let slot = at as usize % SLOTS;
+        let Entry { value: last, next: first } = self.entries[slot];
+        let Entry { value: event, next } = self.entries[first as usize];
+        self.entries[first as usize].next = self.free;
+        self.free = first;
+        let emptied = first == last;
+        self.entries[slot] =
+            Entry { value: select_unpredictable(emptied, slot as u32, last), next };
+        self.occupied[slot / 64] ^= u64::from(emptied) << (slot % 64);
         Some(event)
     }
 
@@ -103,16 +97,8 @@ impl Agenda {
     pub fn guess_next(&self) -> u32 {
         let index = self.now as usize % SLOTS;
         let ahead = (self.occupied[index / 64] >> (index % 64)).trailing_zeros();
-        self.first_of((index + ahead as usize) % SLOTS)
-    }
-
-    /// For the earliest slot that has events.
-    #[inline(always)]
-    fn first_of(&self, index: usize) -> u32 {
-        match self.slots[index].events.get(self.taken as usize) {
-            Some(&event) => event,
-            None => self.spilt[index][self.taken as usize - IN_SLOT],
-        }
+        let first = self.entries[(index + ahead as usize) % SLOTS].next;
+        self.entries.get(first as usize).map_or(0, |entry| entry.value)
     }
 
     /// Moves the clock forward, but never past an event.
@@ -142,12 +128,10 @@ impl Agenda {
         u64::MAX
     }
 
-    #[inline(never)]
-    fn spill(&mut self, index: usize, event: u32) {
-        if self.spilt[index].is_empty() {
-            self.spilt[index] = self.spare.pop().unwrap_or_default();
-        }
-        self.spilt[index].push(event);
+    #[cold]
+    fn grow(&mut self) {
+        self.free = self.entries.len() as u32;
+        self.entries.push(Entry { value: 0, next: NONE });
     }
 
     #[cold]
@@ -180,7 +164,7 @@ mod tests {
 
         #[test]
         fn agrees_with_a_sorted_set(
-            steps in prop::collection::vec((0..5usize, 0..3u64, prop::bool::weighted(0.3)), 1..300),
+            steps in prop::collection::vec((0..5usize, 0..3u64, any::<bool>()), 1..300),
         ) {
             let (mut agenda, mut model) = (Agenda::new(), BTreeSet::new());
             for (id, (range, offset, pop)) in (0u32..).zip(steps) {

@@ -12,7 +12,7 @@ use super::Engine;
 use super::membership::write_header;
 
 /// Reports of one client per turn, so that none can keep the loop to itself.
-const REPORT_BATCH: usize = 64;
+const REPORT_BATCH: usize = 128;
 /// So many reports take as long as a cache miss.
 const LOOK_AHEAD: usize = 2;
 /// When a peer's daemon stops, all flows to it fall back at once. One line says enough.

@@ -119,6 +119,8 @@ fn faults_of_the_path_get_their_fixes() {
 #[ignore = "slow"]
 fn a_switch_that_never_marks_is_named_and_probing_disturbs_no_flow() {
     let lab = Lab::up(&format!("{FABRIC} --cc dcqcn"));
+    // As an ordinary switch: notices would count as signals too.
+    lab.ok("rocecc-lab faults --no-notices");
     let _incast = start_incast(&lab);
     let to_receiver = "rocecc doctor --json --device rxe3 --peer 10.77.0.1";
     assert_eq!(complaints(&lab, to_receiver), (vec![], 0));
@@ -127,7 +129,7 @@ fn a_switch_that_never_marks_is_named_and_probing_disturbs_no_flow() {
 
     assert_eq!(complaints(&lab, DOCTOR), (vec![], 0));
 
-    lab.ok("rocecc-lab faults --no-marks");
+    lab.ok("rocecc-lab faults --no-notices --no-marks");
     std::thread::sleep(Duration::from_secs(3));
     finds(&lab, DOCTOR, &["warn signals", "the cnp signal is absent", "switches mark"]);
 }

@@ -12,6 +12,7 @@
 mod abi;
 mod device;
 mod hooks;
+mod lock;
 mod notes;
 mod provider;
 mod queue;

@@ -1,6 +1,7 @@
 //! The thread that releases held work while the program sleeps, and keeps in touch with the daemon.
 
 use super::Device;
+use crate::lock::Guard;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -8,7 +9,7 @@ use rocecc::client::Client;
 use rocecc::units::Time;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -85,7 +86,7 @@ struct Woken {
 }
 
 /// The thread's body. It ends when the device has no service.
-pub fn serve<'a>(lock: impl Fn() -> MutexGuard<'a, Device>) {
+pub fn serve<'a>(lock: impl Fn() -> Guard<'a, Device>) {
     // The default would make every deadline 50 us late.
     let _ = nix::sys::prctl::set_timerslack(1);
     let mut woken = Woken::default();

@@ -2,6 +2,7 @@
 
 use super::{cq, cq_ex, qp};
 use crate::device::{self, Device, Service, Traits};
+use crate::lock::{Guard, Lock};
 use crate::notes;
 use crate::provider::{Operations, RawChannel, real};
 use ibverbs_sys::{self as ffi, ibv_context};
@@ -27,7 +28,7 @@ pub struct Shared {
     pub bind_mw: Option<BindMw>,
     pub create_qp_ex: Option<CreateQpEx>,
     pub create_cq_ex: Option<CreateCqEx>,
-    device: Mutex<Device>,
+    device: Lock<Device>,
 }
 
 // SAFETY: the device's pointers are to verbs objects, which any thread may use, and to requests
@@ -71,9 +72,9 @@ impl Shared {
         unsafe { &**(&raw const (*context).ops._compat_cq_event).cast::<*const Self>() }
     }
 
-    #[inline]
-    pub fn lock(&self) -> MutexGuard<'_, Device> {
-        lock(&self.device)
+    #[inline(always)]
+    pub fn lock(&self) -> Guard<'_, Device> {
+        self.device.lock()
     }
 
     /// Reaches the daemon and starts the thread, unless that is done. A context that only looks
@@ -95,7 +96,6 @@ impl Shared {
     }
 }
 
-#[inline]
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -161,7 +161,7 @@ unsafe fn hook(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Erro
             bind_mw: ops.bind_mw,
             create_qp_ex: extensions.create_qp_ex,
             create_cq_ex: extensions.create_cq_ex,
-            device: Mutex::new(device),
+            device: Lock::new(device),
         }));
         let ops = &mut (*context).ops;
         ops._compat_cq_event = std::mem::transmute::<&Shared, Entry>(shared);
@@ -211,7 +211,7 @@ unsafe fn own_channel(context: *mut ibv_context) -> std::io::Result<RawChannel> 
     }
 }
 
-type Held = (MutexGuard<'static, Vec<&'static Shared>>, Vec<MutexGuard<'static, Device>>);
+type Held = (MutexGuard<'static, Vec<&'static Shared>>, Vec<Guard<'static, Device>>);
 
 thread_local! {
     /// Every lock, across a fork, so that the child finds none taken by a thread that it lacks.
@@ -230,6 +230,9 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     if let Ok(Some((_open, devices))) = HELD.try_with(RefCell::take) {
-        devices.into_iter().for_each(|mut device| device.inherit());
+        for mut device in devices {
+            device.forget_sleepers();
+            device.inherit();
+        }
     }
 }

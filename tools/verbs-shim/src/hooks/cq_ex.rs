@@ -4,9 +4,9 @@ use super::context::Shared;
 use super::cq::{Plan, make_way};
 use crate::abi::{Extras, Wc};
 use crate::device::Device;
+use crate::lock::Guard;
 use ibverbs_sys::{self as ffi, ibv_context, ibv_cq_ex};
 use std::ffi::c_int;
-use std::sync::MutexGuard;
 
 /// The fields that `ibv_wc` has too.
 const STANDARD_FIELDS: u64 = ffi::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP as u64 - 1;
@@ -82,7 +82,7 @@ readers! {
 /// # Safety
 ///
 /// `cq` is live, and hooked.
-unsafe fn device_of(cq: *mut ibv_cq_ex) -> (MutexGuard<'static, Device>, u32) {
+unsafe fn device_of(cq: *mut ibv_cq_ex) -> (Guard<'static, Device>, u32) {
     // SAFETY: the caller's promise.
     unsafe { (Shared::of_hooked((*cq).context).lock(), (*cq).handle) }
 }
