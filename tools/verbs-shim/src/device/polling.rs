@@ -5,6 +5,7 @@ use crate::abi::{Extras, Wc};
 use crate::queue::tagged_handle;
 use rocecc::units::{Span, Time};
 use std::ffi::c_int;
+use std::hint::cold_path;
 use std::ops::Range;
 
 impl Cq {
@@ -35,6 +36,7 @@ impl Device {
         let cq = self.cqs.get(handle)?;
         cq.is_attended = true;
         if !cq.stash.is_empty() {
+            cold_path();
             return self.fill(handle, into, 0..0, true);
         }
         let end = match cq.raw.poll(into) {
@@ -43,11 +45,13 @@ impl Device {
         };
         for (index, wc) in into.iter_mut().enumerate().take(end) {
             if !(wc.is_receive() || self.qps.complete_untimed(wc)) {
+                cold_path();
                 return self.fill(handle, into, index..end, false);
             }
             cq.notifier.show(wc);
         }
         if cq.needs_clock() || self.due_at != Time::NEVER {
+            cold_path();
             return self.fill(handle, into, end..end, false);
         }
         Some(end as c_int)

@@ -43,6 +43,7 @@ impl Device {
             let outcome = qp.raw.post_one(&wr);
             return Some(outcome.map_err(|refusal| self.retract(id.handle, list, refusal)));
         }
+        std::hint::cold_path();
         self.post_by_the_clock(id, list, acceptance)
     }
 

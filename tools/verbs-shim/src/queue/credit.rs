@@ -10,8 +10,7 @@ const CLOSE_TOGETHER: Span = Span::nanos(500);
 pub struct Credit {
     bytes_left: Bytes,
     posts_left: u32,
-    bytes_spent: Bytes,
-    posts_spent: u32,
+    offered: (Bytes, u32),
     /// A renewal before this time finds the program in a hurry.
     hurried_until: Time,
 }
@@ -28,7 +27,6 @@ impl Credit {
         let is_covered = self.is_open() && size < self.bytes_left;
         if is_covered {
             (self.bytes_left, self.posts_left) = (self.bytes_left - size, self.posts_left - 1);
-            (self.bytes_spent, self.posts_spent) = (self.bytes_spent + size, self.posts_spent + 1);
         }
         is_covered
     }
@@ -36,16 +34,18 @@ impl Credit {
     /// Returns the bytes and posts that were spent.
     #[inline]
     pub fn close(&mut self) -> (Bytes, u32) {
-        self.posts_left = 0;
-        self.hurried_until += CLOSE_TOGETHER * self.posts_spent.into();
-        (std::mem::take(&mut self.bytes_spent), std::mem::take(&mut self.posts_spent))
+        let (bytes, posts) = std::mem::take(&mut self.offered);
+        let posts = posts - std::mem::take(&mut self.posts_left);
+        self.hurried_until += CLOSE_TOGETHER * posts.into();
+        (bytes - std::mem::take(&mut self.bytes_left), posts)
     }
 
-    /// Takes the pacer's `offer` of bytes and posts, if requests have been coming close together.
+    /// After a [`close`](Self::close): takes the pacer's `offer` of bytes and posts, if requests have been coming close together.
     #[inline]
     pub fn renew(&mut self, now: Time, offer: impl FnOnce() -> (Bytes, u32)) {
         if now < std::mem::replace(&mut self.hurried_until, now + CLOSE_TOGETHER) {
-            (self.bytes_left, self.posts_left) = offer();
+            self.offered = offer();
+            (self.bytes_left, self.posts_left) = self.offered;
         }
     }
 }

@@ -223,6 +223,7 @@ impl SendQueue {
             return Err(Errno::EINVAL);
         }
         let is_valid = match wr.opcode {
+            opcode::IBV_WR_RDMA_WRITE..=opcode::IBV_WR_RDMA_READ if wr.flags & INLINE == 0 => true,
             opcode::IBV_WR_ATOMIC_CMP_AND_SWP | opcode::IBV_WR_ATOMIC_FETCH_AND_ADD => {
                 posted.len() >= 8 && wr.remote_address.is_multiple_of(8)
             }

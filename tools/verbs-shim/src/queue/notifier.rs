@@ -40,11 +40,9 @@ impl Notifier {
     /// The program is shown `wc`. A completion does not say whether it was solicited.
     #[inline]
     pub fn show(&mut self, wc: &Wc) {
-        self.answered |= match self.wanted {
-            None => false,
-            Some(Arm::Solicited) => wc.is_receive() || wc.failed(),
-            Some(Arm::Next) => true,
-        };
+        if let Some(wanted) = self.wanted {
+            self.answered |= wanted == Arm::Next || wc.is_receive() || wc.failed();
+        }
     }
 
     /// Call it before a post whose completion is hidden.
