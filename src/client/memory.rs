@@ -24,6 +24,9 @@ pub const RING_LEN: u64 = 1024;
 /// The daemon gives entries back this many at a time.
 const RELEASE_BATCH: u64 = 64;
 
+/// So many damaged reports in a row are stepped over.
+const MOST_DAMAGED: u64 = 4;
+
 // Lines go in pairs, because processors fetch them in pairs.
 const HEADER: usize = 0;
 const STARTING_GRANT: usize = 1;
@@ -163,19 +166,19 @@ impl DaemonMemory {
 
     #[inline]
     pub fn has_reports(&self) -> bool {
-        self.waiting().is_some()
+        self.report_at(self.consumed).is_some()
     }
 
     #[inline]
-    fn waiting(&self) -> Option<FlowId> {
-        let word = self.layout.entry(self.consumed)[0].load(Acquire);
+    fn report_at(&self, position: u64) -> Option<FlowId> {
+        let word = self.layout.entry(position)[0].load(Acquire);
         let flow = FlowId { slot: u32::from((word >> 32) as u16), generation: word as u32 };
-        (word == label(self.consumed, flow)).then_some(flow)
+        (word == label(position, flow)).then_some(flow)
     }
 
     #[inline]
     pub fn next_report(&mut self) -> Option<(FlowId, Progress)> {
-        let flow = self.waiting()?;
+        let flow = self.report_at(self.consumed)?;
         let progress = words::to_progress(load(&self.layout.entry(self.consumed)[1..]));
         self.consumed = self.consumed.wrapping_add(1);
         // A client that waits on a full ring reads this line, and would take it at every store.
@@ -183,6 +186,17 @@ impl DaemonMemory {
             self.layout.word(CONSUMED).store(self.consumed, Release);
         }
         Some((flow, progress))
+    }
+
+    /// Gets the ring moving again if a stray write has stopped it. Call it now and then.
+    pub fn mend_ring(&mut self) {
+        let is_followed = (1..=MOST_DAMAGED)
+            .any(|ahead| self.report_at(self.consumed.wrapping_add(ahead)).is_some());
+        // In this order, since the client may be writing both now.
+        if is_followed && !self.has_reports() {
+            self.consumed = self.consumed.wrapping_add(1);
+        }
+        self.layout.word(CONSUMED).store(self.consumed, Release);
     }
 
     /// When the client says that it last rang, on the monotonic clock.

@@ -285,6 +285,11 @@ impl Controller {
         })
     }
 
+    /// The flow's latest [`Output::Grant`].
+    pub fn granted(&self, id: FlowId) -> Option<Grant> {
+        self.flows.get(id)?.as_ref()?.published
+    }
+
     /// What has been learnt of a job's iterations.
     pub fn rhythm(&self, job: JobId) -> Option<interleave::Rhythm> {
         self.jobs.rhythm(job)

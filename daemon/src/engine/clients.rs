@@ -94,6 +94,11 @@ impl Clients {
         self.by_id.len()
     }
 
+    /// One more than the highest place that has been used.
+    pub fn places(&self) -> usize {
+        self.places.len()
+    }
+
     pub fn free_place(&self) -> usize {
         self.places.iter().position(Option::is_none).unwrap_or(self.places.len())
     }
@@ -154,7 +159,7 @@ impl Clients {
         awake.cycle().take(looks).find(|client| client.memory.has_reports());
     }
 
-    fn watch(&mut self, place: usize) {
+    pub fn watch(&mut self, place: usize) {
         if let Some(client) = &mut self.places[place]
             && !std::mem::replace(&mut client.awake, true)
         {

@@ -4,6 +4,7 @@ mod clients;
 pub mod flows;
 mod handle;
 mod membership;
+mod mending;
 mod observe;
 mod outputs;
 mod setup;

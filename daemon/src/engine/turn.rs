@@ -123,6 +123,7 @@ impl Engine {
     fn beat(&mut self, now: Time) {
         self.beats += 1;
         self.clients.beat(self.beats);
+        self.mend_memories();
         self.beat_at = match self.clients.is_empty() {
             true => Time::NEVER,
             false => now + self.clock.to_fabric(HEARTBEAT_INTERVAL),

@@ -1,6 +1,8 @@
 //! Clients that outlive the daemon, speak another version, or send nonsense.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::fs::FileExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use nix::sys::signal::Signal;
@@ -66,6 +68,33 @@ fn a_stopped_daemon_blocks_no_call_and_loses_no_bytes() {
         client.service(Clock::REAL.now());
         rig.metric("rocecc_sent_bytes_total") == Some(5000.0)
     });
+}
+
+#[test]
+fn what_a_client_overwrites_in_its_memory_is_put_right() {
+    let rig = Rig::start("cc = 'none'");
+    let mut client = rig.client("train");
+    let flows: Vec<_> = (0..40).map(|qpn| client.register(qp(qpn))).collect();
+    rig.await_flows(&mut client, flows.len());
+    let limits = |client: &mut Client| (client.grant(flows[39]), client.cap());
+    let right = limits(&mut client);
+    rig.signal(Signal::SIGSTOP);
+    client.report(flows[0], done(100));
+    client.report(flows[0], done(200));
+
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", rig.daemon.id())).unwrap();
+    let mapping = maps.lines().find(|line| line.contains("memfd:rocecc")).unwrap();
+    let start = u64::from_str_radix(mapping.split('-').next().unwrap(), 16).unwrap();
+    let memory = File::options().write(true).open(format!("/proc/{}/mem", rig.daemon.id()));
+    // The cap, the first report's label, and the time before which the last flow may not send.
+    for (line, word) in [(0, 2), (8, 0), (1032 + 39, 5)] {
+        memory.as_ref().unwrap().write_all_at(&[0x42; 8], start + line * 64 + word * 8).unwrap();
+    }
+    let wrong = limits(&mut client);
+    assert!(wrong.0 != right.0 && wrong.1 != right.1);
+    rig.signal(Signal::SIGCONT);
+    eventually("the limits are right again", || limits(&mut client) == right);
+    eventually("the next report counts", || rig.metric("rocecc_sent_bytes_total") == Some(200.0));
 }
 
 #[test]

@@ -61,8 +61,9 @@ fn campaign(count: usize) {
             println!("FAILED: {failure}");
             (0..HOSTS).for_each(|host| println!("host {host} logged:\n{}", tail(&lab.log(host))));
             failures.push(format!("{what}: {failure}"));
-            (job, witness) = (None, Witness::new());
+            job = None;
             lab.ok(&format!("rocecc-lab up {FABRIC}"));
+            witness = Witness::new();
         }
     }
     drop(job);
