@@ -58,9 +58,11 @@ pub(super) struct RateLaw {
 }
 
 impl RateLaw {
-    pub fn new(params: Params, path: &Path, rate: Rate) -> Self {
-        // Probes bring the first reading two round trips later than ACKs would.
-        let blind = if path.is_chunked() { path.link_rate / 2.0 } else { path.link_rate };
+    /// Probes bring the first reading later than ACKs would, so a paced flow starts at only a share
+    /// of the link: the smaller, the more `samples` a reading takes.
+    pub fn new(params: Params, path: &Path, rate: Rate, samples: u8) -> Self {
+        let parts = if path.is_chunked() { 1 + samples } else { 1 };
+        let blind = path.link_rate / f64::from(parts);
         let rate = path.bound(rate.min(blind), params.min_rate);
         Self { params, rate, reference: rate, stage: 0, round: None }
     }
@@ -100,7 +102,7 @@ struct Hpcc {
 
 impl Hpcc {
     fn new(params: Params, path: &Path, rate: Rate) -> Self {
-        Self { law: RateLaw::new(params, path, rate), utilisation: 1.0, previous: Vec::new() }
+        Self { law: RateLaw::new(params, path, rate, 2), utilisation: 1.0, previous: Vec::new() }
     }
 
     /// The busiest hop's utilisation, and the time that the reading covers.

@@ -15,7 +15,7 @@ impl Design for Params {
     const SIGNAL: Option<Signal> = Some(Signal::Pint);
 
     fn start(&self, path: &Path, rate: Rate) -> Box<dyn Algorithm> {
-        Box::new(HpccPint(RateLaw::new(self.0, path, rate)))
+        Box::new(HpccPint(RateLaw::new(self.0, path, rate, 1)))
     }
 
     fn published(link_rate: Rate) -> Self {

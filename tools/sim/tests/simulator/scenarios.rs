@@ -39,6 +39,29 @@ fn every_algorithm_shortens_an_incasts_queue_from_its_own_signal() {
 }
 
 #[test]
+fn two_fast_senders_under_dcqcn_recover_from_their_first_cuts() {
+    let settings = ["job.incast.from=[1,2]", "fabric.link_rate=100G", "control.transport=rxe"];
+    for seed in 1..=12 {
+        let run = simulate(&load("incast.toml", &settings), Name::Dcqcn, seed, &mut ()).unwrap();
+        assert!(run.utilisation > Some(0.92), "seed {seed}: {:?}", run.utilisation);
+    }
+}
+
+/// So short a run that its first round trips are the 99th percentile.
+#[test]
+fn a_wide_incast_under_hpcc_queues_little_even_before_its_first_reading() {
+    let settings = [
+        "fabric.hosts=13",
+        "job.incast.from='1-12'",
+        "job.incast.size=2MiB",
+        "fabric.link_rate=100G",
+        "control.transport=rxe",
+    ];
+    let queue = |cc| run("incast.toml", &settings, cc).queue_p99_bytes.unwrap();
+    assert!(queue(Name::Hpcc) * 12 < queue(Name::None));
+}
+
+#[test]
 fn facc_tells_the_incasts_senders_and_never_the_victim() {
     #[derive(Default)]
     struct Told(BTreeSet<NodeId>);
