@@ -177,7 +177,7 @@ mod tests {
     fn max_stage_delays_the_claim_on_an_underused_path() {
         for (max_stage, rate) in [(0, 76.04), (5, 40.04)] {
             let params = Params { max_stage, ..Params::published(REFERENCE.link_rate) };
-            let mut law = RateLaw::new(params, &REFERENCE, Rate::gbps(40.0));
+            let mut law = RateLaw::new(params, &REFERENCE, Rate::gbps(40.0), 2);
             law.begin(&progressed(1000, 0));
             law.update(&progressed(1000, 0), 0.5);
             assert_gbps(law.rate, rate);
