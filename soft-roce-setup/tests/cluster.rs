@@ -129,11 +129,26 @@ fn assert_launches(folder: &Path, launcher: &[&str]) {
     }
 }
 
+const MPIRUN: &str =
+    "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo -n 4";
+
 #[test]
 #[ignore = "slow"]
 fn mpirun_launches_the_allreduce() {
-    let launcher = "mpirun --allow-run-as-root --oversubscribe --bind-to none --mca oob_tcp_if_include lo -n 4";
-    assert_launches(tempfile::tempdir().unwrap().path(), &launcher.split(' ').collect::<Vec<_>>());
+    assert_launches(tempfile::tempdir().unwrap().path(), &MPIRUN.split(' ').collect::<Vec<_>>());
+}
+
+#[test]
+#[ignore = "slow"]
+fn mpirun_compares_algorithms_on_a_scenario() {
+    let folder = tempfile::tempdir().unwrap();
+    let scenario = "fabric = { hosts = 4, link_rate = '20Mbps' }\n\
+        job = [{ name = 'in', kind = 'incast', from = '1-3', to = 0, size = '64KiB' }]";
+    fs::write(folder.path().join("s.toml"), scenario).unwrap();
+    let flags =
+        format!("exec --realtime -- {MPIRUN} rocecc-allreduce --scenario s.toml --cc none,swift");
+    let said = output(Command::new(LAB).args(flags.split(' ')).current_dir(&folder));
+    assert!(said.contains("swift against none"));
 }
 
 /// Slurm is only unpacked in the guest, since installing it would start its services on the host.

@@ -9,7 +9,9 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 fn lab(folder: &Path, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rocecc-lab"));
+    // A shell starts background jobs with Ctrl-C ignored, and the tests may be one.
+    let mut command = Command::new("env");
+    command.args(["--default-signal=INT", env!("CARGO_BIN_EXE_rocecc-lab")]);
     command.args(flags.split(' ')).current_dir(folder).stdin(Stdio::piped()).stdout(Stdio::piped());
     command
 }
