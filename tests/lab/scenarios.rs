@@ -31,12 +31,10 @@ impl Bounds {
             self.note(run.warnings.is_empty(), run, run.warnings.join("; "));
             self.at_most(run, "drops", count(run.drops), 0.0);
             self.at_most(run, "retransmits", count(run.retransmits), 0.0);
-            self.at_most(
-                run,
-                "feedback's share of a link",
-                run.extra["feedback_share"].as_f64().unwrap(),
-                0.02,
-            );
+            // The share includes CNPs, which are on top of the 2% for probes and echoes.
+            let most = if count(run.extra["cnps"].as_u64()) > 0.0 { 0.03 } else { 0.02 };
+            let share = run.extra["feedback_share"].as_f64().unwrap();
+            self.at_most(run, "feedback's share of a link", share, most);
         }
         runs
     }

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Two vectors of the first size fit in any L2 cache, and of the second in no L3.
 const IN_CACHE: usize = 64 << 10;
 const OUT_OF_CACHE: usize = 256 << 20;
-const REPEATS: usize = 7;
+const REPEATS: usize = 31;
 const LEAST_TIME: Duration = Duration::from_millis(4);
 
 type Fold<'a> = &'a dyn Fn(&mut [u8], &[u8]);
