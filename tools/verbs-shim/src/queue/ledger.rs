@@ -88,6 +88,12 @@ impl Ledger {
         (0..count).map(move |offset| first.wrapping_add(offset))
     }
 
+    /// The oldest request is over for the program, although pieces of it are still to be flushed.
+    #[inline(always)]
+    pub fn has_reported_early(&self) -> bool {
+        self.failure_reported
+    }
+
     /// Returns the post's tag.
     #[inline(always)]
     pub fn record(&mut self, entry: Entry) -> u64 {

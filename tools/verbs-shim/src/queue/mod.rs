@@ -69,7 +69,7 @@ impl SendQueue {
     /// How many more requests the program may post.
     #[inline]
     pub fn room(&self) -> u32 {
-        self.promise.depth - self.outstanding
+        self.promise.depth + u32::from(self.ledger.has_reported_early()) - self.outstanding
     }
 
     #[inline]

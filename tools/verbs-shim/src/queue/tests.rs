@@ -128,6 +128,7 @@ fn after_a_failed_piece_each_request_completes_once() {
     }
     let mut posts = rig.release();
     let mut seen = vec![rig.complete(&posts.remove(0).0, IBV_WC_REM_ACCESS_ERR).unwrap()];
+    assert_eq!(rig.queue.room(), DEPTH - 2, "the program may use the failed request's slot");
     posts.extend(rig.release());
     seen.extend(posts.iter().filter_map(|(post, _)| rig.complete(post, IBV_WC_WR_FLUSH_ERR)));
     let seen: Vec<_> = seen.iter().map(|wc| (wc.id, wc.status)).collect();
@@ -135,7 +136,7 @@ fn after_a_failed_piece_each_request_completes_once() {
         seen,
         [(0, IBV_WC_REM_ACCESS_ERR), (1, IBV_WC_WR_FLUSH_ERR), (2, IBV_WC_WR_FLUSH_ERR)]
     );
-    assert!(rig.queue.is_idle());
+    assert!(rig.queue.is_idle() && rig.queue.room() == DEPTH);
 }
 
 #[test]

@@ -67,8 +67,9 @@ weights() {
     up
     rocecc set --job job1 --weight 2 >/dev/null
     writers 'rocecc run --' '-n 1000' 1 2
+    # Over a few megabytes, the ratio wanders from 1.4 to 2.2.
     read -ra from < <(sent_by 1500000)
-    read -ra to < <(sent_by 5000000)
+    read -ra to < <(sent_by 30000000)
     kill "${pids[@]}"
     wait
     holds 'weights of 2:1 give 2:1 within 10%' "((${to[0]} - ${from[0]}) / (${to[1]} - ${from[1]}) / 2 - 1) ^ 2 <= 0.1 ^ 2"
