@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::Signal;
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 use rig::{Rig, qp};
@@ -53,21 +53,16 @@ impl Pair {
             (0..active + idle).map(|qpn| client.register(qp(qpn as u32))).collect();
         rig.await_flows(&mut client, flows.len());
         flows.truncate(active);
-        let pair = Self { rig, client, flows, turn: 0 };
-        pair.signal(Signal::SIGSTOP);
-        pair
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.rig.daemon.id() as i32), signal).unwrap();
+        rig.signal(Signal::SIGSTOP);
+        Self { rig, client, flows, turn: 0 }
     }
 
     /// The daemon has its core only for this, so that measurements can take turns and meet the
     /// same noise.
     fn measure(&mut self, figure: fn(&mut Self) -> f64) -> f64 {
-        self.signal(Signal::SIGCONT);
+        self.rig.signal(Signal::SIGCONT);
         let figure = figure(self);
-        self.signal(Signal::SIGSTOP);
+        self.rig.signal(Signal::SIGSTOP);
         figure
     }
 

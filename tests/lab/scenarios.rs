@@ -120,6 +120,7 @@ fn check_every_algorithm(senders: u32, gbps: u32) {
 fn every_algorithm_holds_a_narrow_incast() {
     check_every_algorithm(2, 10);
     check_every_algorithm(2, 100);
+    check_every_algorithm(4, 25);
 }
 
 #[test]

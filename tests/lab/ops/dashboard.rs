@@ -16,16 +16,16 @@ const WINDOW_SECONDS: u64 = 4;
 /// How many series each of a panel's queries gives, and what they add up to, while the switch
 /// delivers `goodput` bits per second.
 fn expected(title: &str, goodput: f64) -> (usize, RangeInclusive<f64>) {
-    let near = |figure: f64| 0.85 * figure..=1.15 * figure;
+    let near = |figure: f64, full: f64| 0.85 * figure..=full.min(1.15 * figure);
     match title {
         "Devices" => (1, 4.0..=4.0),
         "Only observing" | "Flows without their signal" => (1, 0.0..=0.0),
         "Flows" => (1, 6.0..=6.0),
-        "Goodput by job" => (1, near(goodput)),
+        "Goodput by job" => (1, near(goodput, LINK_BPS)),
         "Granted rate by job" => (1, 0.5 * LINK_BPS..=3.0 * LINK_BPS),
         "Flows held back" => (1, 1.0..=3.3),
         "Active flows by job" => (1, 3.0..=6.0),
-        "Link use" => (4, near(goodput / LINK_BPS)),
+        "Link use" => (4, near(goodput / LINK_BPS, 1.0)),
         "Round trip" => (1, 0.004..=0.3),
         "Marked packets arriving" | "CNPs received" => (4, 0.1..=LINK_BPS / 8.0 / 1024.0),
         // Soft-RoCE counts none, and unknown is not zero. `tests/monitoring.rs` gives it data.

@@ -6,12 +6,18 @@ use crate::queue::tagged_handle;
 use rocecc::units::{Span, Time};
 use std::ffi::c_int;
 use std::hint::cold_path;
-use std::ops::Range;
 
 impl Cq {
     #[inline]
     fn needs_clock(&self) -> bool {
         self.awaited > 0 || self.holders > 0
+    }
+
+    #[inline(never)]
+    fn take_stashed(&mut self, into: &mut [Wc]) -> usize {
+        let count = self.stash.len().min(into.len());
+        into.iter_mut().zip(self.stash.drain(..count)).for_each(|(slot, (wc, _))| *slot = wc);
+        count
     }
 }
 
@@ -37,7 +43,8 @@ impl Device {
         cq.is_attended = true;
         if !cq.stash.is_empty() {
             cold_path();
-            return self.fill(handle, into, 0..0, true);
+            let count = cq.take_stashed(into);
+            return self.fill(handle, into, count, None);
         }
         let end = match cq.raw.poll(into) {
             Ok(end) => end,
@@ -46,34 +53,27 @@ impl Device {
         for (index, wc) in into.iter_mut().enumerate().take(end) {
             if !(wc.is_receive() || self.qps.complete_untimed(wc)) {
                 cold_path();
-                return self.fill(handle, into, index..end, false);
+                return self.fill(handle, into, index, Some(end));
             }
             cq.notifier.show(wc);
         }
         if cq.needs_clock() || self.due_at != Time::NEVER {
             cold_path();
-            return self.fill(handle, into, end..end, false);
+            return self.fill(handle, into, end, Some(end));
         }
         Some(end as c_int)
     }
 
-    /// The rest of a poll, which has found the completions at `polled` unless it `begins` here.
-    /// Those before them are the program's already.
+    /// The rest of a poll. The first `count` completions are the program's already, and if the
+    /// provider has been asked, what it gave ends at `end`.
     #[inline(never)]
     fn fill(
         &mut self,
         handle: u32,
         into: &mut [Wc],
-        polled: Range<usize>,
-        begins: bool,
+        mut count: usize,
+        mut end: Option<usize>,
     ) -> Option<c_int> {
-        let mut count = polled.start;
-        if begins {
-            let stash = &mut self.cqs.get(handle)?.stash;
-            count = stash.len().min(into.len());
-            into.iter_mut().zip(stash.drain(..count)).for_each(|(slot, (wc, _))| *slot = wc);
-        }
-        let mut end = (!begins).then_some(polled.end);
         loop {
             if let Some(end) = end {
                 count = self.sift(handle, &mut into[..end], count)?;

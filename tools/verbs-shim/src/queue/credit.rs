@@ -40,7 +40,8 @@ impl Credit {
         (bytes - std::mem::take(&mut self.bytes_left), posts)
     }
 
-    /// After a [`close`](Self::close): takes the pacer's `offer` of bytes and posts, if requests have been coming close together.
+    /// After a [`close`](Self::close): takes the pacer's `offer` of bytes and posts, if requests
+    /// have been coming close together.
     #[inline]
     pub fn renew(&mut self, now: Time, offer: impl FnOnce() -> (Bytes, u32)) {
         if now < std::mem::replace(&mut self.hurried_until, now + CLOSE_TOGETHER) {

@@ -189,6 +189,7 @@ fn posts_on_credit(length: u32, wake_slack: Span, window: Bytes, mut cap: Cap) -
     assert_eq!(queue.progress().sent, Bytes::new(length.into()) * tags.len() as u64);
     for &id in &tags {
         let mut wc = Wc { id, ..Wc::default() };
+        assert!(!queue.complete_untimed(&mut Wc { status: IBV_WC_WR_FLUSH_ERR, ..wc }));
         assert!(queue.complete_untimed(&mut wc) && wc.id == 7);
     }
     assert!(queue.is_idle());
