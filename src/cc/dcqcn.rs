@@ -4,7 +4,9 @@
 //! later NICs as the HPCC simulator models it: a CNP only raises flags, which timers act on.
 
 use super::parameter::given_or;
-use super::{Algorithm, Context, Design, Feedback, Fraction, Limits, Path, Positive, Signal};
+use super::{
+    Algorithm, Context, Design, Feedback, Fraction, Limits, Path, Positive, Signal, Weights,
+};
 use crate::units::{Bytes, Rate, Span, Time};
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +89,7 @@ impl Params {
 
 impl Design for Params {
     const SIGNAL: Option<Signal> = Some(Signal::Cnp);
+    const WEIGHTS: Weights = Weights::AsSeveralFlows;
 
     fn start(&self, path: &Path, rate: Rate) -> Box<dyn Algorithm> {
         Box::new(Dcqcn::new(*self, path, rate))

@@ -6,6 +6,7 @@
 use super::parameter::given_or;
 use super::{
     Algorithm, Context, Design, Feedback, Fraction, Limits, Marking, Path, Positive, Round, Signal,
+    Weights,
 };
 use crate::units::{Bytes, Rate};
 use serde::{Deserialize, Serialize};
@@ -30,6 +31,7 @@ impl Default for Params {
 
 impl Design for Params {
     const SIGNAL: Option<Signal> = Some(Signal::Echo);
+    const WEIGHTS: Weights = Weights::AsSeveralFlows;
 
     fn start(&self, path: &Path, rate: Rate) -> Box<dyn Algorithm> {
         Box::new(Dctcp::new(*self, path, rate))

@@ -3,15 +3,18 @@
 //! Each algorithm is one file with a `Params` type that implements [`Design`], and one line in the
 //! list below. `docs/adding-an-algorithm.md` walks through it.
 
+mod ensemble;
 mod feedback;
 mod parameter;
 mod path;
 mod registry;
+mod weights;
 
 pub use feedback::{Feedback, Hop, Signal};
 pub use parameter::{Fraction, Positive};
-pub use path::{Context, Limits, Marking, Path, Round};
+pub use path::{Context, Limits, Marking, Path, Round, Surroundings};
 pub use registry::UnknownAlgorithm;
+pub use weights::Weights;
 
 use crate::units::{Rate, Span, Time};
 
@@ -55,6 +58,25 @@ pub trait Algorithm: Send {
     fn notification_gap(&self, path: &Path) -> Span {
         path.base_rtt / 2
     }
+
+    /// Called when they have changed.
+    fn set_surroundings(&mut self, _surroundings: Surroundings) {}
+
+    /// Whether it now pushes against traffic that does not yield. `None` if it never does.
+    fn is_competing(&self) -> Option<bool> {
+        None
+    }
+
+    /// Whether the window alone may limit the flow while its rate is the link's.
+    fn is_window_enough(&self) -> bool {
+        false
+    }
+
+    /// Changes how many flows it runs as, if it runs as several, and says whether it did.
+    #[doc(hidden)]
+    fn set_members(&mut self, _members: f64) -> bool {
+        false
+    }
 }
 
 /// An algorithm's parameters, and what it needs from the fabric. A parameter that is not given
@@ -62,6 +84,9 @@ pub trait Algorithm: Send {
 pub trait Design: Default {
     /// The feedback without which the algorithm is blind.
     const SIGNAL: Option<Signal>;
+
+    /// How closely its flows keep to their weights. Operators are warned of what it cannot do.
+    const WEIGHTS: Weights = Weights::Rough;
 
     /// A controller for a flow that now sends at `rate`: line rate, unless it takes over from
     /// another algorithm.

@@ -71,6 +71,20 @@ impl Context {
     }
 }
 
+/// What the daemon knows of a flow's two ends, beyond its path.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Surroundings {
+    /// How long a decision takes to come into force, beyond the round trip.
+    pub loop_delay: Span,
+    /// While the device's link is full: the rate from which a flow waits only for its other flows.
+    pub link_bound: Option<Rate>,
+    /// How many of the device's flows have work.
+    pub own_flows: u32,
+    /// About how many send to the receiver. Zero if they are few or it has not said.
+    pub receiver_flows: u32,
+}
+
 /// An algorithm's decision.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Limits {

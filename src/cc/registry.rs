@@ -39,6 +39,13 @@ macro_rules! algorithms {
                 }
             }
 
+            /// See [`Design::WEIGHTS`].
+            pub fn weights(self) -> Weights {
+                match self {
+                    $(Self::$variant => <$module::Params as Design>::WEIGHTS,)*
+                }
+            }
+
             /// See [`Design::marking`].
             pub fn marking(self, path: &Path) -> Marking {
                 match self {

@@ -1,12 +1,23 @@
 //! Swift (Kumar et al., SIGCOMM 2020): a window that grows while the RTT is under a target, and is
 //! cut by how far it is over. Small windows get a higher target, which makes shares converge.
 //!
-//! Departures: there is no second window for the receiver's delay, which completions do not show;
-//! the window is always paced over the RTT, so that fractions of a packet count; and a path with no
-//! queue is reclaimed multiplicatively (`fast_increase`).
+//! This file holds that law, which `adaptive = false` selects. The default is in `swift/`: it also
+//! stands up to a slow daemon, a late host and traffic that does not yield.
+//!
+//! Departures: there is no second window for the receiver's delay, which completions do not show,
+//! and the window is always paced over the RTT, so that fractions of a packet count. In a simulated
+//! NIC, which has no host or daemon to allow for, `adaptive` only reclaims an empty path faster.
+
+mod adaptive;
+mod claim;
+mod contest;
+mod gauge;
+mod target;
 
 use super::parameter::given_or;
-use super::{Algorithm, Context, Design, Feedback, Fraction, Limits, Path, Positive, Signal};
+use super::{
+    Algorithm, Context, Design, Feedback, Fraction, Limits, Path, Positive, Signal, Weights,
+};
 use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span, Time};
 use serde::{Deserialize, Serialize};
 
@@ -14,19 +25,23 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// The target RTT of a large window. Default: `1.5T` plus half a chunk's time.
+    /// The target RTT of a large window. Default: `1.25T` (published law: `1.5T`) plus half a
+    /// chunk's time.
     pub target: Option<Positive<Span>>,
-    /// What the smallest windows add to the target. Default: `T` plus half a chunk's time.
+    /// The most that small windows add to the target. Default: no limit (published law: `T` plus
+    /// half a chunk's time).
     pub fs_range: Option<Span>,
     /// The window at which that addition ends. Default: a full window.
     pub fs_max: Option<Positive<Bytes>>,
-    /// The increase per RTT. Default: one packet, at most a sixteenth of a full window.
+    /// The most increase per RTT. Default: no limit (published law: one packet, at most a
+    /// sixteenth of a full window).
     pub ai: Option<Positive<Bytes>>,
     /// The strength of a cut.
     pub beta: Fraction,
     /// The largest cut.
     pub max_mdf: Fraction,
-    /// Grow by half per RTT once a whole window met no queue.
+    /// Also called `adaptive`. False gives the published law, with none of rocecc's additions.
+    #[serde(alias = "adaptive")]
     pub fast_increase: bool,
     /// Default: `C/1000`.
     pub min_rate: Option<Positive<Rate>>,
@@ -49,8 +64,12 @@ impl Default for Params {
 
 impl Design for Params {
     const SIGNAL: Option<Signal> = Some(Signal::Rtt);
+    const WEIGHTS: Weights = Weights::Proportional;
 
     fn start(&self, path: &Path, rate: Rate) -> Box<dyn Algorithm> {
+        if self.fast_increase && path.is_chunked() {
+            return Box::new(adaptive::Adaptive::new(*self, path, rate));
+        }
         Box::new(Swift::new(*self, path, rate))
     }
 }

@@ -14,6 +14,7 @@ use nix::sys::socket::{
 };
 use serde::Serialize;
 
+use super::descriptor::Private;
 use super::protocol::{Answer, MAX_LINE, line};
 
 /// A daemon that leaves this much unread is taken for gone.
@@ -28,7 +29,7 @@ pub(super) fn connect_without_waiting(path: &Path) -> io::Result<UnixStream> {
 }
 
 pub(super) struct Connection {
-    stream: UnixStream,
+    stream: Private<UnixStream>,
     outbox: VecDeque<u8>,
     /// The answer so far. `None` once it is whole: after it come only doorbells.
     answer: Option<Vec<u8>>,
@@ -38,11 +39,16 @@ pub(super) struct Connection {
 impl Connection {
     pub fn open(path: &Path) -> io::Result<Self> {
         Ok(Self {
-            stream: connect_without_waiting(path)?,
+            stream: Private::new(connect_without_waiting(path)?),
             outbox: VecDeque::new(),
             answer: Some(Vec::new()),
             descriptors: Vec::new(),
         })
+    }
+
+    /// Fails if the program has closed it.
+    pub fn socket(&self) -> nix::Result<BorrowedFd<'_>> {
+        self.stream.get().map(AsFd::as_fd).ok_or(Errno::EBADF)
     }
 
     /// Queues a message for [`flush`](Self::flush).
@@ -54,7 +60,11 @@ impl Connection {
     pub fn flush(&mut self) -> io::Result<()> {
         while !self.outbox.is_empty() {
             // The host program may not ignore SIGPIPE.
-            match send(self.stream.as_raw_fd(), self.outbox.as_slices().0, MsgFlags::MSG_NOSIGNAL) {
+            match send(
+                self.socket()?.as_raw_fd(),
+                self.outbox.as_slices().0,
+                MsgFlags::MSG_NOSIGNAL,
+            ) {
                 Ok(sent) => drop(self.outbox.drain(..sent)),
                 Err(Errno::EAGAIN | Errno::EINTR) if self.outbox.len() <= MAX_OUTBOX => break,
                 Err(errno) => return Err(errno.into()),
@@ -93,11 +103,11 @@ impl Connection {
 
     fn read(&mut self, buffer: &mut [u8]) -> nix::Result<usize> {
         if self.answer.is_none() {
-            return nix::unistd::read(&self.stream, buffer);
+            return nix::unistd::read(self.socket()?, buffer);
         }
         let mut control = nix::cmsg_space!([RawFd; 2]);
         let mut buffers = [IoSliceMut::new(buffer)];
-        let (socket, flags) = (self.stream.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
+        let (socket, flags) = (self.socket()?.as_raw_fd(), MsgFlags::MSG_CMSG_CLOEXEC);
         let message = recvmsg::<()>(socket, &mut buffers, Some(&mut control), flags)?;
         for control in message.cmsgs()? {
             if let ControlMessageOwned::ScmRights(received) = control {
@@ -107,11 +117,5 @@ impl Connection {
             }
         }
         Ok(message.bytes)
-    }
-}
-
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
     }
 }

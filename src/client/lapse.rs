@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::pacer::Grant;
 use crate::units::Time;
 
-/// How often the daemon shows that it is alive, and a client looks.
+/// How often the daemon shows that it is alive, and a client checks.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long limits hold after the last heartbeat: enough for a restart.
 pub const GRACE: Duration = Duration::from_secs(1);

@@ -1,7 +1,8 @@
 //! The memory that a paced process shares with the daemon, and each side's half of its protocol.
 //!
-//! Each cache line has one writer, except the two that say who sleeps. Every word stands alone,
-//! so a side that dies in mid-write leaves nothing locked, and every index is checked or masked.
+//! Each cache line has one writer, except for the flags that say who sleeps and for a slot's
+//! [`Traits`], which seldom change. Every word stands alone, so a side that dies in mid-write leaves
+//! nothing locked, and every index is checked or masked.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -9,11 +10,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::time::Duration;
 
-use super::mapping::{Line, Mapping};
-use super::protocol::{FlowId, VERSION};
+use super::mapping::{CacheLine, Mapping};
+use super::protocol::{FlowId, Traits, VERSION};
 use super::words;
 use crate::clock::monotonic;
 use crate::pacer::{Grant, Progress};
+use crate::paths::{Label, Mode, Paths};
 use crate::units::Rate;
 
 /// The most flows of one connection. Only the pages in use take memory.
@@ -31,6 +33,8 @@ const MOST_DAMAGED: u64 = 4;
 const HEADER: usize = 0;
 const STARTING_GRANT: usize = 1;
 const CLIENT_SLEEP: usize = 2;
+/// The last heartbeat that the client saw. An older client leaves zero.
+const HEARTBEAT_ECHO: usize = 3;
 const DAEMON_SLEEP: usize = 4;
 const CONSUMED: usize = 6;
 const RING: usize = 8;
@@ -42,6 +46,18 @@ const SIGNATURE: usize = 0;
 const HEARTBEAT: usize = 1;
 const CAP: usize = 2;
 const TRAFFIC_CLASS: usize = 3;
+/// Zero is none, and is what an older daemon leaves here.
+const DEFAULT_TRAFFIC_CLASS: usize = 4;
+
+/// Whether QPs are placed, and whether the program's own labels are replaced: a bit each.
+const PATHS: usize = 5;
+/// It changes with every slot's order.
+const ORDERS: usize = 6;
+
+/// A slot's last words: the label that the flow is to take, and its [`Traits`]. Each begins with
+/// the generation that it belongs to.
+const ORDER: usize = 6;
+const TRAITS: usize = 7;
 
 /// The word after the daemon's sleep flag.
 const RUNG_AT: usize = 1;
@@ -58,7 +74,7 @@ struct Layout(Mapping);
 
 impl Layout {
     #[inline]
-    fn line(&self, index: usize) -> &Line {
+    fn line(&self, index: usize) -> &CacheLine {
         &self.0.lines()[index]
     }
 
@@ -69,14 +85,25 @@ impl Layout {
 
     /// An entry's first word is its [`label`], and is written last.
     #[inline]
-    fn entry(&self, position: u64) -> &Line {
+    fn entry(&self, position: u64) -> &CacheLine {
         self.line(RING + (position % RING_LEN) as usize)
     }
 
     /// A slot's first word is the generation that the limits after it belong to.
     #[inline]
-    fn slot(&self, flow: FlowId) -> Option<&Line> {
+    fn slot(&self, flow: FlowId) -> Option<&CacheLine> {
         self.0.lines().get(SLOTS + flow.slot as usize)
+    }
+
+    fn read_for(&self, flow: FlowId, word: usize) -> u32 {
+        let word = self.slot(flow).map_or(0, |slot| slot[word].load(Relaxed));
+        if word >> 32 == u64::from(flow.generation) { word as u32 } else { 0 }
+    }
+
+    fn write_for(&self, flow: FlowId, word: usize, value: u32) {
+        if let Some(slot) = self.slot(flow) {
+            slot[word].store(u64::from(flow.generation) << 32 | u64::from(value), Relaxed);
+        }
     }
 
     #[inline]
@@ -123,9 +150,14 @@ impl DaemonMemory {
         Ok((memory, file))
     }
 
-    /// Any new `count` tells the client that the control loop still turns.
+    /// Any new `count` tells the client that the control loop still runs.
     pub fn beat(&self, count: u64) {
         self.layout.line(HEADER)[HEARTBEAT].store(count, Relaxed);
+    }
+
+    /// The last `count` that the client says it has seen.
+    pub fn echoed_beat(&self) -> Option<u64> {
+        Some(self.layout.word(HEARTBEAT_ECHO).load(Relaxed)).filter(|&count| count != 0)
     }
 
     /// The most payload that all of the connection's flows may send.
@@ -139,7 +171,12 @@ impl DaemonMemory {
         self.layout.line(HEADER)[TRAFFIC_CLASS].store(word, Relaxed);
     }
 
-    /// What a flow obeys between its registration and its first limits.
+    /// The class for those of the client's later QPs that choose none.
+    pub fn set_default_traffic_class(&self, class: Option<u8>) {
+        self.layout.line(HEADER)[DEFAULT_TRAFFIC_CLASS].store(class.unwrap_or(0).into(), Relaxed);
+    }
+
+    /// The grant of a flow between its registration and its first own one.
     pub fn set_starting_grant(&self, grant: Grant) {
         store(self.layout.line(STARTING_GRANT), words::from_grant(grant));
     }
@@ -156,6 +193,24 @@ impl DaemonMemory {
     #[inline]
     pub fn grant(&self, flow: FlowId) -> Option<Grant> {
         self.layout.grant(flow)
+    }
+
+    /// The default until the client has described the flow.
+    pub fn traits(&self, flow: FlowId) -> Traits {
+        words::to_traits(self.layout.read_for(flow, TRAITS))
+    }
+
+    #[doc(hidden)]
+    pub fn set_paths(&self, paths: Paths) {
+        let word = u64::from(paths.replace_labels) << 1 | u64::from(paths.mode != Mode::Off);
+        self.layout.line(HEADER)[PATHS].store(word, Relaxed);
+    }
+
+    /// The client must then be woken, whatever it sleeps for.
+    #[doc(hidden)]
+    pub fn order(&self, flow: FlowId, label: Label) {
+        self.layout.write_for(flow, ORDER, label.get().into());
+        self.layout.line(HEADER)[ORDERS].fetch_add(1, Release);
     }
 
     /// Ends a batch of changes. True if the client sleeps and wants its doorbell rung.
@@ -230,8 +285,11 @@ impl ClientMemory {
         Ok(Self { layout: Layout(mapping), produced: 0, consumed: 0 })
     }
 
+    /// Reading it also shows the daemon that this process runs.
     pub fn heartbeat(&self) -> u64 {
-        self.layout.line(HEADER)[HEARTBEAT].load(Relaxed)
+        let count = self.layout.line(HEADER)[HEARTBEAT].load(Relaxed);
+        self.layout.word(HEARTBEAT_ECHO).store(count, Relaxed);
+        count
     }
 
     #[inline]
@@ -239,8 +297,10 @@ impl ClientMemory {
         words::to_rate(self.layout.line(HEADER)[CAP].load(Relaxed))
     }
 
-    pub fn traffic_class(&self) -> Option<u8> {
-        self.layout.line(HEADER)[TRAFFIC_CLASS].load(Relaxed).try_into().ok()
+    /// The class that the daemon gives a QP which asks for `own`, if it gives one.
+    pub fn traffic_class(&self, own: u8) -> Option<u8> {
+        let class = |word: usize| self.layout.line(HEADER)[word].load(Relaxed).try_into().ok();
+        class(TRAFFIC_CLASS).or_else(|| class(DEFAULT_TRAFFIC_CLASS).filter(|_| own == 0))
     }
 
     pub fn starting_grant(&self) -> Grant {
@@ -251,6 +311,35 @@ impl ClientMemory {
     #[inline]
     pub fn grant(&self, flow: FlowId) -> Option<Grant> {
         self.layout.grant(flow)
+    }
+
+    #[inline(always)]
+    pub fn holds_grant(&self, flow: FlowId, grant: &Grant) -> bool {
+        self.layout.slot(flow).is_some_and(|[generation, values @ ..]| {
+            let first = generation.load(Relaxed) ^ u64::from(flow.generation);
+            let pairs = values.iter().zip(words::from_grant(*grant));
+            pairs.fold(first, |changes, (word, known)| changes | word.load(Relaxed) ^ known) == 0
+        })
+    }
+
+    pub fn set_traits(&self, flow: FlowId, traits: Traits) {
+        self.layout.write_for(flow, TRAITS, words::from_traits(traits));
+    }
+
+    /// To a client, moving is placing and more orders later.
+    pub fn paths(&self) -> Paths {
+        let word = self.layout.line(HEADER)[PATHS].load(Relaxed);
+        let mode = if word & 1 == 0 { Mode::Off } else { Mode::Place };
+        Paths { mode, replace_labels: word & 2 != 0, shuffle_every: None }
+    }
+
+    #[inline]
+    pub fn orders(&self) -> u64 {
+        self.layout.line(HEADER)[ORDERS].load(Acquire)
+    }
+
+    pub fn order(&self, flow: FlowId) -> Option<Label> {
+        Label::new(self.layout.read_for(flow, ORDER) as u16)
     }
 
     /// False if the ring is full.

@@ -7,21 +7,27 @@
 pub mod admin;
 pub mod config;
 mod connection;
+#[doc(hidden)]
+pub mod descriptor;
 mod flows;
 mod job;
+pub mod job_rule;
 mod lapse;
-mod link;
 mod mapping;
 pub mod memory;
 mod paced;
 pub mod protocol;
+mod session;
 pub mod settings;
 pub mod status;
+#[doc(hidden)]
+pub mod steered;
 #[cfg(test)]
 mod tests;
 mod words;
 
+pub use crate::control::rule::RATE_FLOOR;
 pub use job::{MAX_JOB_NAME, clean_job_name, job_name};
 pub use lapse::{GRACE, HEARTBEAT_INTERVAL};
-pub use paced::{Client, Options, RATE_FLOOR, State};
-pub use protocol::{FlowId, Registration, run_dir};
+pub use paced::{Client, Options, State};
+pub use protocol::{FlowId, Registration, Traits, run_dir};

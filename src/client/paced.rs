@@ -6,24 +6,23 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+use nix::sys::epoll::{EpollEvent, EpollFlags};
 
 use super::connection::Connection;
-use super::flows::Flows;
+use super::descriptor::{Poller, Private};
+use super::flows::{Flow, Flows};
 use super::job::{clean_job_name, job_name};
 use super::lapse::{GRACE, HEARTBEAT_INTERVAL, lift, lifted};
-use super::link::Link;
-use super::memory::MAX_FLOWS;
+use super::memory::{ClientMemory, MAX_FLOWS};
 use super::protocol::{
-    Answer, FlowId, Greeting, Join, Registration, Request, Update, run_dir, socket_path,
+    Answer, FlowId, Greeting, Join, Registration, Request, Traits, Update, run_dir, socket_path,
 };
+use super::session::Session;
 use crate::cc;
 use crate::clock::{Clock, monotonic};
+use crate::pacer::scheduler::MAX_GATE;
 use crate::pacer::{Grant, Progress};
 use crate::units::{Rate, Time};
-
-/// No daemon, however broken, can slow a flow below this.
-pub const RATE_FLOOR: Rate = Rate::bps(100_000.0);
 
 const ANSWER_WAIT: Duration = Duration::from_millis(500);
 /// Well inside the grace time, so that limits do not lapse over a restart.
@@ -74,14 +73,17 @@ pub struct Client {
     state: State,
     flows: Flows,
     /// Holds the current connection, so that callers have one descriptor for good.
-    poller: Option<Epoll>,
+    poller: Option<Private<Poller>>,
     connection: Option<Connection>,
     /// Kept after its daemon has gone, for the limits in it.
-    link: Option<Link>,
+    session: Option<Session>,
     heartbeat: u64,
     heard_at: Time,
     /// How far limits have lapsed: 1 while the daemon lives.
     lift: f64,
+    /// A gate beyond this is a fault of the daemon's, and is void.
+    furthest_gate: Time,
+    pub(super) orders_seen: u64,
     retry_at: Time,
     service_at: Time,
 }
@@ -94,22 +96,25 @@ impl Client {
             options,
             state: State::Unpaced(String::new()),
             flows: Flows::default(),
-            poller: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).ok(),
+            poller: Poller::new().ok().map(Private::new),
             connection: None,
-            link: None,
+            session: None,
             heartbeat: 0,
             heard_at: Time::ZERO,
             lift: f64::INFINITY,
+            furthest_gate: Time::ZERO,
+            orders_seen: 0,
             retry_at: Time::ZERO,
             service_at: Time::ZERO,
         };
         let give_up = monotonic() + ANSWER_WAIT;
         client.maintain(clock.now());
-        while let (Some(connection), None) = (&client.connection, &client.link)
-            && let Some(left) = give_up.checked_sub(monotonic())
+        while let (Some(connection), None) = (&client.connection, &client.session)
+            && let (Some(left), Ok(socket)) =
+                (give_up.checked_sub(monotonic()), connection.socket())
         {
             let timeout = PollTimeout::try_from(left + FLUSH_WAIT).unwrap_or(PollTimeout::ZERO);
-            let _ = poll(&mut [PollFd::new(connection.as_fd(), PollFlags::POLLIN)], timeout);
+            let _ = poll(&mut [PollFd::new(socket, PollFlags::POLLIN)], timeout);
             client.maintain(clock.now());
         }
         client
@@ -128,17 +133,36 @@ impl Client {
         }
     }
 
-    /// The class to connect a QP with: the daemon's choice if it has one, else `own`.
+    /// The class to connect a QP with: `own`, unless the daemon forces one or `own` is 0 and the
+    /// daemon has a default.
     pub fn traffic_class(&self, own: u8) -> u8 {
-        let link = self.link.as_ref().filter(|_| self.lift == 1.0);
-        link.and_then(|link| link.memory.traffic_class()).unwrap_or(own)
+        self.live_memory().and_then(|memory| memory.traffic_class(own)).unwrap_or(own)
+    }
+
+    #[inline]
+    pub(super) fn live_memory(&self) -> Option<&ClientMemory> {
+        self.session.as_ref().filter(|_| self.lift == 1.0).map(|session| &session.memory)
     }
 
     /// Call it after RTR, at both ends. Flows beyond [`MAX_FLOWS`] are unpaced.
     pub fn register(&mut self, registration: Registration) -> FlowId {
+        self.register_with(registration, Traits::default())
+    }
+
+    /// The same, for a flow that the daemon is to see [described](Self::describe) from the start.
+    pub fn register_with(&mut self, registration: Registration, traits: Traits) -> FlowId {
         let flow = self.flows.insert(registration);
+        self.describe(flow, traits);
         self.update(flow, Update::Register(flow, registration));
         flow
+    }
+
+    /// Says more about a flow, so that its probes share its data's fate. Call it only on a change.
+    pub fn describe(&mut self, id: FlowId, traits: Traits) {
+        if let Some(flow) = self.flows.get_mut(id) {
+            flow.traits = traits;
+            self.session.iter().for_each(|session| session.memory.set_traits(id, traits));
+        }
     }
 
     pub fn deregister(&mut self, flow: FlowId) {
@@ -158,23 +182,38 @@ impl Client {
         }
     }
 
-    /// What the flow must obey now.
+    /// What the flow must keep to now.
     #[inline]
     pub fn grant(&mut self, id: FlowId) -> Grant {
-        let (Some(link), Some(flow), true) =
-            (&self.link, self.flows.get_mut(id), id.slot < MAX_FLOWS)
+        let (Some(session), Some(flow), true) =
+            (&self.session, self.flows.get_mut(id), id.slot < MAX_FLOWS)
         else {
             return Grant::UNLIMITED;
         };
-        flow.grant = link.memory.grant(id).or(flow.grant);
-        let grant = flow.grant.unwrap_or_else(|| link.memory.starting_grant());
+        flow.grant = session.memory.grant(id).or(flow.grant);
+        let mut grant = flow.grant.unwrap_or_else(|| session.memory.starting_grant());
+        if grant.not_before > self.furthest_gate {
+            grant.not_before = Time::ZERO;
+        }
         if self.lift == 1.0 { grant } else { lifted(grant, self.lift) }
+    }
+
+    /// True only if [`grant`](Self::grant) has nothing new, and much quicker to ask.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn keeps_grant(&mut self, id: FlowId) -> bool {
+        match (&self.session, self.flows.get_mut(id)) {
+            (Some(session), Some(Flow { grant: Some(grant), .. })) => {
+                self.lift == 1.0 && session.memory.holds_grant(id, grant)
+            }
+            _ => false,
+        }
     }
 
     /// The most payload that all of this client's flows may send.
     #[inline]
     pub fn cap(&self) -> Rate {
-        let cap = self.link.as_ref().map_or(Rate::UNLIMITED, |link| link.memory.cap());
+        let cap = self.session.as_ref().map_or(Rate::UNLIMITED, |session| session.memory.cap());
         cap * self.lift
     }
 
@@ -189,18 +228,18 @@ impl Client {
     /// must follow. That is the dearer half: it waits for the daemon's core.
     #[inline]
     pub fn add_report(&mut self, flow: FlowId, progress: Progress) {
-        if let Some(link) = &mut self.link
+        if let Some(session) = &mut self.session
             && flow.slot < MAX_FLOWS
         {
-            link.push(flow, &progress);
+            session.push(flow, &progress);
         }
     }
 
     /// Wakes the daemon, if it sleeps and has reports to read.
     #[inline]
     pub fn announce_reports(&mut self) {
-        if let Some(link) = &mut self.link {
-            link.announce();
+        if let Some(session) = &mut self.session {
+            session.announce();
         }
     }
 
@@ -221,37 +260,42 @@ impl Client {
     /// readable when limits change. False means that they have changed already: read them again.
     #[must_use]
     pub fn sleep(&mut self, throttled: bool) -> bool {
-        let Some(link) = &mut self.link else {
+        let Some(session) = &mut self.session else {
             return true;
         };
-        link.flush();
-        !throttled || link.memory.prepare_to_sleep()
+        session.flush();
+        !throttled || session.memory.prepare_to_sleep()
     }
 
     /// Call it after sleeping, and then read the limits again.
     pub fn wake(&mut self, now: Time, readable: bool) {
-        if let Some(link) = &self.link {
-            link.memory.mark_awake();
+        if let Some(session) = &self.session {
+            session.memory.mark_awake();
         }
         if readable { self.maintain(now) } else { self.service(now) }
     }
 
     /// The descriptor to sleep on, the same across reconnections. `None` if the process had none
-    /// to spare, and then stays unpaced.
+    /// to spare, or has closed it, and then stays unpaced.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.poller.as_ref().map(|poller| poller.0.as_fd())
+        self.poller().map(AsFd::as_fd)
+    }
+
+    fn poller(&self) -> Option<&Poller> {
+        self.poller.as_ref()?.get()
     }
 
     fn maintain(&mut self, now: Time) {
+        self.furthest_gate = self.after(now, HEARTBEAT_INTERVAL) + MAX_GATE;
         if let Err(error) = self.converse(now) {
             let socket = socket_path(&self.options.run_dir, &self.options.device);
             let reason = format!("no daemon at {}: {error}", socket.display());
             self.disconnect(reason, now, RETRY_WAIT);
         }
-        if let Some(link) = &mut self.link {
-            link.flush();
+        if let Some(session) = &mut self.session {
+            session.flush();
             // A daemon that is gone may have beaten last at any time since the previous look.
-            let heartbeat = link.memory.heartbeat();
+            let heartbeat = session.memory.heartbeat();
             if std::mem::replace(&mut self.heartbeat, heartbeat) != heartbeat {
                 self.heard_at = now;
             }
@@ -292,9 +336,9 @@ impl Client {
 
     fn dial(&mut self) -> io::Result<()> {
         let Options { run_dir, device, job, cc, clock } = &self.options;
-        let poller = self.poller.as_ref().ok_or(nix::Error::EMFILE)?;
+        let poller = self.poller().ok_or(nix::Error::EMFILE)?;
         let mut connection = Connection::open(&socket_path(run_dir, device))?;
-        poller.add(&connection, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        poller.0.add(connection.socket()?, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
         let join = Join { job: clean_job_name(job), cc: *cc, dilation: clock.dilation() };
         connection.queue(&Greeting::new(Request::Join(join)));
         self.connection = Some(connection);
@@ -303,7 +347,8 @@ impl Client {
     }
 
     fn welcome(&mut self, descriptors: Vec<OwnedFd>, now: Time) -> io::Result<()> {
-        self.link = Some(Link::new(descriptors)?);
+        let session = self.session.insert(Session::new(descriptors)?);
+        self.flows.iter().for_each(|flow| session.memory.set_traits(flow.id, flow.traits));
         self.heard_at = now;
         if let Some(connection) = &mut self.connection {
             for flow in self.flows.iter().filter(|flow| flow.id.slot < MAX_FLOWS) {
@@ -315,8 +360,8 @@ impl Client {
 
     fn disconnect(&mut self, reason: String, now: Time, retry_wait: Duration) {
         // Closing is not enough while a forked child holds a copy of the socket.
-        if let (Some(poller), Some(connection)) = (&self.poller, self.connection.take()) {
-            let _ = poller.delete(&connection);
+        if let (Some(connection), Some(poller)) = (self.connection.take(), self.poller()) {
+            let _ = connection.socket().and_then(|socket| poller.0.delete(socket));
         }
         self.state = State::Unpaced(reason);
         self.retry_at = self.after(now, retry_wait);

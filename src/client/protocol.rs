@@ -6,11 +6,13 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::settings::Change;
-use super::status::DeviceStatus;
+use super::settings::{Adjustment, Change};
+use super::status::{DeviceStatus, FullStatus};
 use crate::cc;
+use crate::paths::Label;
 use crate::units::Bytes;
 
 /// Covers these messages and the layout of shared memory. The two sides must match exactly.
@@ -53,13 +55,17 @@ impl Greeting {
 
     /// The request in `line`, or the reason to refuse it.
     pub fn read(line: &[u8]) -> Result<Request, String> {
-        let unreadable = |error| format!("unreadable request: {error}");
-        let Greeting { version, request } = serde_json::from_slice(line).map_err(unreadable)?;
-        if version != VERSION {
-            return Err(format!("the daemon speaks protocol version {VERSION}, not {version}"));
-        }
-        serde_json::from_value(request).map_err(unreadable)
+        read_greeting(line)
     }
+}
+
+fn read_greeting<R: DeserializeOwned>(line: &[u8]) -> Result<R, String> {
+    let unreadable = |error| format!("unreadable request: {error}");
+    let Greeting { version, request } = serde_json::from_slice(line).map_err(unreadable)?;
+    if version != VERSION {
+        return Err(format!("the daemon speaks protocol version {VERSION}, not {version}"));
+    }
+    serde_json::from_value(request).map_err(unreadable)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,6 +74,33 @@ pub enum Request {
     Join(Join),
     Status,
     Set(Change),
+}
+
+/// Every [`Request`], spelt alike, and those that an older daemon refuses.
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AnyRequest {
+    Join(Join),
+    Status,
+    Set(Change),
+    Adjust(Adjustment),
+}
+
+impl AnyRequest {
+    /// The request in a greeting's `line`, or the reason to refuse it.
+    pub fn read(line: &[u8]) -> Result<Self, String> {
+        read_greeting(line)
+    }
+}
+
+/// What an operator's request gets. It also reads as an [`Answer`].
+#[doc(hidden)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FullAnswer {
+    Status(Box<FullStatus>),
+    Refused(String),
 }
 
 /// A process asks to be paced. Its user comes from the socket.
@@ -120,6 +153,40 @@ pub struct Registration {
     pub mtu: Bytes,
     pub traffic_class: u8,
     pub flow_label: u32,
+}
+
+/// What else a flow's probes must know to meet the queues that its data meets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traits {
+    pub service_level: u8,
+    /// Its bulk requests are READs, so its data comes from the peer.
+    pub reads: bool,
+    #[doc(hidden)]
+    pub path: PathState,
+    /// The daemon's label that it has, in place of the registration's.
+    #[doc(hidden)]
+    pub label: Option<Label>,
+}
+
+/// What the daemon may do about a flow's path.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PathState {
+    /// Nothing: the program chose it, or the library is an older one.
+    #[default]
+    Own,
+    /// It waits for a label to connect with.
+    Placing,
+    Movable,
+    /// Its driver cannot move a connected QP.
+    Immovable,
+}
+
+impl Traits {
+    pub fn new(service_level: u8, reads: bool) -> Self {
+        Self { service_level: service_level & 0xf, reads, ..Self::default() }
+    }
 }
 
 impl Registration {

@@ -1,97 +1,66 @@
 //! The settings that an operator can change while the daemon runs.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{RATE_FLOOR, clean_job_name};
-use crate::cc;
-use crate::units::Rate;
+use super::clean_job_name;
+use super::job_rule::JobRule;
+pub use crate::control::rule::{Cap, Weight};
+use crate::wire::TrafficClass;
+use crate::{cc, paths};
 
 /// The most rules of one device.
 pub const MAX_RULES: usize = 1024;
 
-/// A limit on payload, or `none`.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Cap(pub Rate);
+/// The traffic class for QPs that chose none, and so would connect with 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "serde_json::Value")]
+pub struct DefaultClass(u8);
 
-impl Cap {
-    pub const NONE: Self = Self(Rate::UNLIMITED);
-}
-
-impl Default for Cap {
-    fn default() -> Self {
-        Self::NONE
+impl DefaultClass {
+    pub fn get(self) -> Option<u8> {
+        (self.0 != 0).then_some(self.0)
     }
 }
 
-impl FromStr for Cap {
+impl FromStr for DefaultClass {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if ["none", "off", "unlimited"].contains(&text.trim().to_lowercase().as_str()) {
-            return Ok(Self::NONE);
+        let text = text.trim().to_lowercase();
+        let class = match text.strip_prefix("0x") {
+            _ if ["none", "off"].contains(&text.as_str()) => Ok(0),
+            Some(digits) => u8::from_str_radix(digits, 16),
+            None => text.parse(),
+        };
+        match class.map(TrafficClass) {
+            Ok(class) if class.is_marked() => Err(format!(
+                "the low bits of {text} say \"congested\"; use {}",
+                class.without_mark().0
+            )),
+            Ok(class) => Ok(Self(class.0)),
+            Err(_) => {
+                Err(format!("{text} is no TOS byte; allowed: 0 to 254, such as 106, or none"))
+            }
         }
-        let rate: Rate = text.parse().map_err(|error| format!("{error}, or none"))?;
-        if rate < RATE_FLOOR {
-            return Err(format!("{rate} is too low; allowed: {RATE_FLOOR} or more, or none"));
-        }
-        Ok(Self(rate))
     }
 }
 
-impl fmt::Display for Cap {
+impl TryFrom<serde_json::Value> for DefaultClass {
+    type Error = String;
+
+    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+    }
+}
+
+impl fmt::Display for DefaultClass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == Self::NONE { f.pad("none") } else { self.0.fmt(f) }
-    }
-}
-
-impl TryFrom<String> for Cap {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Cap> for String {
-    fn from(cap: Cap) -> Self {
-        cap.to_string()
-    }
-}
-
-/// A flow's share of a bottleneck, against flows of weight 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(try_from = "f64")]
-pub struct Weight(f64);
-
-impl Weight {
-    const ALLOWED: &str = "allowed: 0.01 to 100";
-
-    pub fn get(self) -> f64 {
-        self.0
-    }
-}
-
-impl TryFrom<f64> for Weight {
-    type Error = String;
-
-    fn try_from(weight: f64) -> Result<Self, String> {
-        if (0.01..=100.0).contains(&weight) {
-            return Ok(Self(weight));
-        }
-        Err(format!("{weight} is out of range; {}", Self::ALLOWED))
-    }
-}
-
-impl FromStr for Weight {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let number = text.trim().parse::<f64>();
-        number.map_err(|_| format!("not a number; {}", Self::ALLOWED))?.try_into()
+        if self.0 == 0 { f.pad("none") } else { self.0.fmt(f) }
     }
 }
 
@@ -99,7 +68,7 @@ impl FromStr for Weight {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rule {
-    /// A job's name, or the start of one followed by `*`.
+    /// A job's name, in which `*` stands for any text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,
     /// A user's name or number.
@@ -125,6 +94,21 @@ impl Rule {
         if self.selects_the_same_as(&Self::default()) {
             return Err("a rule needs at least one of job, user and traffic_class");
         }
+        self.check_names()?;
+        if !self.has_effect() {
+            return Err(
+                "a rule needs a weight, max_rate, share, priority, cc, class or observe_only",
+            );
+        }
+        Ok(())
+    }
+
+    #[doc(hidden)]
+    pub fn has_effect(&self) -> bool {
+        self.weight.is_some() || self.max_rate.is_some()
+    }
+
+    pub(super) fn check_names(&self) -> Result<(), &'static str> {
         if self
             .job
             .iter()
@@ -134,9 +118,6 @@ impl Rule {
             return Err(
                 "a rule's job or user has 1 to 64 printable characters, with no space at either end",
             );
-        }
-        if self.weight.is_none() && self.max_rate.is_none() {
-            return Err("a rule needs a weight or a max_rate");
         }
         Ok(())
     }
@@ -153,7 +134,7 @@ impl fmt::Display for Rule {
             self.traffic_class.map(|class| format!("traffic class {class}")),
         ]);
         let effects = join(&[
-            self.weight.map(|weight| format!("weight {}", weight.0)),
+            self.weight.map(|weight| format!("weight {}", weight.get())),
             self.max_rate.map(|cap| format!("max rate {cap}")),
         ]);
         write!(f, "{selectors}: {effects}")
@@ -210,6 +191,34 @@ impl Change {
             observe_only: self.observe_only.unwrap_or(settings.observe_only),
             policy: merge(&settings.policy, &self.policy),
         }
+    }
+}
+
+/// A [`Change`], and all else that `rocecc set` can ask for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Adjustment {
+    pub change: Change,
+    pub default_traffic_class: Option<DefaultClass>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub paths: Option<paths::Mode>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub job_rules: Vec<JobRule>,
+    /// Forget what was set for the flows that this selects.
+    pub remove: Option<Rule>,
+    /// The daemon takes it all back after this time.
+    pub lasts: Option<Duration>,
+}
+
+impl Adjustment {
+    pub const DURATIONS: RangeInclusive<Duration> =
+        Duration::from_secs(1)..=Duration::from_hours(30 * 24);
+}
+
+impl From<Change> for Adjustment {
+    fn from(change: Change) -> Self {
+        Self { change, ..Self::default() }
     }
 }
 

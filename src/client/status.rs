@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 
-use super::settings::Settings;
+use super::job_rule::JobRule;
+use super::settings::{Cap, DefaultClass, Rule, Settings};
 use crate::cc::{Name, Signal};
+use crate::control::Condition;
+use crate::paths;
 
 /// Quantities are plain numbers in the unit that ends their name. Times are fabric time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +34,153 @@ pub struct DeviceStatus {
     pub jobs: Vec<JobStatus>,
     /// Other users' flows, whose details only an operator sees.
     pub hidden_flows: usize,
+}
+
+/// A [`DeviceStatus`], to which it dereferences, and what daemons have learnt to say since. From an
+/// older daemon, that part is empty.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct FullStatus {
+    #[serde(flatten)]
+    pub base: DeviceStatus,
+    #[serde(default)]
+    pub default_traffic_class: DefaultClass,
+    #[serde(default)]
+    pub configured_default_traffic_class: DefaultClass,
+    #[serde(default)]
+    pub paths: paths::Mode,
+    #[serde(default)]
+    pub configured_paths: paths::Mode,
+    /// Its driver has turned out unable to move a connected QP.
+    #[serde(default)]
+    pub only_places: bool,
+    /// The config's, and then those that were set.
+    #[serde(default)]
+    pub job_rules: Vec<JobRule>,
+    /// What `rocecc set` has changed for good, against the config, in words.
+    #[serde(default)]
+    pub overrides: Vec<String>,
+    /// When the next change that was made with `--for` ends. This one is on the wall clock.
+    pub reverts_in_s: Option<u64>,
+    /// What is wrong with the settings, in words.
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    /// By QP number.
+    #[serde(default)]
+    pub health: BTreeMap<u32, FlowHealth>,
+    /// Its RoCE v2 addresses, by which peers know it.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
+    /// The daemon's own clock when the flows' totals were taken.
+    pub clock_us: Option<f64>,
+    #[serde(default)]
+    pub port: PortTotals,
+}
+
+impl From<DeviceStatus> for FullStatus {
+    fn from(base: DeviceStatus) -> Self {
+        Self {
+            base,
+            default_traffic_class: DefaultClass::default(),
+            configured_default_traffic_class: DefaultClass::default(),
+            paths: paths::Mode::Off,
+            configured_paths: paths::Mode::Off,
+            only_places: false,
+            job_rules: Vec::new(),
+            overrides: Vec::new(),
+            reverts_in_s: None,
+            warnings: Vec::new(),
+            health: BTreeMap::new(),
+            addresses: Vec::new(),
+            clock_us: None,
+            port: PortTotals::default(),
+        }
+    }
+}
+
+impl FullStatus {
+    pub fn health_of(&self, flow: &FlowStatus) -> FlowHealth {
+        self.health.get(&flow.qpn).cloned().unwrap_or_default()
+    }
+}
+
+impl Deref for FullStatus {
+    type Target = DeviceStatus;
+
+    fn deref(&self) -> &DeviceStatus {
+        &self.base
+    }
+}
+
+/// The page `/status`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HostStatus {
+    pub devices: Vec<FullStatus>,
+    /// Why each other device has no status.
+    pub failures: BTreeMap<String, String>,
+}
+
+/// Stands for a user on a page that does not expose users. No user can have this number.
+pub const HIDDEN_UID: u32 = u32::MAX;
+
+/// What a device's ports have counted of all traffic, paced or not. `None` is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PortTotals {
+    pub sent_bytes: Option<u64>,
+    pub received_bytes: Option<u64>,
+    pub pauses_sent: Option<u64>,
+    pub pauses_received: Option<u64>,
+    /// NAKs, timeouts and adaptive retransmissions.
+    pub retransmits: Option<u64>,
+}
+
+/// A cap that holds a flow below what its algorithm allows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CapStatus {
+    Device(Cap),
+    Rule(Rule),
+    PortLoop,
+    /// Its receiver keeps room for a job with the priority `latency`.
+    LatencyJob,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct FlowHealth {
+    pub condition: Condition,
+    /// Those of its `congestion_signals` that were a switch's notices, and not ECN marks.
+    pub notices: u64,
+    /// Nothing of it is delayed, by its device's setting or its job's rule.
+    pub observe_only: bool,
+    /// Its bulk requests are READs, so its data comes from the peer.
+    pub reads: bool,
+    /// The UDP source port of its packets, which decides their path, and how often it has moved.
+    pub source_port: Option<u16>,
+    pub moves: u64,
+    /// The time for which it has had data waiting or in flight.
+    pub busy_us: f64,
+    /// The sum of its idle gaps' squares.
+    pub idle_squares_us2: f64,
+    /// What its RTT samples have taken beyond the base RTT, and their number.
+    pub queued_us: f64,
+    pub rtt_samples: u64,
+    pub cap: Option<CapStatus>,
+    /// When interleaving last let it start, or next will, on the daemon's clock.
+    pub gate_us: f64,
+    /// For how long its process has not answered the heartbeat, on the wall clock. `None` if it
+    /// never has, as under an older library.
+    pub silent_s: Option<f64>,
+}
+
+impl FlowHealth {
+    /// Every condition but the normal one, the worst first.
+    pub const HARMS: &[Condition] =
+        &[Condition::Starved, Condition::HostLimited, Condition::Competing];
 }
 
 /// One process's connection.

@@ -1,14 +1,14 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::config::Config;
+use super::config::{Config, FullConfig, Poll, Polling};
 use super::memory::{ClientMemory, DaemonMemory, RING_LEN};
 use super::protocol::{Greeting, Join, Request, Update, line};
 use super::settings::{Cap, Change, Rule};
 use super::*;
 use crate::cc::Name;
+use crate::document::Document;
 use crate::pacer::{Grant, Progress};
-use crate::scenario::document::Document;
 use crate::units::{Bytes, Rate};
 use crate::wire::tests::damaged;
 
@@ -61,6 +61,18 @@ fn a_grant_is_for_one_generation_and_never_under_the_floor() {
 }
 
 #[test]
+fn traits_are_for_one_generation_and_leave_the_grant_alone() {
+    let (daemon, client, _) = memories();
+    client.set_traits(FLOW, Traits::new(5, true));
+    daemon.set_grant(FLOW, Grant::UNLIMITED);
+    assert_eq!(
+        (daemon.traits(FLOW), client.grant(FLOW)),
+        (Traits::new(5, true), Some(Grant::UNLIMITED))
+    );
+    assert_eq!(daemon.traits(FlowId { generation: 10, ..FLOW }), Traits::default());
+}
+
+#[test]
 fn a_client_cannot_resize_the_memory_and_its_garbage_reads_as_at_most_a_lap() {
     let (mut daemon, _, file) = memories();
     assert!(file.set_len(0).is_err());
@@ -89,11 +101,63 @@ fn a_bad_config_names_the_line_the_key_and_what_is_allowed() {
         ("\nrealtime_priority = 100", ["line 2", "realtime_priority", "0 to 99"]),
         ("\n[[policy]]\nweight = 2", ["line 2", "policy.0", "job, user"]),
         ("[[policy]]\njob = 'a'\nweight = 0", ["line 3", "weight", "0.01 to 100"]),
+        (
+            "[[policy]]\njob = 'a'\nshare = 2\n[[policy]]\njob = 'b'",
+            ["line 4", "policy.1", "share"],
+        ),
+        ("[[policy]]\ntraffic_class = 106\nshare = 2", ["line 1", "policy.0", "whole jobs"]),
+        ("[[policy]]\njob = 'a'\ncc = 'hpcc'", ["line 3", "policy.0.cc", "`switches`"]),
+        ("[[policy]]\njob = 'a'\npriority = 'high'", ["line 3", "priority", "background, latency"]),
+        ("\ndefault_traffic_class = 107", ["line 2", "congested", "use 106"]),
+        ("default_traffic_class = 256", ["line 1", "default_traffic_class", "0 to 254"]),
+        ("default_class = 106", ["line 1", "default_class", "`default_traffic_class`"]),
+        ("\npoll = 'spin'", ["line 2", "poll", "auto, event, busy"]),
+        ("probe_cpu = 5", ["line 1", "probe_cpu", "0.001 to 1"]),
+        ("metrics = 'gpu1:14791'", ["line 1", "metrics", "localhost:14791"]),
         ("max_rate = '1kbps'", ["line 1", "max_rate", "100kbps or more"]),
     ] {
         let error = config(text).unwrap_err();
         assert!(expected.iter().all(|part| error.contains(part)), "{error}");
     }
+}
+
+#[test]
+fn values_are_read_as_people_write_them() {
+    let full = |text| FullConfig::from_document(&Document::new("file", text)).unwrap();
+    assert_eq!(full("metrics = ' LocalHost:9100'").metrics.to_string(), "127.0.0.1:9100");
+    assert_eq!(full("devices = ['a,b', 'c, d e']").devices, ["a", "b", "c", "d", "e"]);
+    let class = |value| {
+        let document = Document::new("file", &format!("default_traffic_class = {value}"));
+        FullConfig::from_document(&document).unwrap().default_traffic_class.get()
+    };
+    assert_eq!(["106", "0x6a", "'106'", "'0x6A'"].map(class), [Some(106); 4]);
+    assert_eq!(["0", "'None'"].map(class), [None; 2]);
+    let polling = |text| (full(text).polling, config(text).unwrap().poll);
+    assert_eq!(polling(""), (Polling::Auto, Poll::Event));
+    assert_eq!(polling("poll = 'event'"), (Polling::Event, Poll::Event));
+    assert_eq!(polling("poll = 'Busy'"), (Polling::Busy, Poll::Busy));
+}
+
+#[test]
+fn drop_ins_replace_values_merge_tables_and_add_rules_in_the_order_of_their_names() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
+    let load = || FullConfig::load(&folder.path().join("a.toml")).map_err(|it| it.to_string());
+    let rule = |job| format!("[[policy]]\njob = '{job}'\nweight = 2\n");
+    std::fs::create_dir(folder.path().join("a.toml.d")).unwrap();
+    write("a.toml", &format!("cc = 'hpcc'\nmax_rate = '1G'\n{}[dcqcn]\ng = 0.5", rule("first")));
+    write("a.toml.d/20-rates.toml", "max_rate = '3G'\n[dcqcn]\n");
+    write("a.toml.d/20-rates.toml.dpkg-old", "nonsense");
+    assert!(load().unwrap_err().contains("a.toml with its drop-ins: cc: hpcc needs"));
+
+    let site = format!("max_rate = '2G'\nswitches = ['192.0.2.1']\n{}", rule("second"));
+    write("a.toml.d/10-site.toml", &site);
+    let rules = rule("first") + &rule("second");
+    let whole = format!("cc='hpcc'\nmax_rate='3G'\nswitches=['192.0.2.1']\n{rules}[dcqcn]\ng=0.5");
+    assert_eq!(load().map(|full| full.base), config(&whole));
+
+    write("a.toml.d/30-bad.toml", "\nchunk = '1B'");
+    assert!(load().unwrap_err().contains("30-bad.toml, line 2: chunk"));
 }
 
 #[test]

@@ -1,9 +1,11 @@
 //! Grants and reports as the words of one cache line.
 
 use crate::pacer::{Grant, Progress, Sample};
+use crate::paths::Label;
 use crate::units::{Bytes, Rate, Span, Time};
 
 use super::RATE_FLOOR;
+use super::protocol::{PathState, Traits};
 
 /// A window below one packet becomes a delay, which this bounds.
 const WINDOW_FLOOR: Bytes = Bytes::new(4);
@@ -34,6 +36,17 @@ pub(super) fn to_grant([rate, window, chunk, link_rate, not_before]: [u64; 5]) -
 #[inline]
 pub(super) fn to_rate(word: u64) -> Rate {
     Rate::bps(f64::from_bits(word)).max(RATE_FLOOR)
+}
+
+pub(super) fn from_traits(Traits { service_level, reads, path, label }: Traits) -> u32 {
+    let label = label.map_or(0, Label::get);
+    u32::from(label) << 16 | (path as u32) << 9 | u32::from(reads) << 8 | u32::from(service_level)
+}
+
+pub(super) fn to_traits(word: u32) -> Traits {
+    let paths = [PathState::Own, PathState::Placing, PathState::Movable, PathState::Immovable];
+    let (path, label) = (paths[word as usize >> 9 & 3], Label::new((word >> 16) as u16));
+    Traits { path, label, ..Traits::new(word as u8, word & 1 << 8 != 0) }
 }
 
 #[inline]

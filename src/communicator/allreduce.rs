@@ -2,9 +2,9 @@
 //!
 //! Ranks write straight into each other's output and scratch, whose addresses they exchange once,
 //! when they allocate them. No round trip precedes a collective: a rank's output is written only
-//! with values that already hold its own contribution, and scratch is taken in turns.
+//! with values that already hold its own contribution, and two scratch buffers alternate.
 
-use super::link::{Purpose, Request};
+use super::paced_qp::{Purpose, Request};
 use super::transport::Transport;
 use super::{Communicator, Error, Group, MAX_TAG};
 use crate::collective::{
@@ -17,7 +17,8 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
 /// A buffer that has a twin on every other rank, from the same call of
-/// [`Communicator::allocate`].
+/// [`Communicator::allocate`]. Peers write to it only while this rank is in an allreduce into it,
+/// or by a [`Message`](super::Message) to [`Self::at`], so at other times its slices are safe to use.
 pub struct Shared {
     buffer: Buffer,
     twins: BTreeMap<usize, Remote>,
@@ -67,7 +68,7 @@ pub(super) struct Collectives {
     instructions: Instructions,
     allocations: u32,
     is_odd: bool,
-    /// Two that are taken in turns, and one for plans that free theirs.
+    /// Two that alternate, and one for plans that free theirs.
     scratch: [Option<Shared>; 3],
     /// Pieces of the next collective, from peers that have begun it.
     early: Vec<(usize, u32)>,
@@ -181,13 +182,15 @@ impl Communicator {
         self.reserve(&plan)?;
         let (ranks, state) = (self.ranks() as u32, &mut self.collectives);
         state.is_odd ^= true;
-        let turn = if plan.frees_scratch() { 2 } else { usize::from(state.is_odd) };
-        let Some(scratch) = &mut state.scratch[turn] else {
+        let scratch_index = if plan.frees_scratch() { 2 } else { usize::from(state.is_odd) };
+        let Some(scratch) = &mut state.scratch[scratch_index] else {
             return Ok(());
         };
         let kernel =
             |divisor| Kernel::new(state.instructions, reduction.data, reduction.operation, divisor);
-        let mark = MAX_TAG | if state.is_odd { ODD } else { 0 } | checksum(reduction, output, turn);
+        let mark = MAX_TAG
+            | if state.is_odd { ODD } else { 0 }
+            | checksum(reduction, output, scratch_index);
         let mut call = Call { input, output, scratch, kernels: [kernel(1), kernel(ranks)], mark };
         state.run.restart(plan);
         self.transport.pieces.extend(state.early.drain(..));
@@ -200,10 +203,13 @@ impl Communicator {
     }
 
     fn reserve(&mut self, plan: &Plan) -> Result<(), Error> {
-        for turn in if plan.frees_scratch() { 2..3 } else { 0..2 } {
-            if self.collectives.scratch[turn].as_ref().is_none_or(|it| it.len() < plan.scratch()) {
-                let old = self.collectives.scratch[turn].take();
-                self.collectives.scratch[turn] = Some(self.at_least(old, plan.scratch())?);
+        for scratch_index in if plan.frees_scratch() { 2..3 } else { 0..2 } {
+            if self.collectives.scratch[scratch_index]
+                .as_ref()
+                .is_none_or(|it| it.len() < plan.scratch())
+            {
+                let old = self.collectives.scratch[scratch_index].take();
+                self.collectives.scratch[scratch_index] = Some(self.at_least(old, plan.scratch())?);
             }
         }
         Ok(())
@@ -220,15 +226,15 @@ impl Communicator {
     }
 }
 
-fn checksum(reduction: &Reduction, output: &Shared, turn: usize) -> u32 {
+fn checksum(reduction: &Reduction, output: &Shared, scratch_index: usize) -> u32 {
     let Reduction { count, data, operation, .. } = *reduction;
-    let parts = [count, data as usize, operation as usize, output.serial as usize, turn];
+    let parts = [count, data as usize, operation as usize, output.serial as usize, scratch_index];
     let mix =
         |sum: u64, part| (sum.rotate_left(5) ^ part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (parts.into_iter().fold(1, mix) >> 34) as u32 & CHECKSUM
 }
 
-/// The memory and arithmetic of one allreduce.
+/// The memory and arithmetic of one allreduce. Pieces land all the while, so it uses only views.
 struct Call<'a> {
     input: Option<&'a Buffer>,
     output: &'a mut Shared,
@@ -253,7 +259,7 @@ impl Call<'_> {
                     Action::Combine(combine) => self.combine(combine),
                     Action::Copy(bytes) => {
                         if let Some(input) = self.input {
-                            self.output[bytes.clone()].copy_from_slice(&input[bytes]);
+                            self.output.view_mut(bytes.clone()).copy_from(input.view(bytes));
                         }
                     }
                 }
@@ -289,7 +295,7 @@ impl Call<'_> {
         let (memory, range, purpose) = match piece.staged_at {
             Some(at) => {
                 let range = at..at + piece.bytes.len();
-                self.scratch[range.clone()].copy_from_slice(&own[piece.bytes]);
+                self.scratch.view_mut(range.clone()).copy_from(own.view(piece.bytes));
                 (self.scratch.memory(), range, Purpose::Own)
             }
             None => (own.memory(), piece.bytes, Purpose::Lent),
@@ -301,10 +307,9 @@ impl Call<'_> {
 
     fn combine(&mut self, Combine { bytes, own, landed_at, completes }: Combine) {
         let kernel = &self.kernels[usize::from(completes)];
-        let landed = &self.scratch[landed_at..][..bytes.len()];
-        match self.input.filter(|_| own == Source::Input) {
-            Some(input) => kernel.combine(&mut self.output[bytes.clone()], &input[bytes], landed),
-            None => kernel.fold(&mut self.output[bytes], landed),
-        }
+        let landed = self.scratch.view(landed_at..landed_at + bytes.len());
+        let input = self.input.filter(|_| own == Source::Input);
+        let input = input.map(|input| input.view(bytes.clone()));
+        self.output.view_mut(bytes).combine(kernel, input, landed);
     }
 }

@@ -28,15 +28,25 @@ use crate::verbs::{Buffer, Remote};
 /// ```
 pub struct ConditionalAllreduce {
     protocol: Conditional,
-    lines: BTreeMap<usize, Line>,
+    mailboxes: BTreeMap<usize, Mailbox>,
 }
 
 /// Slots for the notes to and from one peer: enough that none is reused before it has been read.
-struct Line {
+struct Mailbox {
     inbox: Buffer,
     outbox: Buffer,
     twin: Remote,
     next: usize,
+}
+
+impl Mailbox {
+    fn note(&self, slot: u32) -> Option<Note> {
+        let start = slot as usize * Note::BYTES;
+        let range = Some(start..start + Note::BYTES).filter(|range| self.inbox.covers(range))?;
+        let mut bytes = [0; Note::BYTES];
+        self.inbox.view(range).copy_to(&mut bytes);
+        Note::from_bytes(&bytes)
+    }
 }
 
 impl From<ConditionError> for Error {
@@ -75,19 +85,19 @@ impl ConditionalAllreduce {
             return Err(ConditionError::Clusters.into());
         }
         let protocol = Conditional::new(clusters, communicator.rank(), condition)?;
-        let mut lines = BTreeMap::new();
+        let mut mailboxes = BTreeMap::new();
         for (peer, ahead) in protocol.peers() {
             let slots = || Buffer::new(communicator.device(), (ahead as usize + 1) * Note::BYTES);
-            lines.insert(
+            mailboxes.insert(
                 peer,
-                Line { inbox: slots()?, outbox: slots()?, twin: Remote::default(), next: 0 },
+                Mailbox { inbox: slots()?, outbox: slots()?, twin: Remote::default(), next: 0 },
             );
         }
         let offers: Vec<_> =
-            lines.iter().map(|(&peer, line)| (peer, line.inbox.remote())).collect();
+            mailboxes.iter().map(|(&peer, mailbox)| (peer, mailbox.inbox.remote())).collect();
         let twins = communicator.group().exchange(&offers)?;
-        lines.values_mut().zip(twins).for_each(|(line, twin)| line.twin = twin);
-        Ok(Self { protocol, lines })
+        mailboxes.values_mut().zip(twins).for_each(|(mailbox, twin)| mailbox.twin = twin);
+        Ok(Self { protocol, mailboxes })
     }
 
     /// Whether the fold of every rank's `value` is above the threshold. All ranks get the same
@@ -132,13 +142,13 @@ impl ConditionalAllreduce {
     fn receive(&mut self, communicator: &mut Communicator, deadline: Time) -> Result<bool, Error> {
         let event = communicator.wait(deadline)?;
         if let Some(Event::Arrived { peer, tag }) = event {
-            let slot =
-                |line: &Line| Note::from_bytes(line.inbox.chunks(Note::BYTES).nth(tag as usize)?);
-            let note = self.lines.get(&peer).and_then(slot).ok_or_else(|| {
-                communicator.group().abort(&Error::Usage(format!(
-                    "rank {peer} sent a message during a conditional allreduce"
-                )))
-            })?;
+            let note = self.mailboxes.get(&peer).and_then(|mailbox| mailbox.note(tag)).ok_or_else(
+                || {
+                    communicator.group().abort(&Error::Usage(format!(
+                        "rank {peer} sent a message during a conditional allreduce"
+                    )))
+                },
+            )?;
             self.protocol.receive(peer, note);
             self.send_notes(communicator)?;
         }
@@ -147,15 +157,15 @@ impl ConditionalAllreduce {
 
     fn send_notes(&mut self, communicator: &mut Communicator) -> Result<(), Error> {
         for (peer, note) in self.protocol.take_notes() {
-            let line = self.lines.get_mut(&peer).expect("notes go only to peers");
-            let range = line.next..line.next + Note::BYTES;
-            line.next = range.end % line.outbox.len();
-            line.outbox[range.clone()].copy_from_slice(&note.to_bytes());
-            let (to, tag) = (line.twin.offset(range.start), (range.start / Note::BYTES) as u32);
+            let mailbox = self.mailboxes.get_mut(&peer).expect("notes go only to peers");
+            let range = mailbox.next..mailbox.next + Note::BYTES;
+            mailbox.next = range.end % mailbox.outbox.len();
+            mailbox.outbox.view_mut(range.clone()).copy_from(&note.to_bytes()[..]);
+            let (to, tag) = (mailbox.twin.offset(range.start), (range.start / Note::BYTES) as u32);
             communicator.send(Message {
                 peer,
                 path: None,
-                from: &line.outbox,
+                from: &mailbox.outbox,
                 range,
                 to,
                 tag,

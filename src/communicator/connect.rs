@@ -1,14 +1,15 @@
 //! Connecting a group's ranks by RDMA.
 
 use super::allreduce::Collectives;
-use super::link::{Link, Pacing, Purpose, Request};
+use super::paced_qp::{PacedQp, Purpose, Request};
+use super::pacing::Pacing;
 use super::transport::{Peer, Transport};
 use super::waiting::{WAKE_LATENESS, has_own_core};
 use super::{Communicator, Error, Group, MAX_QPS, Options, Wait};
 use crate::client::{self, Client, Registration};
 use crate::clock::Clock;
 use crate::collective::Paths;
-use crate::pacer::{self, Cap};
+use crate::pacer;
 use crate::units::Span;
 use crate::verbs::{CompletionQueue, Connection, Device, Gid, Mtu, QueuePair, Route, TrafficClass};
 use rand::{RngCore, SeedableRng};
@@ -69,8 +70,8 @@ impl Communicator {
         if options.checks_paths {
             self.check_paths(options, setup.clock)?;
         }
-        let Transport { links, pacing, .. } = &mut self.transport;
-        links.iter_mut().for_each(|link| link.register(pacing));
+        let pacing = &mut self.transport.pacing;
+        (0..pacing.qps().len()).for_each(|index| pacing.register(index));
         self.group().barrier()
     }
 
@@ -114,14 +115,11 @@ impl Communicator {
         setup: &Setup,
         options: &Options,
     ) -> Result<(), Error> {
-        let Transport { links, peers, group, .. } = &mut self.transport;
-        let (first, mtu) = (links.len(), agreed.mtu);
+        let Transport { pacing, peers, group, .. } = &mut self.transport;
+        let (first, mtu) = (pacing.qps().len(), agreed.mtu);
         let labels = flow_labels(options, group.job_rank(group.rank()), group.job_rank(peer));
         for ((qp, &peer_qp), flow_label) in qps.into_iter().zip(&agreed.qps).zip(labels) {
             let (class, service_level) = (self.class, options.service_level);
-            let route = Route { gid: agreed.gid, class, service_level, flow_label };
-            let retry = options.retry.dilated(setup.clock.dilation());
-            qp.connect(&Connection { route, peer_qp, mtu, retry })?;
             let registration = Registration {
                 port: self.device.port().number,
                 gid: self.device.gid().0.octets(),
@@ -132,18 +130,24 @@ impl Communicator {
                 traffic_class: class.0,
                 flow_label,
             };
+            let mut traits = client::Traits::new(service_level, false);
+            let placed = pacing.place(registration, &mut traits, options.flow_label.is_some());
+            let flow_label = traits.label.map_or(flow_label, |label| label.get().into());
+            let route = Route { gid: agreed.gid, class, service_level, flow_label };
+            let retry = options.retry.dilated(setup.clock.dilation());
+            qp.connect(&Connection { route, peer_qp, mtu, retry })?;
             let wake_slack = match setup.wait {
                 Wait::Sleep => setup.clock.to_fabric(WAKE_LATENESS),
                 _ => Span::ZERO,
             };
             let config = pacer::Config { mtu: mtu.bytes(), slots: setup.sends, wake_slack };
-            let link = Link::new(links.len(), peer, qp, mtu, registration, config);
-            (0..setup.receives).try_for_each(|_| link.expect_immediate())?;
-            links.push(link);
+            let qp = pacing.add(peer, qp, mtu, (registration, traits), config);
+            qp.flow = placed;
+            (0..setup.receives).try_for_each(|_| qp.expect_immediate())?;
         }
         peers.insert(
             peer,
-            Peer::new(peer, first..links.len(), Paths::new(options.spread, options.qps)),
+            Peer::new(peer, first..pacing.qps().len(), Paths::new(options.spread, options.qps)),
         );
         Ok(())
     }
@@ -154,8 +158,8 @@ impl Communicator {
         let wait = clock.to_fabric(PATH_CHECK.min(self.transport.group.timeout()));
         let wait = wait.max(Span::from(options.retry.wait() * 4).min(Span::secs(30)));
         for is_full in [false, true] {
-            for index in 0..self.transport.links.len() {
-                let Link { peer, mtu, .. } = self.transport.links[index];
+            for index in 0..self.transport.pacing.qps().len() {
+                let PacedQp { peer, mtu, .. } = self.transport.pacing.qps()[index];
                 let (memory, to) = (target.memory().clone(), target.at(peer).unwrap_or_default());
                 let range = 0..if is_full { mtu.get() } else { 1 };
                 let request = Request { memory, range, to, immediate: None, purpose: Purpose::Own };
@@ -163,7 +167,8 @@ impl Communicator {
             }
             self.transport.is_trying_mtu = is_full;
             self.transport.drive(clock.now() + wait, None, Transport::is_idle)?;
-            if let Some(link) = self.transport.links.iter().position(|link| !link.is_idle()) {
+            if let Some(link) = self.transport.pacing.qps().iter().position(|link| !link.is_idle())
+            {
                 return Err(self
                     .transport
                     .broken(link, "no packet is acknowledged, though TCP works"));
@@ -214,7 +219,7 @@ impl Setup {
             Wait::Adaptive if !has_own_core || clock.dilation() > 1.0 => Wait::Sleep,
             asked => asked,
         };
-        let pacing = Pacing { client, cap: Cap::default(), chunk: options.chunk };
+        let pacing = Pacing::new(client, options.chunk);
         Ok((Self { clock, wait, class, sends, receives: 2 * sends, qps }, completions, pacing))
     }
 }

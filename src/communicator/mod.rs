@@ -26,8 +26,9 @@ mod conditional;
 mod connect;
 mod error;
 mod launcher;
-mod link;
 mod options;
+mod paced_qp;
+mod pacing;
 mod rendezvous;
 mod sources;
 mod transport;
@@ -48,7 +49,7 @@ use crate::clock::Clock;
 use crate::units::Time;
 use crate::verbs::{Buffer, Device, Mtu, Remote, TrafficClass};
 use allreduce::Collectives;
-use link::{Purpose, Request};
+use paced_qp::{Purpose, Request};
 use std::ops::Range;
 use transport::Transport;
 
@@ -131,7 +132,7 @@ impl Communicator {
     /// Queues a message, and returns at once. Leave its bytes alone until [`Event::Sent`].
     pub fn send(&mut self, message: Message) -> Result<(), Error> {
         let Message { peer, path, from, range, to, tag, id } = message;
-        if tag >= MAX_TAG || from.get(range.clone()).is_none() {
+        if tag >= MAX_TAG || !from.covers(&range) {
             return Err(Error::Usage(format!(
                 "a message needs a tag below {MAX_TAG} and a range inside its buffer"
             )));

@@ -96,8 +96,7 @@ impl<'a> Sources<'a> {
             return Ok(flag);
         }
         self.parsed(setting, suffix, |text| {
-            let hex = text.to_lowercase().strip_prefix("0x").map(|it| u8::from_str_radix(it, 16));
-            let number = hex.unwrap_or_else(|| text.parse()).ok();
+            let number = whole_number(text).and_then(|number| u8::try_from(number).ok());
             number.filter(|number| allowed.contains(number)).ok_or_else(|| {
                 match (allowed.start(), allowed.end()) {
                     (least, most) if least == most => format!("only {least} is supported"),
@@ -106,6 +105,16 @@ impl<'a> Sources<'a> {
             })
         })
     }
+
+    /// The value of the variables that end in `suffix`, for those that NCCL does not bound.
+    pub fn any_number(&mut self, setting: &str, suffix: &str) -> Result<Option<u64>, Error> {
+        self.parsed(setting, suffix, |text| whole_number(text).ok_or("give a whole number"))
+    }
+}
+
+fn whole_number(text: &str) -> Option<u64> {
+    let hex = text.to_lowercase().strip_prefix("0x").map(|it| u64::from_str_radix(it, 16));
+    hex.unwrap_or_else(|| text.parse()).ok()
 }
 
 fn is_ipv6(family: &str) -> Result<bool, &'static str> {

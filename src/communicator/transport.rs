@@ -1,6 +1,7 @@
-//! The loop that moves every link's writes, and notices when they stop moving.
+//! The loop that moves every connection's writes, and notices when they stop moving.
 
-use super::link::{Link, Pacing, Purpose, Request, WorkId};
+use super::paced_qp::{PacedQp, Purpose, Request, WorkId};
+use super::pacing::Pacing;
 use super::waiting::{self, SPIN, Wait};
 use super::{Error, Group, MAX_TAG};
 use crate::client::State;
@@ -30,9 +31,9 @@ pub struct LinkReport {
 }
 
 pub struct Peer {
-    links: Range<usize>,
+    qps: Range<usize>,
     paths: Paths,
-    /// Requests for whichever link has room first.
+    /// Requests for whichever QP has room first.
     unassigned: VecDeque<Request>,
     incomplete: usize,
     busy_since: Time,
@@ -40,10 +41,10 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn new(peer: usize, links: Range<usize>, paths: Paths) -> Self {
+    pub fn new(peer: usize, qps: Range<usize>, paths: Paths) -> Self {
         let report = LinkReport { peer, bytes: Bytes::ZERO, busy: Span::ZERO };
         Self {
-            links,
+            qps,
             paths,
             unassigned: VecDeque::new(),
             incomplete: 0,
@@ -60,14 +61,11 @@ pub struct Transport {
     pub pieces: VecDeque<(usize, u32)>,
     /// Incomplete requests of [`Purpose::Lent`].
     pub lent: usize,
-    pub links: Vec<Link>,
     pub peers: BTreeMap<usize, Peer>,
     pub pacing: Pacing,
     /// Small packets have passed, and the first full ones are under way.
     pub is_trying_mtu: bool,
     incomplete: usize,
-    /// The links whose pacers hold work back, those served longest ago first.
-    backlogged: VecDeque<usize>,
     /// The peers with unassigned requests.
     crowded: Vec<usize>,
     completions: CompletionQueue,
@@ -94,12 +92,10 @@ impl Transport {
             events: VecDeque::new(),
             pieces: VecDeque::new(),
             lent: 0,
-            links: Vec::new(),
             peers: BTreeMap::new(),
             pacing,
             is_trying_mtu: false,
             incomplete: 0,
-            backlogged: VecDeque::new(),
             crowded: Vec::new(),
             completions,
             polled: Vec::new(),
@@ -111,7 +107,7 @@ impl Transport {
     }
 
     pub fn smallest_mtu(&self) -> Option<Mtu> {
-        self.links.iter().map(|link| link.mtu).min()
+        self.pacing.qps().iter().map(|qp| qp.mtu).min()
     }
 
     pub fn waits_by(&self) -> Wait {
@@ -119,7 +115,7 @@ impl Transport {
     }
 
     pub fn pacing(&self) -> State {
-        let client = self.pacing.client.as_ref();
+        let client = self.pacing.client();
         client.map_or(State::Unpaced("asked to bypass the daemon".into()), |client| client.state())
     }
 
@@ -131,23 +127,23 @@ impl Transport {
         self.peers.values_mut().map(take).collect()
     }
 
-    fn link_to(&self, peer: usize, path: usize) -> Result<usize, Error> {
-        let link = self.peers.get(&peer).and_then(|peer| peer.links.clone().nth(path));
-        link.ok_or_else(|| Error::Usage(format!("there is no connection {path} to rank {peer}")))
+    fn qp_to(&self, peer: usize, path: usize) -> Result<usize, Error> {
+        let qp = self.peers.get(&peer).and_then(|peer| peer.qps.clone().nth(path));
+        qp.ok_or_else(|| Error::Usage(format!("there is no connection {path} to rank {peer}")))
     }
 
     pub fn renew_flow(&mut self, peer: usize, path: usize) -> Result<(), Error> {
-        let link = self.link_to(peer, path)?;
-        if !self.links[link].is_idle() {
+        let qp = self.qp_to(peer, path)?;
+        if !self.pacing.qps()[qp].is_idle() {
             return Err(Error::Usage("only an idle connection can become a new flow".into()));
         }
-        self.links[link].register(&mut self.pacing);
+        self.pacing.register(qp);
         Ok(())
     }
 
     /// Whether every request has been handed to the NIC.
     pub fn has_posted_all(&self) -> bool {
-        self.backlogged.is_empty() && self.crowded.is_empty()
+        !self.pacing.holds_work() && self.crowded.is_empty()
     }
 
     pub fn is_idle(&self) -> bool {
@@ -161,7 +157,7 @@ impl Transport {
         path: Option<usize>,
         request: Request,
     ) -> Result<(), Error> {
-        let (link, now) = (self.link_to(peer, path.unwrap_or(0))?, self.clock.now());
+        let (qp, now) = (self.qp_to(peer, path.unwrap_or(0))?, self.clock.now());
         if self.is_idle() {
             (self.progressed_at, self.watched_until) = (now, now);
         }
@@ -174,8 +170,8 @@ impl Transport {
             to.busy_since = now;
         }
         to.incomplete += 1;
-        let started = if path.is_some() || to.links.len() == 1 {
-            self.start(link, request, now).map(drop)
+        let started = if path.is_some() || to.qps.len() == 1 {
+            self.pacing.submit(qp, request, now)
         } else {
             if to.unassigned.is_empty() {
                 self.crowded.push(peer);
@@ -186,22 +182,7 @@ impl Transport {
         started.map_err(|error| self.group.abort(&error.into()))
     }
 
-    /// Returns when the link next has something to post.
-    fn start(&mut self, index: usize, request: Request, now: Time) -> Result<Time, verbs::Error> {
-        let link = &mut self.links[index];
-        let was_backlogged = link.is_backlogged();
-        link.push(request, &mut self.pacing);
-        if was_backlogged {
-            return Ok(Time::NEVER);
-        }
-        let (_, next) = link.post(now, &mut self.pacing)?;
-        if link.is_backlogged() {
-            self.backlogged.push_back(index);
-        }
-        Ok(next)
-    }
-
-    /// Hands waiting requests to links with room. Returns when another link will have some.
+    /// Hands waiting requests to QPs with room. Returns when another QP will have some.
     fn assign(&mut self, now: Time) -> Result<Time, verbs::Error> {
         let mut next = Time::NEVER;
         for place in (0..self.crowded.len()).rev() {
@@ -211,15 +192,15 @@ impl Transport {
                     break;
                 }
                 let path = peer.paths.choose(|path| {
-                    let at = self.links[peer.links.start + path].has_room_at(&mut self.pacing);
+                    let at = self.pacing.room_at(peer.qps.start + path, now);
                     next = if at > now { next.min(at) } else { next };
                     at <= now
                 });
-                let Some(link) = path.map(|path| peer.links.start + path) else {
+                let Some(qp) = path.map(|path| peer.qps.start + path) else {
                     break;
                 };
                 if let Some(request) = peer.unassigned.pop_front() {
-                    next = next.min(self.start(link, request, now)?);
+                    self.pacing.submit(qp, request, now)?;
                 }
             }
         }
@@ -228,24 +209,8 @@ impl Transport {
 
     /// Posts what may go now, and returns when more may.
     fn post(&mut self, now: Time) -> Result<Time, verbs::Error> {
-        if let Some(client) = &mut self.pacing.client {
-            client.service(now);
-            self.pacing.cap.set_rate(client.cap(), now);
-        }
-        let (mut next, mut place) = (Time::NEVER, 0);
-        for _ in 0..self.backlogged.len() {
-            let index = self.backlogged[place];
-            let (has_posted, at) = self.links[index].post(now, &mut self.pacing)?;
-            next = next.min(at);
-            if has_posted {
-                // It goes to the back, so that links take turns under a shared cap.
-                self.backlogged.remove(place);
-                self.backlogged.extend(self.links[index].is_backlogged().then_some(index));
-            } else {
-                place += 1;
-            }
-        }
-        Ok(next.min(self.assign(now)?))
+        self.pacing.run(now)?;
+        Ok(self.assign(now)?.min(self.pacing.deadline()))
     }
 
     /// Takes in completions, and returns the time.
@@ -258,25 +223,23 @@ impl Transport {
         for index in 0..self.polled.len() {
             let completion = self.polled[index];
             let id = WorkId::from(completion.id);
-            let link = &mut self.links[id.link];
+            let qp = &self.pacing.qps()[id.qp];
             self.progressed_at = now;
             if !completion.status.is_success() {
                 let what = format!("a write failed with {}", completion.status);
-                return Err(self.broken(id.link, &what));
+                return Err(self.broken(id.qp, &what));
             } else if id.is_receive {
-                link.expect_immediate().map_err(|error| self.group.abort(&error.into()))?;
+                qp.expect_immediate().map_err(|error| self.group.abort(&error.into()))?;
                 match completion.immediate.unwrap_or_default() {
-                    tag @ ..MAX_TAG => {
-                        self.events.push_back(Event::Arrived { peer: link.peer, tag })
-                    }
-                    piece => self.pieces.push_back((link.peer, piece)),
+                    tag @ ..MAX_TAG => self.events.push_back(Event::Arrived { peer: qp.peer, tag }),
+                    piece => self.pieces.push_back((qp.peer, piece)),
                 }
             } else {
                 let stamped =
                     completion.age.map(|age| (now - self.clock.to_fabric(age), Span::ZERO));
                 let (at, unwatched) = stamped.unwrap_or((now, unwatched));
-                if let Some(request) = link.complete(id, at, unwatched, &mut self.pacing) {
-                    let peer = link.peer;
+                let peer = qp.peer;
+                if let Some(request) = self.pacing.complete(id, at, unwatched) {
                     self.retire(peer, &request, at);
                 }
             }
@@ -298,9 +261,9 @@ impl Transport {
         }
     }
 
-    /// Ends the job because a link does not carry what it should.
-    pub fn broken(&self, link: usize, what: &str) -> Error {
-        let Link { peer, mtu, registration, .. } = &self.links[link];
+    /// Ends the job because a connection does not carry what it should.
+    pub fn broken(&self, qp: usize, what: &str) -> Error {
+        let PacedQp { peer, mtu, registration, .. } = &self.pacing.qps()[qp];
         let (from, to) = (registration.address(), registration.peer_address());
         let problem = if self.is_trying_mtu {
             format!(
@@ -354,8 +317,7 @@ impl Transport {
                 self.group.while_waiting(std::thread::yield_now);
             } else if !self.completions.arm().map_err(|error| self.group.abort(&error.into()))? {
                 // A shut window needs no word from the daemon: a completion will open it.
-                let (is_throttled, client) =
-                    (next_post != Time::NEVER, self.pacing.client.as_mut());
+                let (is_throttled, client) = (next_post != Time::NEVER, self.pacing.client_mut());
                 waiting::sleep(
                     until,
                     is_throttled,
@@ -365,13 +327,17 @@ impl Transport {
                     &self.group,
                 );
                 self.watched_until = self.clock.now();
+                if is_throttled {
+                    let read = self.pacing.read_all_grants(self.watched_until);
+                    read.map_err(|error| self.group.abort(&error.into()))?;
+                }
             }
         }
     }
 
     fn stalled(&self, expected: Option<usize>, patience: Span) -> Error {
-        match self.links.iter().position(|link| !link.is_idle()) {
-            Some(link) => self.broken(link, &format!("nothing was acknowledged for {patience:.0}")),
+        match self.pacing.qps().iter().position(|qp| !qp.is_idle()) {
+            Some(qp) => self.broken(qp, &format!("nothing was acknowledged for {patience:.0}")),
             None => {
                 // A rank whose own writes are stuck knows more, so it gets to speak first.
                 std::thread::sleep(std::time::Duration::from_millis(500));

@@ -13,6 +13,10 @@ const REVIEW_CHUNKS: u64 = 16;
 const REVIEW_RTTS: u64 = 8;
 /// Keeps the cost of reviews to a fixed share of a core, however many flows there are.
 const REVIEW_GAP_PER_FLOW: Span = Span::micros(2);
+/// A flow with work that reports nothing for so many reviews, and for the time of so many chunks at
+/// its own rate, has stopped: its process may be suspended.
+const STOPPED_REVIEWS: u64 = 8;
+const STOPPED_CHUNKS: u64 = 8;
 
 /// A flow's counts when its usage was last measured.
 #[derive(Debug, Default)]
@@ -21,6 +25,7 @@ pub(super) struct Usage {
     since: Time,
     sent: Bytes,
     throttled: Span,
+    reported_at: Time,
     /// What it used, if that was all it wanted.
     content_with: Option<Rate>,
 }
@@ -118,9 +123,11 @@ impl Caps {
 
     #[inline]
     pub fn on_activity(&mut self, id: FlowId, flow: &mut Flow, device_cap: Rate, now: Time) {
+        flow.usage.reported_at = now;
         if !flow.usage.listed && tightest(&flow.spec.policy, device_cap) < Rate::UNLIMITED {
             let (sent, throttled) = (flow.progress().sent, flow.progress().throttled);
-            flow.usage = Usage { listed: true, since: now, sent, throttled, content_with: None };
+            let (since, reported_at, content_with) = (now, now, None);
+            flow.usage = Usage { listed: true, since, sent, throttled, reported_at, content_with };
             self.active.insert(id);
             self.review_soon(now);
         }
@@ -172,7 +179,9 @@ impl Caps {
 /// Updates the flow's usage once a period has passed. False if it is idle, or no longer capped.
 fn measure(flow: &mut Flow, device_cap: Rate, now: Time) -> bool {
     let (progress, elapsed) = (*flow.progress(), now - flow.usage.since);
-    if tightest(&flow.spec.policy, device_cap) == Rate::UNLIMITED {
+    if tightest(&flow.spec.policy, device_cap) == Rate::UNLIMITED
+        || has_stopped(flow, device_cap, now)
+    {
         flow.usage.listed = false;
     } else if elapsed >= review_period(flow, device_cap) {
         let sent = progress.sent - flow.usage.sent;
@@ -183,8 +192,44 @@ fn measure(flow: &mut Flow, device_cap: Rate, now: Time) -> bool {
             since: now,
             sent: progress.sent,
             throttled: progress.throttled,
+            reported_at: flow.usage.reported_at,
             content_with: (!held_back).then(|| sent / elapsed),
         };
     }
     flow.usage.listed
+}
+
+fn has_stopped(flow: &Flow, device_cap: Rate, now: Time) -> bool {
+    let Some(grant) = flow.published else {
+        return false;
+    };
+    let silence = now - flow.usage.reported_at.max(grant.not_before);
+    silence > review_period(flow, device_cap) * STOPPED_REVIEWS
+        && silence > flow.path().chunk * STOPPED_CHUNKS / grant.rate
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tests::Rig;
+    use super::super::{Policy, Settings};
+    use crate::cc::Name;
+    use crate::units::{Bytes, Rate, Span};
+
+    #[test]
+    fn a_stopped_flow_leaves_its_part_of_a_cap_until_it_goes_on() {
+        let (cc, max_rate) = (Name::None, Rate::gbps(10.0));
+        let mut rig = Rig::new(Settings { cc, max_rate, ..Settings::new(Rate::gbps(25.0)) });
+        let flows = ["running", "stopped"].map(|job| rig.add(job, Policy::default()));
+        let mut share_after = |running: &[usize]| {
+            for _ in 0..400 {
+                rig.wait(Span::micros(10));
+                for &id in running {
+                    rig.deliver(id, Bytes::kib(4), Span::micros(10), Bytes::mib(1));
+                }
+            }
+            let rate = rig.controller.granted(flows[0]).unwrap().rate;
+            (rate / max_rate * 10.0).round()
+        };
+        assert_eq!([&flows[..], &flows[..1], &flows[..]].map(&mut share_after), [5.0, 10.0, 5.0]);
+    }
 }

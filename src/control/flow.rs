@@ -1,24 +1,32 @@
 //! One flow: its algorithm, the path as that algorithm sees it, and its fallback.
 
+use super::budget::connections_behind;
 use super::caps::Usage;
+use super::condition::{Assessment, Condition};
+use super::headers::HeaderShare;
 use super::interleave::{Boost, Traffic};
-use super::peers::PeerId;
+use super::peers::{PeerId, Peers};
 use super::probing::{Health, Probing};
-use super::{FlowSpec, Probe, Reply, Settings};
-use crate::cc::{Algorithm, Context, Feedback, Name, Path, Signal};
-use crate::pacer::{Grant, Progress};
-use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
+use super::{Exceptions, FlowSpec, Policy, Probe, Reply, Settings, Waits};
+use crate::cc::{Algorithm, Context, Feedback, Name, Path, Signal, Surroundings};
+use crate::pacer::{Grant, Progress, default_chunk};
+use crate::units::{Bytes, Rate, Span, Time};
 
 /// After this many smaller posts in a row, a large one is forgotten.
 const LARGE_POST_MEMORY: u32 = 64;
 /// No verbs message is longer.
 const LARGEST_POST: Bytes = Bytes::mib(2048);
+const LARGEST_CHUNK: Bytes = Bytes::kib(256);
+/// However many flows share a device, its chunks need come no closer together than this.
+const DOORBELL_GAP: Span = Span::nanos(650);
 
 pub(super) struct Flow {
     pub spec: FlowSpec,
     pub peer: PeerId,
     pub probing: Probing,
     pub usage: Usage,
+    pub waits: Waits,
+    pub exceptions: Exceptions,
     pub boost: Boost,
     pub published: Option<Grant>,
     /// It has reported since its limits were last worked out.
@@ -30,16 +38,28 @@ pub(super) struct Flow {
     base_rtt: Option<Span>,
     progress: Progress,
     rtt: Option<Span>,
-    post_size: Bytes,
+    headers: HeaderShare,
     /// The size of recent posts that could not be split into chunks, or zero.
     large_post: Bytes,
     small_posts: u32,
+    /// Up to this byte, large posts may be chunks that it was granted.
+    large_chunks_until: Bytes,
     /// How much longer than a chunk such a post takes.
     large_post_time: Span,
+    /// The rate at which its receiver lets it start.
+    budget: Rate,
+    surroundings: Surroundings,
+    assessment: Assessment,
 }
 
 impl Flow {
-    pub fn new(spec: FlowSpec, peer: PeerId, base_rtt: Option<Span>, settings: &Settings) -> Self {
+    pub fn new(
+        spec: FlowSpec,
+        peer: PeerId,
+        base_rtt: Option<Span>,
+        budget: Rate,
+        settings: &Settings,
+    ) -> Self {
         let name = spec.cc.unwrap_or(settings.cc);
         let path = Path {
             link_rate: settings.link_rate,
@@ -52,26 +72,42 @@ impl Flow {
             peer,
             probing: Probing::default(),
             usage: Usage::default(),
+            waits: Waits::default(),
+            exceptions: Exceptions::default(),
             boost: Boost::default(),
             published: None,
             is_unsettled: false,
-            algorithm: settings.params.start(name, &path, path.link_rate),
+            algorithm: settings.params.start_weighted(
+                name,
+                &path,
+                budget.min(path.link_rate),
+                spec.policy.weight,
+            ),
             wanted: name,
             running: name,
             path,
             base_rtt,
             progress: Progress::default(),
             rtt: None,
-            post_size: spec.mtu,
+            headers: HeaderShare::new(spec.mtu),
             large_post: Bytes::ZERO,
             small_posts: 0,
+            large_chunks_until: Bytes::ZERO,
             large_post_time: Span::ZERO,
+            budget,
+            surroundings: Surroundings::default(),
+            assessment: Assessment::default(),
         }
     }
 
     #[inline]
     pub fn algorithm(&self) -> &dyn Algorithm {
         &*self.algorithm
+    }
+
+    #[inline]
+    pub fn is_observed(&self, settings: &Settings) -> bool {
+        self.exceptions.observe_only.unwrap_or(settings.observe_only)
     }
 
     pub fn wanted(&self) -> Name {
@@ -99,9 +135,34 @@ impl Flow {
         self.progress.backlog + (self.progress.sent - self.progress.acked)
     }
 
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.outstanding().is_zero()
+    }
+
+    /// Follows each [`Flow::advance`].
+    #[inline]
+    pub fn assess(&mut self, now: Time) {
+        if !self.is_busy() {
+            self.assessment = Assessment::default();
+        } else if self.assessment.observe(&self.progress, now)
+            && let Some(grant) = &self.published
+        {
+            let gives_way = self.algorithm.is_competing().is_none();
+            self.assessment.conclude(&self.progress, (grant, &self.path), gives_way, now);
+        }
+    }
+
+    pub fn condition(&self) -> Condition {
+        match self.algorithm.is_competing() {
+            Some(true) if self.is_busy() => Condition::Competing,
+            _ => self.assessment.verdict(),
+        }
+    }
+
     /// Wire bytes per byte of payload.
     pub fn header_factor(&self) -> f64 {
-        wire_bytes(self.post_size, self.spec.mtu) / self.post_size
+        self.headers.factor()
     }
 
     /// What the algorithm would send with no cap.
@@ -119,8 +180,42 @@ impl Flow {
     }
 
     fn switch_to(&mut self, name: Name, settings: &Settings) {
-        self.algorithm = settings.params.start(name, &self.path, self.desired_rate());
         self.running = name;
+        self.restart(self.desired_rate(), settings);
+    }
+
+    fn restart(&mut self, rate: Rate, settings: &Settings) {
+        self.algorithm =
+            settings.params.start_weighted(self.running, &self.path, rate, self.spec.policy.weight);
+        self.algorithm.set_surroundings(self.surroundings);
+    }
+
+    pub fn set_policy(&mut self, policy: Policy, settings: &Settings) {
+        let old = std::mem::replace(&mut self.spec.policy, policy);
+        let members = self.running.members(policy.weight);
+        if members != self.running.members(old.weight) && !self.algorithm.set_members(members) {
+            self.restart(self.desired_rate(), settings);
+        }
+    }
+
+    pub fn set_budget(&mut self, budget: Rate, settings: &Settings) {
+        self.budget = budget;
+        if self.progress.acked.is_zero() {
+            self.restart(budget.min(self.path.link_rate), settings);
+        }
+    }
+
+    /// The receiver cannot tell which of its connections are idle. They are taken to be as busy as
+    /// this device's, which has `connected` flows.
+    #[inline]
+    pub fn set_surroundings(&mut self, of_device: Surroundings, connected: usize) {
+        let connections = connections_behind(self.budget, self.path.link_rate);
+        let receiver_flows =
+            (connections * f64::from(of_device.own_flows) / connected as f64) as u32;
+        let surroundings = Surroundings { receiver_flows, ..of_device };
+        if std::mem::replace(&mut self.surroundings, surroundings) != surroundings {
+            self.algorithm.set_surroundings(surroundings);
+        }
     }
 
     /// A flow that posts large messages whole cannot keep a queue shorter than one of them. Its
@@ -150,16 +245,15 @@ impl Flow {
         self.derive_path(settings);
         if assumed {
             // Its first window was sized for a guess.
-            self.algorithm = settings.params.start(self.running, &self.path, self.path.link_rate);
+            self.restart(self.budget.min(self.path.link_rate), settings);
         }
     }
 
     #[inline]
     fn note_post_size(&mut self, size: Bytes, settings: &Settings) {
-        self.post_size = size.clamp(Bytes::new(1), LARGEST_POST);
         let chunk = settings.chunk.max(self.spec.mtu);
         // The pacer rounds a chunk to whole packets.
-        let large = if size > chunk + self.spec.mtu { self.post_size } else { Bytes::ZERO };
+        let large = if size > chunk + self.spec.mtu { size.min(LARGEST_POST) } else { Bytes::ZERO };
         self.small_posts = if large * 2 < self.large_post { self.small_posts + 1 } else { 0 };
         if large > self.large_post || self.small_posts > LARGE_POST_MEMORY {
             self.change_large_post(large, settings);
@@ -173,7 +267,7 @@ impl Flow {
         (self.large_post, self.small_posts) = (large, 0);
         self.derive_path(settings);
         if doubled {
-            self.algorithm = settings.params.start(self.running, &self.path, rate);
+            self.restart(rate, settings);
         }
     }
 
@@ -186,15 +280,28 @@ impl Flow {
         settings: &Settings,
     ) -> Traffic {
         self.set_base_rtt(base_rtt, settings);
+        if let Some(grant) = &self.published
+            && grant.rate == Rate::UNLIMITED
+            && grant.chunk > settings.chunk
+        {
+            // The pacer may go on under this grant for a while after the next.
+            self.large_chunks_until = report.sent + grant.window * 2;
+        }
         if let Some(sample) = report.sample {
             self.rtt = Some(sample.rtt);
-            self.note_post_size(sample.size, settings);
+            if report.acked > self.large_chunks_until || sample.size > LARGEST_CHUNK {
+                self.note_post_size(sample.size, settings);
+            }
         }
         let (before, outstanding_before) = (self.progress, self.outstanding());
         let sent = report.sent.max(before.sent);
         self.progress = Progress { sent, acked: report.acked.clamp(before.acked, sent), ..*report };
+        let acked = self.progress.acked - before.acked;
+        if let Some(sample) = report.sample {
+            self.headers.count(acked, sample.size, self.spec.mtu);
+        }
         Traffic {
-            acked: self.progress.acked - before.acked,
+            acked,
             outstanding_before,
             outstanding: self.outstanding(),
             rtt: report.sample.map(|sample| sample.rtt),
@@ -241,11 +348,17 @@ impl Flow {
     }
 
     #[inline]
-    pub fn probe_due(&mut self, settings: &Settings, now: Time) -> Option<Probe> {
+    pub fn probe_due(
+        &mut self,
+        peers: &mut Peers,
+        settings: &Settings,
+        now: Time,
+    ) -> Option<Probe> {
         let signal = self.remote_signal()?;
         let fell_back = self.running != self.wanted;
         let unheard = !settings.sees_packets && matches!(signal, Signal::Cnp | Signal::Echo);
-        self.probing.is_due(signal, fell_back, self.progress.sent, now).then(|| Probe {
+        let (traffic, gate) = ((self.progress.sent, settings.link_rate), peers.gate(self.peer));
+        self.probing.is_due((signal, fell_back), traffic, gate, now).then(|| Probe {
             wants: if unheard { Signal::Rtt } else { signal },
             gap: self.algorithm.notification_gap(&self.path),
             baseline: false,
@@ -278,21 +391,49 @@ impl Flow {
         if recovered { Health::Recovered } else { Health::Unchanged }
     }
 
-    /// The algorithm's limits, under a `cap` on payload.
+    /// The algorithm's limits, under a `cap` on payload, on a device where `busy` flows have work.
     #[inline(always)]
-    pub fn grant(&self, cap: Rate, not_before: Time, settings: &Settings) -> Grant {
+    pub fn grant(&self, cap: Rate, not_before: Time, busy: usize, settings: &Settings) -> Grant {
         let limits = self.algorithm.limits(&self.path);
-        // `none` must not depend on the link rate being right.
-        let mut rate = if self.running == Name::None { Rate::UNLIMITED } else { limits.rate };
+        // `none` must not depend on the link rate being right. And at line rate the NIC paces
+        // better than a thread can, which may be away for a while.
+        let is_unpaced = self.running == Name::None
+            || (limits.rate >= settings.link_rate && self.algorithm.is_window_enough());
+        let mut rate = if is_unpaced { Rate::UNLIMITED } else { limits.rate };
         if cap < Rate::UNLIMITED {
             rate = rate.min(cap * self.header_factor());
         }
+        let window = limits.window.min(self.boost.window(&self.path));
         Grant {
             rate,
-            window: limits.window.min(self.boost.window(&self.path)),
-            chunk: settings.chunk,
+            window,
+            chunk: match rate {
+                Rate::UNLIMITED => unpaced_chunk(window, settings),
+                _ if busy > 1 => shared_chunk(rate, busy, settings),
+                _ => settings.chunk,
+            },
             link_rate: settings.link_rate,
             not_before,
         }
     }
+}
+
+/// With only a window to keep, chunks go back to back anyway, so each may be all that one
+/// completion covers. A chunk that the operator has set is kept.
+#[inline]
+fn unpaced_chunk(window: Bytes, settings: &Settings) -> Bytes {
+    if window == Bytes::MAX || settings.chunk != default_chunk(settings.link_rate) {
+        return settings.chunk;
+    }
+    let quarter = (window / 4).clamp(settings.chunk, LARGEST_CHUNK);
+    Bytes::new(1 << quarter.get().ilog2())
+}
+
+/// The pacer shrinks a chunk with its flow's rate, so that many flows on one fast device would ring
+/// many times the doorbells of one. This is the chunk at line rate that makes up for that.
+#[inline]
+fn shared_chunk(rate: Rate, busy: usize, settings: &Settings) -> Bytes {
+    let sharers = (busy as f64).min(settings.link_rate / rate);
+    let unshrunk = (settings.link_rate * DOORBELL_GAP).min(settings.chunk);
+    unshrunk.scale(sharers).max(settings.chunk)
 }

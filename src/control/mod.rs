@@ -3,38 +3,57 @@
 //! Events go in through the `on_*` methods. After any call, take [`Controller::pop_output`] until
 //! it is empty, and call [`Controller::on_timer`] at [`Controller::deadline`].
 
+mod budget;
 mod caps;
+mod condition;
+mod exceptions;
 mod flow;
+mod headers;
 pub mod interleave;
+mod load;
+mod modes;
 mod peers;
 mod port_loop;
 mod probing;
 mod receiver;
+pub mod rule;
 mod settings;
+#[doc(hidden)]
+pub mod shares;
 mod status;
+mod waits;
 
+pub use condition::Condition;
+pub use exceptions::Exceptions;
+pub use modes::{Interleave, Signals};
 pub use probing::{Probe, Reply};
 pub use receiver::{Notification, Receiver};
 pub use settings::{FlowSpec, Policy, Settings};
 pub use status::FlowStatus;
+pub use waits::{BindingCap, Waits};
 
-use crate::cc::{Feedback, Name, Signal};
+use crate::cc::{Feedback, Name, Signal, Surroundings};
 use crate::pacer::{Grant, Progress, Timers};
 use crate::prefetch::prefetch_all;
-use crate::units::{Span, Time};
+use crate::units::{Rate, Span, Time};
+use budget::{Allowances, Offer};
 use caps::Caps;
 use flow::Flow;
 use interleave::{Interleaver, JobId};
+use load::Load;
 use peers::Peers;
 use port_loop::PortLoop;
 use probing::Health;
 use std::collections::VecDeque;
+use std::net::IpAddr;
 
 /// A flow's number on its device. Numbers are dense, and are used again after a removal.
 pub type FlowId = usize;
 
 /// When so many flows report at once, there are probably more than the cache holds.
 const CROWD: usize = 32;
+/// No peer can make a flow start below this share of the link.
+const LEAST_BUDGET: f64 = 0.001;
 
 /// What the driver must do.
 #[derive(Debug, Clone, PartialEq)]
@@ -63,6 +82,10 @@ pub struct Controller {
     caps: Caps,
     port_loop: PortLoop,
     jobs: Interleaver,
+    offer: Offer,
+    allowances: Allowances,
+    loop_delay: Span,
+    load: Load,
     unsettled: Vec<FlowId>,
     is_crowded: bool,
     outputs: VecDeque<Output>,
@@ -78,6 +101,10 @@ impl Controller {
             caps: Caps::default(),
             port_loop: PortLoop::default(),
             jobs: Interleaver::default(),
+            offer: Offer::default(),
+            allowances: Allowances::default(),
+            loop_delay: Span::ZERO,
+            load: Load::default(),
             unsettled: Vec::new(),
             is_crowded: false,
             outputs: VecDeque::new(),
@@ -104,6 +131,17 @@ impl Controller {
         }
     }
 
+    /// Tells the algorithms how long it now takes, as a rule, from a completion to its new grant.
+    pub fn set_loop_delay(&mut self, delay: Span) {
+        self.loop_delay = delay;
+    }
+
+    /// Spaces the device's probes at least this far apart on average, for a driver whose time they
+    /// take. Without it, only their share of the link limits them.
+    pub fn set_probe_gap(&mut self, gap: Span) {
+        self.peers.allowance.gap = gap;
+    }
+
     /// A process of the job `name` arrives. Each call needs its own [`Controller::leave`].
     pub fn join(&mut self, name: &str, now: Time) -> JobId {
         self.jobs.join(name, &self.settings, now, &mut self.outputs)
@@ -127,7 +165,9 @@ impl Controller {
         });
         let peer = self.peers.attach((spec.peer, tenant), id, now);
         self.jobs.attach(spec.job, id);
-        self.flows[id] = Some(Flow::new(spec, peer, self.peers.base_rtt(peer), &self.settings));
+        self.offer.connect(spec.peer);
+        let (base_rtt, budget) = (self.peers.base_rtt(peer), self.allowances.attach(spec.peer, id));
+        self.flows[id] = Some(Flow::new(spec, peer, base_rtt, budget, &self.settings));
         self.publish(id, now);
         id
     }
@@ -136,6 +176,9 @@ impl Controller {
         if let Some(flow) = self.flows.get_mut(id).and_then(Option::take) {
             self.peers.detach(flow.peer, id);
             self.jobs.detach(flow.spec.job, id, flow.outstanding());
+            self.offer.disconnect(flow.spec.peer);
+            self.allowances.detach(flow.spec.peer, id);
+            self.load.remove_flow(flow.is_busy());
             self.caps.forget(id);
             self.timers.set(id, Time::NEVER);
             self.free.push(id);
@@ -144,10 +187,40 @@ impl Controller {
         }
     }
 
+    /// Counts the receiving end of a connection that is not added as a flow, or stops counting it.
+    #[doc(hidden)]
+    pub fn count_inbound(&mut self, peer: IpAddr, is_connected: bool) {
+        if is_connected { self.offer.connect(peer) } else { self.offer.disconnect(peer) }
+    }
+
+    /// A peer whose daemon should be told the rate at which its flows to this device may start.
+    /// Adding or removing a flow can make some due. A word that is lost costs only a full start.
+    #[inline]
+    pub fn pop_budget(&mut self) -> Option<(IpAddr, Rate)> {
+        self.offer.pop_untold().map(|peer| (peer, self.offer.budget(self.settings.link_rate)))
+    }
+
+    /// What the daemon at `peer` took from its [`Controller::pop_budget`]. It is not trusted, and
+    /// sets only the start of flows that have had nothing acknowledged yet.
+    pub fn on_budget(&mut self, peer: IpAddr, budget: Rate, now: Time) {
+        let budget = budget.max(self.settings.link_rate * LEAST_BUDGET);
+        self.allowances.set(peer, budget);
+        for id in self.allowances.flows_to(peer).collect::<Vec<_>>() {
+            if let Some(flow) = &mut self.flows[id] {
+                flow.set_budget(budget, &self.settings);
+                self.publish(id, now);
+            }
+        }
+    }
+
     pub fn set_policy(&mut self, id: FlowId, policy: Policy, now: Time) {
         if let Some(Some(flow)) = self.flows.get_mut(id) {
-            flow.spec.policy = policy;
-            self.caps.reset(now);
+            // Weights are corrected several times a second, which must not lift the caps meanwhile.
+            match flow.spec.policy.cap == policy.cap {
+                true => self.caps.review_soon(now),
+                false => self.caps.reset(now),
+            }
+            flow.set_policy(policy, &self.settings);
             self.publish(id, now);
         }
     }
@@ -162,6 +235,7 @@ impl Controller {
     /// flow gets only its last grant, from the [`Controller::settle`] that must follow.
     #[inline]
     pub fn take_progress(&mut self, id: FlowId, progress: &Progress, now: Time) {
+        let connected = self.flows.len() - self.free.len();
         let Some(Some(flow)) = self.flows.get_mut(id) else {
             return;
         };
@@ -169,10 +243,22 @@ impl Controller {
             self.peers.observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
         }
         let traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
+        self.load.change_flow(!traffic.outstanding_before.is_zero(), flow.is_busy(), now);
+        flow.assess(now);
+        let base_rtt = self.peers.base_rtt(flow.peer).unwrap_or(traffic.base_rtt);
+        flow.waits.count(&traffic, base_rtt, self.settings.link_rate, now);
         self.port_loop.count(traffic.acked);
         flow.boost.phase_progress =
             self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
         if !traffic.acked.is_zero() {
+            self.load.count(traffic.acked, &self.settings, now);
+            let of_device = Surroundings {
+                loop_delay: self.loop_delay,
+                link_bound: self.load.link_bound(&self.settings, now),
+                own_flows: self.load.busy() as u32,
+                receiver_flows: 0,
+            };
+            flow.set_surroundings(of_device, connected);
             flow.acknowledge(progress.sample.map(|sample| sample.rtt), now);
         }
         self.peers.keep_fresh(flow.peer, now);
@@ -285,6 +371,12 @@ impl Controller {
         })
     }
 
+    /// Whether the flow is coming to harm. A flow that is only observed never is.
+    pub fn condition(&self, id: FlowId) -> Option<Condition> {
+        let flow = self.flows.get(id)?.as_ref()?;
+        Some(if flow.is_observed(&self.settings) { Condition::Normal } else { flow.condition() })
+    }
+
     /// The flow's latest [`Output::Grant`].
     pub fn granted(&self, id: FlowId) -> Option<Grant> {
         self.flows.get(id)?.as_ref()?.published
@@ -296,14 +388,19 @@ impl Controller {
     }
 
     /// The port-level loop's limit, while it holds the port back.
-    pub fn port_limit(&self) -> Option<crate::units::Rate> {
+    pub fn port_limit(&self) -> Option<Rate> {
         self.port_loop.in_force()
     }
 
     #[inline(always)]
     fn decide(&self, flow: &Flow) -> Grant {
         let cap = self.caps.share(&flow.spec.policy, self.port_loop.limit(&self.settings));
-        flow.grant(cap, self.jobs.gate(flow.spec.job), &self.settings)
+        flow.grant(
+            cap.min(flow.exceptions.ceiling),
+            self.jobs.gate(flow.spec.job),
+            self.load.busy(),
+            &self.settings,
+        )
     }
 
     /// Sends whatever the flow's last event made due: a probe, a fallback, a new grant.
@@ -315,13 +412,13 @@ impl Controller {
         if let Some(signal) = flow.check_signal(&self.settings, now) {
             self.outputs.push_back(Output::FellBack(id, signal));
         }
-        if let Some(probe) = flow.probe_due(&self.settings, now) {
+        if let Some(probe) = flow.probe_due(&mut self.peers, &self.settings, now) {
             self.outputs.push_back(Output::Probe(id, probe));
         }
         // Later than now, whatever an algorithm says, or `on_timer` would never end.
         self.timers.set(id, flow.deadline().max(now + Span::from_ticks(1)));
         let Some(flow) = &self.flows[id] else { return };
-        let grant = match self.settings.observe_only {
+        let grant = match flow.is_observed(&self.settings) {
             true => Grant::unlimited(self.settings.link_rate),
             false => self.decide(flow),
         };

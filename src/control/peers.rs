@@ -4,6 +4,7 @@
 //! into a standing queue never sees an empty one, so a few probes measure it in the control class.
 
 use super::flow::Flow;
+use super::probing::{Allowance, Gate};
 use super::{FlowId, Settings};
 use crate::pacer::{Sample, Timers};
 use crate::units::{Bytes, Rate, Span, Time};
@@ -30,7 +31,6 @@ const SHORTEST_RTT: Span = Span::nanos(500);
 
 struct Peer {
     address: Address,
-    flows: BTreeSet<FlowId>,
     least: Option<Span>,
     /// The least of small posts, which serves until there is a full packet's.
     least_small: Option<Span>,
@@ -39,30 +39,34 @@ struct Peer {
     measured_at: Time,
     probes_sent: u32,
     answers: u32,
+    /// When the next of its flows may send a probe of its own.
+    free_at: Time,
 }
 
 #[derive(Default)]
 pub(super) struct Peers {
     by_address: HashMap<Address, PeerId>,
     peers: Vec<Peer>,
+    flows: BTreeSet<(PeerId, FlowId)>,
     unused: BTreeSet<PeerId>,
     probe_timers: Timers,
     /// When the probes sent so far are paid for, and so when the next may go.
     paid_at: Time,
     next_allowed: Time,
+    pub allowance: Allowance,
 }
 
 impl Peer {
     fn new(address: Address) -> Self {
         Self {
             address,
-            flows: BTreeSet::new(),
             least: None,
             least_small: None,
             least_lately: Span::MAX,
             measured_at: Time::ZERO,
             probes_sent: 0,
             answers: 0,
+            free_at: Time::ZERO,
         }
     }
 
@@ -78,12 +82,15 @@ impl Peers {
     pub fn attach(&mut self, address: Address, flow: FlowId, now: Time) -> PeerId {
         let id = self.by_address.get(&address).copied().unwrap_or_else(|| self.insert(address));
         self.unused.remove(&id);
-        let peer = &mut self.peers[id];
-        peer.flows.insert(flow);
-        if peer.flows.len() == 1 && peer.answers < PROBES / 2 {
+        if self.first_flow(id).is_none() && self.peers[id].answers < PROBES / 2 {
             self.measure(id, now);
         }
+        self.flows.insert((id, flow));
         id
+    }
+
+    fn first_flow(&self, id: PeerId) -> Option<FlowId> {
+        self.flows.range((id, 0)..(id + 1, 0)).next().map(|&(_, flow)| flow)
     }
 
     fn insert(&mut self, address: Address) -> PeerId {
@@ -101,8 +108,8 @@ impl Peers {
     }
 
     pub fn detach(&mut self, id: PeerId, flow: FlowId) {
-        self.peers[id].flows.remove(&flow);
-        if self.peers[id].flows.is_empty() {
+        self.flows.remove(&(id, flow));
+        if self.first_flow(id).is_none() {
             self.unused.insert(id);
             self.probe_timers.set(id, Time::NEVER);
         }
@@ -149,8 +156,13 @@ impl Peers {
         }
     }
 
+    #[inline]
+    pub fn gate(&mut self, id: PeerId) -> Gate<'_> {
+        Gate { allowance: &mut self.allowance, peer_free_at: &mut self.peers[id].free_at }
+    }
+
     pub fn deadline(&mut self) -> Time {
-        self.probe_timers.earliest().max(self.next_allowed)
+        self.probe_timers.earliest().max(self.next_allowed).max(self.allowance.next_allowed())
     }
 
     /// A flow on whose behalf a baseline probe should go now.
@@ -160,16 +172,17 @@ impl Peers {
         settings: &Settings,
         now: Time,
     ) -> Option<FlowId> {
-        if now < self.next_allowed {
+        if now < self.next_allowed.max(self.allowance.next_allowed()) {
             return None;
         }
         let id = self.probe_timers.pop_due(now)?;
+        let flow_id = self.first_flow(id)?;
         let peer = &mut self.peers[id];
-        let flow_id = *peer.flows.first()?;
         let flow = flows[flow_id].as_ref()?;
         let cost = flow.spec.mtu / (settings.link_rate * LINK_SHARE);
         self.paid_at = self.paid_at.max(now) + cost;
         self.next_allowed = self.paid_at - cost * BURST;
+        self.allowance.charge(now);
         peer.probes_sent += 1;
         if peer.probes_sent < PROBES {
             let seed =

@@ -2,7 +2,8 @@
 
 use super::Settings;
 use crate::cc::{Feedback, Signal};
-use crate::units::{Bytes, Span, Time};
+use crate::units::{Bytes, Rate, Span, Time};
+use crate::wire::Record;
 
 /// A probe to send.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,14 +42,44 @@ pub(super) enum Health {
     Recovered,
 }
 
-/// Payload between probes that carry the signal. With their replies they take under 2% of a link.
-const TELEMETRY_SPACING: Bytes = Bytes::kib(24);
-const SAMPLE_SPACING: Bytes = Bytes::kib(16);
+/// Probes and replies together take at most this share of a link, even with data both ways.
+const LINK_SHARE: f64 = 0.01;
+/// Either one on the wire, over IPv6 and with a trailer, before any switch's record.
+const PROBE_SIZE: Bytes = Bytes::new(142);
+const RECORD_SIZE: Bytes = Bytes::new(size_of::<Record>() as u64);
 /// Payload between probes that only check that the signal's source is there.
 const CHECK_SPACING: Bytes = Bytes::kib(128);
 /// A signal is lost after this many probes in a row, over this many RTTs, went unserved.
 const UNSERVED_PROBES: u32 = 4;
 const UNSERVED_RTTS: u64 = 8;
+
+/// How many probes may go at once before [`Allowance::gap`] holds them to its mean.
+const BURST: u64 = 512;
+
+/// A device's allowance of the daemon's time for probes.
+#[derive(Debug, Default)]
+pub(super) struct Allowance {
+    /// The least mean time between two probes.
+    pub gap: Span,
+    paid_at: Time,
+}
+
+impl Allowance {
+    #[inline]
+    pub fn next_allowed(&self) -> Time {
+        self.paid_at - self.gap * BURST
+    }
+
+    pub fn charge(&mut self, now: Time) {
+        self.paid_at = self.paid_at.max(now) + self.gap;
+    }
+}
+
+/// What a flow's probe to one peer must wait for.
+pub(super) struct Gate<'a> {
+    pub allowance: &'a mut Allowance,
+    pub peer_free_at: &'a mut Time,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Probing {
@@ -59,6 +90,8 @@ pub(super) struct Probing {
     unserved: u32,
     unserved_since: Time,
     samples_marks: bool,
+    /// How many switches stamp its probes.
+    hops: u8,
 }
 
 impl Probing {
@@ -66,19 +99,35 @@ impl Probing {
         self.samples_marks
     }
 
-    /// Whether to probe now. Going by bytes sent keeps all senders' probes to a share of any link.
+    /// The least payload between two probes that carry the signal.
+    fn dense_spacing(&self) -> Bytes {
+        (PROBE_SIZE + RECORD_SIZE * u64::from(self.hops)).scale(2.0 / LINK_SHARE)
+    }
+
+    /// Whether to probe now. A flow at line rate probes once in a fixed time, and one at a tenth of
+    /// that rate a tenth as often. So however many senders share a link or a receiver, their probes
+    /// take the same small share of it.
     #[inline]
-    pub fn is_due(&mut self, signal: Signal, fell_back: bool, sent: Bytes, now: Time) -> bool {
-        let spacing = match signal {
-            _ if fell_back => CHECK_SPACING,
-            Signal::Int => TELEMETRY_SPACING,
-            Signal::Pint => SAMPLE_SPACING,
-            _ if self.samples_marks => SAMPLE_SPACING,
-            _ => CHECK_SPACING,
-        };
+    pub fn is_due(
+        &mut self,
+        (signal, fell_back): (Signal, bool),
+        (sent, link_rate): (Bytes, Rate),
+        gate: Gate<'_>,
+        now: Time,
+    ) -> bool {
+        if now < gate.allowance.next_allowed().max(*gate.peer_free_at) {
+            return false;
+        }
+        let carries_signal = matches!(signal, Signal::Int | Signal::Pint) || self.samples_marks;
+        let densest = self.dense_spacing().max(link_rate * gate.allowance.gap);
+        let spacing =
+            if carries_signal && !fell_back { densest } else { densest.max(CHECK_SPACING) };
         if self.probed_at.is_some_and(|at| sent - at < spacing) {
             return false;
         }
+        gate.allowance.charge(now);
+        // Half, since reports come in steps. It keeps a peer's flows from probing all at once.
+        *gate.peer_free_at = now + densest / link_rate / 2;
         // Carry the remainder, so that the spacing does not round up to whole chunks.
         let remainder =
             self.probed_at.map_or(Bytes::ZERO, |at| (sent - at - spacing).min(spacing / 2));
@@ -105,6 +154,9 @@ impl Probing {
         sent: Bytes,
     ) -> (bool, Option<Feedback<'static>>) {
         let served = reply.served == Some(signal);
+        if let Some(Feedback::Telemetry(hops)) = reply.feedback {
+            self.hops = hops.len() as u8;
+        }
         let covered = sent - std::mem::replace(&mut self.answered_at, sent);
         self.samples_marks = !served && matches!(signal, Signal::Cnp | Signal::Echo);
         if served || self.samples_marks {
@@ -112,8 +164,63 @@ impl Probing {
         }
         let mark = match signal {
             Signal::Cnp => Feedback::Cnp,
-            _ => Feedback::Marked(covered.max(SAMPLE_SPACING)),
+            _ => Feedback::Marked(covered.max(self.dense_spacing())),
         };
         (self.unserved == 0, (self.samples_marks && reply.marked).then_some(mark))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tests::Rig;
+    use super::super::{Output, Policy};
+    use super::*;
+    use crate::cc::Name;
+
+    const LINK: Rate = Rate::gbps(400.0);
+    const CHUNK: Bytes = Bytes::kib(32);
+
+    /// How many probes each flow sends while `flows` to one peer fill the link for `length`.
+    fn probes(flows: usize, gap: Span, length: Span) -> Vec<u64> {
+        let mut rig = Rig::new(Settings { cc: Name::HpccPint, ..Settings::new(LINK) });
+        rig.controller.set_probe_gap(gap);
+        let ids: Vec<_> = (0..flows).map(|_| rig.add("job", Policy::default())).collect();
+        let (mut counts, mut last_at) = (vec![0; flows], None);
+        for &id in ids.iter().cycle().take((length / (CHUNK / LINK)) as usize) {
+            for output in std::mem::take(&mut rig.seen) {
+                if let Output::Probe(id, Probe { baseline: false, wants, .. }) = output {
+                    let last = last_at.replace(rig.now);
+                    assert!(last.is_none_or(|last| rig.now - last > gap / 3), "a burst");
+                    counts[id] += 1;
+                    let (round_trip, served) = (Span::micros(5), Some(wants));
+                    let reply = Reply {
+                        baseline: false,
+                        round_trip,
+                        served,
+                        marked: false,
+                        feedback: None,
+                    };
+                    rig.controller.on_reply(id, &reply, rig.now);
+                }
+            }
+            rig.wait(CHUNK / LINK);
+            rig.deliver(id, CHUNK, Span::micros(5), CHUNK);
+        }
+        counts
+    }
+
+    #[test]
+    fn probes_keep_to_their_share_of_the_link_and_of_the_daemon_and_reach_every_flow() {
+        for flows in [1, 16] {
+            let length = Span::millis(1);
+            let count: u64 = probes(flows, Span::ZERO, length).iter().sum();
+            let share = PROBE_SIZE * (2 * count) / length / LINK;
+            assert!((0.008..=LINK_SHARE).contains(&share), "{flows} flows: {share}");
+
+            let counts = probes(flows, Span::micros(100), Span::millis(20));
+            let count: u64 = counts.iter().sum();
+            assert!((180..=200 + flows as u64).contains(&count), "{flows} flows: {count}");
+            assert!(counts.iter().all(|&each| each * flows as u64 * 2 > count), "{counts:?}");
+        }
     }
 }

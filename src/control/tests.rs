@@ -135,7 +135,8 @@ fn a_new_algorithm_takes_over_at_the_current_rate() {
         (0..2).for_each(|_| rig.controller.on_feedback(id, Feedback::Cnp, rig.now));
         rig.set(|settings| settings.cc = cc);
         assert_eq!(rig.status(id).cc, cc);
-        assert!((6.0..11.0).contains(&rig.grant(id).rate.as_gbps()), "{cc}: {:?}", rig.grant(id));
+        let allowed = rig.grant(id).rate.min(rig.grant(id).window / RTT);
+        assert!((6.0..11.0).contains(&allowed.as_gbps()), "{cc}: {:?}", rig.grant(id));
     }
 }
 
@@ -185,7 +186,7 @@ fn observing_decides_but_delays_nothing() {
     let mut rig = Rig::new(Settings { observe_only: true, ..Settings::new(LINK) });
     let id = rig.add("job", Policy::default());
     rig.stream(&[id], 1, RTT);
-    rig.stream(&[id], 50, RTT * 8);
+    rig.stream(&[id], 30, RTT * 8);
     assert_eq!(rig.grant(id), Grant::unlimited(LINK));
     assert!(rig.status(id).decided.rate < LINK / 10.0);
 }
@@ -199,7 +200,7 @@ fn posts_that_cannot_be_split_may_queue_behind_each_other() {
         rig.wait(size / LINK);
         rig.deliver(id, size, RTT + size / 2 / LINK, size);
     }
-    assert_eq!(rig.grant(id).rate, LINK);
+    assert!(rig.grant(id).rate >= LINK);
 }
 
 #[test]

@@ -6,8 +6,6 @@
 
 /// Bytes that each ingress queue has to itself.
 pub(super) const RESERVE: u64 = 4096;
-/// How far below the threshold a paused queue must drain, so that pauses do not chatter.
-const RESUME_OFFSET: u64 = 3072;
 
 /// What one priority of one ingress port holds.
 #[derive(Clone, Copy, Default)]
@@ -38,10 +36,14 @@ pub(super) struct Allowance {
     pub shift: u8,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Pool {
     size: u64,
     used: u64,
+    /// The highest that a threshold goes.
+    pub ceiling: u64,
+    /// How far below the threshold a paused queue must drain, so that pauses do not chatter.
+    pub resume_offset: u64,
 }
 
 pub(super) enum Admission {
@@ -52,7 +54,7 @@ pub(super) enum Admission {
 
 impl Pool {
     pub fn new(size: u64) -> Self {
-        Self { size, used: 0 }
+        Self { size, used: 0, ceiling: u64::MAX, resume_offset: 3072 }
     }
 
     #[inline]
@@ -61,10 +63,15 @@ impl Pool {
     }
 
     #[inline]
+    fn threshold(&self, allowance: Allowance) -> u64 {
+        (self.free() >> allowance.shift).min(self.ceiling)
+    }
+
+    #[inline]
     pub fn admit(&mut self, account: &mut Account, allowance: Allowance, size: u32) -> Admission {
         let before = account.shared();
         let after = u64::from(account.held + size).saturating_sub(RESERVE);
-        if after <= self.free() >> allowance.shift {
+        if after <= self.threshold(allowance) {
             account.held += size;
             self.used += after - before;
         } else if account.headroom + size <= allowance.headroom {
@@ -72,7 +79,7 @@ impl Pool {
         } else {
             return Admission::Drop;
         }
-        let full = account.shared() >= (self.free() >> allowance.shift).max(1);
+        let full = account.shared() >= self.threshold(allowance).max(1);
         if (full || account.headroom > 0) && !account.pausing {
             account.pausing = true;
             return Admission::AcceptAndPause;
@@ -91,7 +98,7 @@ impl Pool {
         self.used -= before - shared;
         let resume = account.pausing
             && account.headroom == 0
-            && (shared == 0 || shared + RESUME_OFFSET <= self.free() >> allowance.shift);
+            && (shared == 0 || shared + self.resume_offset <= self.threshold(allowance));
         account.pausing &= !resume;
         resume
     }

@@ -26,9 +26,12 @@ impl<P: Packet> Fabric<P> {
     pub(super) fn reach_switch(&mut self, id: PacketId) {
         let Slot { header, ingress, .. } = self.store.slots[id as usize];
         let switch = self.routes.peer(ingress);
-        let Some(egress) = self.routes.next_hop(switch, &header.tuple) else {
+        let Some(mut egress) = self.routes.next_hop(switch, &header.tuple) else {
             return self.discard(id);
         };
+        if self.adaptive.is_some() && header.kind == Kind::Data {
+            egress = self.adapt(switch, &header, self.now()).unwrap_or(egress);
+        }
         let (class, size) = (header.class(), header.size);
         let pool = &mut self.pools[switch as usize];
         let admission = if self.lossless >> class & 1 != 0 {
@@ -232,8 +235,10 @@ impl<P: Packet> Fabric<P> {
     #[cold]
     fn send_pause(&mut self, target: PortId, class: usize, pause: bool) {
         let (port, priority) = (reverse(target), class as u8);
-        let back = &self.ports[port as usize];
-        let arrival = back.free_at.max(self.now()) + back.transmit_time(PAUSE_FRAME) + back.delay;
+        let now = self.now();
+        let back = &mut self.ports[port as usize];
+        back.stats.pauses_sent = back.stats.pauses_sent.saturating_add(pause.into());
+        let arrival = back.free_at.max(now) + back.transmit_time(PAUSE_FRAME) + back.delay;
         let step = if pause { Step::Pause } else { Step::Resume };
         self.agenda
             .push(nanos_up(arrival), step.of(target * PRIORITIES as u32 + u32::from(priority)));

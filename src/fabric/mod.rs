@@ -23,10 +23,13 @@
 //! # Ok::<(), rocecc::fabric::TopologyError>(())
 //! ```
 
+mod adaptive;
 mod agenda;
 mod buffer;
 mod config;
 mod facc;
+mod fault;
+mod firmware;
 mod forward;
 mod inspect;
 mod packet;
@@ -38,7 +41,11 @@ mod stats;
 mod topology;
 
 pub use crate::cc::Hop;
+pub use adaptive::Routing;
 pub use config::{Config, Pfc};
+pub use fault::{Damage, Fault};
+#[doc(hidden)]
+pub use firmware::Limiter;
 pub use inspect::Totals;
 pub use packet::{Header, Kind, PRIORITIES, Packet, Telemetry};
 pub use pint::{PINT_BASE, pint_load};
@@ -87,7 +94,7 @@ pub struct Notice {
     pub rate: Rate,
 }
 
-/// What the agenda holds, each with a number: a packet, a port, a token, or a port and a priority.
+/// What the agenda holds, each with a number: a packet, a port, a token, a fault, or a port and a priority.
 #[derive(Clone, Copy)]
 enum Step {
     ReachSwitch,
@@ -96,6 +103,7 @@ enum Step {
     Timer,
     Pause,
     Resume,
+    Fault,
 }
 
 impl Step {
@@ -114,7 +122,8 @@ impl Step {
             2 => Self::Serve,
             3 => Self::Timer,
             4 => Self::Pause,
-            _ => Self::Resume,
+            5 => Self::Resume,
+            _ => Self::Fault,
         };
         (step, event >> Self::BITS)
     }
@@ -133,6 +142,8 @@ pub struct Fabric<P> {
     outbox: VecDeque<Event<P>>,
     sampler: stats::Sampler,
     pint: Option<pint::Encoder>,
+    adaptive: Option<Box<adaptive::Adaptive>>,
+    faults: Option<Box<fault::Schedule>>,
     rng: Pcg64Mcg,
     lossless: u8,
     spares_acks: bool,
@@ -164,6 +175,8 @@ impl<P: Packet> Fabric<P> {
             outbox: VecDeque::new(),
             sampler: stats::Sampler::new(2 * config.topology.links.len()),
             pint: config.pint_base.map(pint::Encoder::new),
+            adaptive: None,
+            faults: None,
             rng: Pcg64Mcg::seed_from_u64(config.seed),
             lossless: config.pfc.map_or(0, |pfc| pfc.lossless),
             spares_acks: config.pfc.is_some_and(|pfc| !pfc.pauses_acks),
@@ -266,6 +279,7 @@ impl<P: Packet> Fabric<P> {
                 (Step::Timer, token) => return Some(Event::Timer(token)),
                 (Step::Pause, queue) => self.set_paused(queue, true),
                 (Step::Resume, queue) => self.set_paused(queue, false),
+                (Step::Fault, index) => self.apply_faults(index as usize, self.now()),
             }
         }
     }

@@ -8,7 +8,7 @@ use super::pint::Load;
 use super::stats::PortStats;
 use super::topology::{Cable, NodeId};
 use crate::cc::Marking;
-use crate::units::{Bytes, Span, Time};
+use crate::units::{Bytes, Rate, Span, Time};
 
 /// Fraction bits of [`Port::byte_time`].
 const FRACTION: u32 = 16;
@@ -58,7 +58,7 @@ impl Port {
         let journey_loss = if on_switch { 0.0 } else { config.loss };
         Self {
             free_at: Time::ZERO,
-            byte_time: (Bytes::new(1 << FRACTION) / cable.rate).ticks(),
+            byte_time: byte_time(cable.rate),
             delay: cable.delay,
             waiting: 0,
             paused: 0,
@@ -73,8 +73,12 @@ impl Port {
             load: Load::new(cable.rate, config.base_rtt),
             detector: (config.facc && on_switch)
                 .then(|| Box::new(Detector::new(cable.rate, config.base_rtt))),
-            stats: PortStats { node, peer, on_switch, rate: cable.rate, ..PortStats::default() },
+            stats: PortStats::new(node, peer, on_switch, cable.rate),
         }
+    }
+
+    pub fn set_rate(&mut self, rate: Rate) {
+        self.byte_time = byte_time(rate);
     }
 
     #[inline]
@@ -121,6 +125,10 @@ impl Port {
         self.waiting &= !(u16::from(self.queue(queue).is_empty()) << queue);
         id
     }
+}
+
+fn byte_time(rate: Rate) -> u64 {
+    (Bytes::new(1 << FRACTION) / rate).ticks()
 }
 
 /// After a switch decides to pause, there can still arrive: the packet that tipped it, what the

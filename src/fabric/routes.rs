@@ -124,6 +124,16 @@ impl Path {
 impl Routes {
     /// Each `path_seed` draws other paths; 0 gives those of the HPCC simulator.
     pub fn new(topology: &Topology, path_seed: u64) -> Result<Self, TopologyError> {
+        Self::avoiding(topology, path_seed, &[])
+    }
+
+    /// The same, without the links whose entry in `are_down` says so.
+    #[doc(hidden)]
+    pub fn avoiding(
+        topology: &Topology,
+        path_seed: u64,
+        are_down: &[bool],
+    ) -> Result<Self, TopologyError> {
         topology.check()?;
         let mut routes = Self {
             ports: (topology.links.iter())
@@ -136,7 +146,10 @@ impl Routes {
             samples: Vec::new(),
             salt: (path_seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32,
         };
-        let exits = routes.exits(topology.nodes());
+        let mut exits = routes.exits(topology.nodes());
+        for ports in &mut exits {
+            ports.retain(|&port| are_down.get(port as usize / 2) != Some(&true));
+        }
         let anchors = routes.place_hosts(topology, &exits);
         routes.columns = anchors.len() + 1;
         if topology.nodes() * routes.columns > MAX_TABLE {
@@ -239,6 +252,15 @@ impl Routes {
         }
         let port = select_unpredictable(node == place.anchor, place.last_hop, group.start);
         (port != NO_PORT).then_some(port)
+    }
+
+    /// The equally good ports from `node` toward `dst`, if there are several.
+    pub(super) fn choices(&self, node: NodeId, dst: NodeId) -> &[PortId] {
+        let column = self.places[dst as usize].column as usize;
+        match self.groups[node as usize * self.columns + column] {
+            Group { start, len: len @ 2.. } => &self.choices[start as usize..][..len as usize],
+            _ => &[],
+        }
     }
 
     /// The way that a flow takes, or `None` if its ends are not connected.

@@ -1,9 +1,9 @@
 //! The fabric that a scenario describes.
 
-use super::{Cable, Config, PINT_BASE, Pfc, Topology};
+use super::{Cable, Config, Fabric, PINT_BASE, Pfc, Topology};
 use crate::cc::{self, Marking, Signal};
 use crate::pacer::default_chunk;
-use crate::scenario::{self, Endpoint, Scenario};
+use crate::scenario::{self, Endpoint, Firmware, Scenario};
 use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span};
 
 /// An acknowledgement on the wire: the headers of any packet, and four bytes more.
@@ -29,7 +29,10 @@ impl Config {
             path_seed: seed,
             ..Self::new(topology(fabric), mtu)
         };
+        // Switches are set up for the firmware, if there is one, whatever runs above it.
+        let has_firmware = scenario.host.firmware == Firmware::Dcqcn;
         let chunk = match scenario.control.endpoint {
+            _ if has_firmware => Bytes::ZERO,
             Endpoint::Nic => Bytes::ZERO,
             Endpoint::Userspace => {
                 scenario.control.chunk.unwrap_or(default_chunk(fabric.link_rate))
@@ -37,7 +40,10 @@ impl Config {
         };
         let reads_marks =
             |name: &&cc::Name| matches!(name.signal(), Some(Signal::Cnp | Signal::Echo));
-        let marker = *used.iter().find(reads_marks).unwrap_or(&algorithm);
+        let marker = match has_firmware {
+            true => cc::Name::Dcqcn,
+            false => *used.iter().find(reads_marks).unwrap_or(&algorithm),
+        };
         let base_rtt = config.base_rtt;
         config.mark_by_rate(|link_rate: Rate| {
             let suited = marker.marking(&cc::Path { link_rate, base_rtt, mtu, chunk });
@@ -49,6 +55,22 @@ impl Config {
     /// For a fabric whose hosts may change their algorithm while it runs.
     pub fn with_every_signal(self) -> Self {
         Self { pint_base: Some(PINT_BASE), facc: true, ..self }
+    }
+}
+
+impl<P> Fabric<P> {
+    /// Sets when the switches pause and resume. Call it before the first packet.
+    pub fn set_pause_thresholds(&mut self, pause: &scenario::Pause) {
+        let hosts = self.ports.iter().filter(|port| !port.stats.on_switch);
+        let host_rate = hosts.fold(Rate::UNLIMITED, |slowest, port| slowest.min(port.stats.rate));
+        for port in &mut self.ports {
+            let doublings = (port.stats.rate / host_rate).log2().ceil() as u8;
+            port.allowance.shift = (-pause.alpha.log2() as u8).saturating_sub(doublings);
+        }
+        for pool in &mut self.pools {
+            pool.ceiling = pause.xoff.map_or(u64::MAX, Bytes::get);
+            pool.resume_offset = pause.xon_offset.get();
+        }
     }
 }
 

@@ -35,6 +35,9 @@ pub struct PortStats {
     pub notices: u64,
     /// The queue and the bytes sent over time, for ports of switches.
     pub series: Vec<Sample>,
+    /// Pause frames sent, and how many had been by each sample of `series`.
+    pub(super) pauses_sent: u32,
+    pause_series: Vec<u32>,
 }
 
 /// One interval of a port's history.
@@ -49,6 +52,10 @@ pub struct Sample {
 }
 
 impl PortStats {
+    pub(super) fn new(node: NodeId, peer: NodeId, on_switch: bool, rate: Rate) -> Self {
+        Self { node, peer, on_switch, rate, ..Self::default() }
+    }
+
     /// From the start of the first data packet to the end of the last.
     pub fn active(&self) -> Span {
         self.first_data.map_or(Span::ZERO, |(first, _)| self.last_data.0 - first)
@@ -80,7 +87,21 @@ impl PortStats {
         Bytes::new(self.queue.highest.max(self.queue.peak))
     }
 
+    /// How many pauses `ports` had sent by each sample. The last counts all that followed too.
+    pub fn pause_history<'a>(ports: impl IntoIterator<Item = &'a Self>) -> Vec<(Time, u64)> {
+        let (mut history, mut total) = (Vec::new(), 0);
+        for port in ports {
+            history.extend(port.series.iter().skip(history.len()).map(|sample| (sample.at, 0)));
+            let counts = history.iter_mut().zip(&port.pause_series);
+            counts.for_each(|((_, sum), &count)| *sum += u64::from(count));
+            total += u64::from(port.pauses_sent);
+        }
+        history.last_mut().into_iter().for_each(|last| last.1 = total);
+        history
+    }
+
     pub(super) fn sample(&mut self, at: Time) {
+        self.pause_series.push(self.pauses_sent);
         let queue = &mut self.queue;
         self.series.push(Sample { at, queue: Bytes::new(queue.peak), sent: self.sent_bytes });
         queue.highest = queue.highest.max(queue.peak);
@@ -90,6 +111,7 @@ impl PortStats {
     pub(super) fn thin(&mut self) {
         let merge = |pair: &[Sample]| Sample { queue: pair[0].queue.max(pair[1].queue), ..pair[1] };
         self.series = self.series.chunks_exact(2).map(merge).collect();
+        self.pause_series = self.pause_series.chunks_exact(2).map(|pair| pair[1]).collect();
     }
 }
 

@@ -3,6 +3,7 @@
 use super::{Cap, Config, Grant};
 use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
 use std::collections::VecDeque;
+use std::num::NonZeroU8;
 
 /// A flow's cumulative counts, so that a lost report loses a sample but no bytes.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -18,7 +19,8 @@ pub struct Progress {
     pub sample: Option<Sample>,
 }
 
-/// The time from when a post's last byte is estimated to have left, to its completion.
+/// The time from when a post's last byte is estimated to have left, to its completion, less what
+/// may be the application's own delay in polling.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Sample {
     pub rtt: Span,
@@ -44,8 +46,11 @@ struct Price {
     on_link: Span,
 }
 
-/// A sample is dropped when more than one part in this many may be the application's own delay.
+/// A completion was seen late if more than one part in this many of its RTT may be the
+/// application's own delay.
 const UNWATCHED_SHARE: u64 = 4;
+/// A driver that comes late for held work may make up this much of the time lost.
+const MAX_CATCH_UP: Span = Span::micros(64);
 /// With no window to keep moving, a sample per so many bytes is enough.
 const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
 
@@ -72,7 +77,11 @@ pub(super) struct Meter {
     last_completed: Post,
     awaited: VecDeque<Post>,
     rtt: Span,
+    /// The least RTT of a full packet as the polls saw it. The truth can only be less.
+    least_rtt: Span,
     sample: Option<Sample>,
+    /// Since when held work has been free to go, as far as the flow's own limits go.
+    due_since: Time,
     stalled_since: Option<Time>,
     throttled: Span,
     late_samples: u64,
@@ -101,9 +110,11 @@ impl Meter {
             latest_at: Time::ZERO,
             last_signalled: Post::default(),
             last_completed: Post::default(),
-            awaited: VecDeque::with_capacity(config.slots.min(16) as usize),
+            awaited: VecDeque::with_capacity(1),
             rtt: Span::ZERO,
+            least_rtt: Span::MAX,
             sample: None,
+            due_since: Time::NEVER,
             stalled_since: None,
             throttled: Span::ZERO,
             late_samples: 0,
@@ -147,14 +158,56 @@ impl Meter {
         self.chunk
     }
 
+    /// The chunk for a NIC that works on only so many at once, as it does on READs. That many must
+    /// hold all that may be in flight, or the wait for a place would pass for RTT.
+    pub fn chunk_among(&self, concurrency: NonZeroU8) -> Bytes {
+        let in_flight = match self.grant.window {
+            Bytes::MAX => self.grant.rate.min(self.grant.link_rate) * self.rtt * 2,
+            window => window,
+        };
+        let mtu = self.config.mtu.max(Bytes::new(1));
+        let packets = in_flight.get().div_ceil(mtu.get() * u64::from(concurrency.get()));
+        self.chunk.max(mtu * packets)
+    }
+
+    pub fn mtu(&self) -> Bytes {
+        self.config.mtu
+    }
+
     pub fn awaited(&self) -> usize {
         self.awaited.len()
     }
 
+    /// Makes it await so many completions, when the driver knows better.
+    pub fn await_only(&mut self, completions: usize) {
+        self.awaited.resize(completions, self.latest);
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> Bytes {
+        self.latest.sent - self.last_completed.sent
+    }
+
+    /// The completions to come will acknowledge every post.
+    #[inline]
+    pub fn ends_signalled(&self) -> bool {
+        self.latest.posts == self.last_signalled.posts
+    }
+
+    #[inline]
+    pub fn send_queue_is_full(&self) -> bool {
+        self.latest.posts - self.last_completed.posts >= u64::from(self.config.slots)
+    }
+
     #[inline]
     fn window_is_shut(&self) -> bool {
-        self.latest.sent - self.last_completed.sent >= self.grant.window
-            || self.latest.posts - self.last_completed.posts >= u64::from(self.config.slots)
+        self.in_flight() >= self.grant.window || self.send_queue_is_full()
+    }
+
+    /// When the rate and the cap will have paid for all that was posted.
+    #[inline(always)]
+    pub fn paid_at(&self, cap: &Cap) -> Time {
+        (self.paced_until - self.lead).max(cap.paid_at())
     }
 
     #[inline(always)]
@@ -163,7 +216,7 @@ impl Meter {
         if self.window_is_shut() && !self.awaited.is_empty() {
             return Time::NEVER;
         }
-        let mut ready_at = (self.paced_until - self.lead).max(cap.paid_at());
+        let mut ready_at = self.paid_at(cap);
         if self.latest.size > self.grant.window {
             // A window below one post is that fraction of a post per round trip.
             let round_trips = self.latest.size / self.grant.window.max(Bytes::new(1));
@@ -174,6 +227,13 @@ impl Meter {
 
     pub fn stall(&mut self, now: Time) {
         self.stalled_since.get_or_insert(now);
+        self.due_since = self.ready_at(&Cap::default()).max(now);
+    }
+
+    /// No work is held any more, so no time is being lost.
+    #[inline]
+    pub fn rest(&mut self) {
+        self.due_since = Time::NEVER;
     }
 
     /// Accounts for a post, and says whether it is to be signalled.
@@ -194,11 +254,12 @@ impl Meter {
             // Waiting only for the link to carry the previous post is not throttling.
             self.throttled += now - since.max(self.latest.departs_at);
         }
-        cap.charge(size, now, self.lead);
+        let lateness = (now - self.due_since).min(MAX_CATCH_UP);
+        cap.charge(size, now, self.lead.max(lateness));
         if self.price.size != Some(size) {
             self.reprice(size);
         }
-        self.paced_from = self.paced_until.max(now);
+        self.paced_from = self.paced_until.max(now - lateness);
         self.paced_until = self.paced_from + self.price.paced;
         self.latest = Post {
             size,
@@ -214,7 +275,7 @@ impl Meter {
     /// than the window and the send queue have room for.
     #[inline]
     pub fn credit(&self, now: Time, cap: &Cap) -> (Bytes, u32) {
-        let room = self.grant.window - (self.latest.sent - self.last_completed.sent);
+        let room = self.grant.window - self.in_flight();
         let in_flight = (self.latest.posts - self.last_completed.posts) as u32;
         let slots = self.config.slots.saturating_sub(in_flight);
         let mut bytes = self.chunk.min(MAX_UNSIGNALLED / 4);
@@ -254,11 +315,20 @@ impl Meter {
         if rtt.is_zero() {
             // The link is faster than its stated rate, so later estimates are ahead as well.
             self.latest.departs_at = self.latest.departs_at - (post.departs_at - at);
-        } else if unwatched * UNWATCHED_SHARE > rtt {
+            return;
+        }
+        // The completion came at some time since the poll before. Taking the earliest never reads
+        // the host's delay as a queue. A sample still stays above the least RTT that was seen, so
+        // that it cannot pull the base RTT below the truth.
+        let (earliest, is_late) = (rtt - unwatched, unwatched * UNWATCHED_SHARE > rtt);
+        if post.size >= self.config.mtu {
+            self.least_rtt = self.least_rtt.min(rtt);
+        }
+        if is_late && earliest < self.least_rtt {
             self.late_samples += 1;
         } else {
-            self.rtt = rtt;
-            self.sample = Some(Sample { rtt, size: post.size });
+            self.rtt = earliest.max(self.least_rtt.min(rtt));
+            self.sample = Some(Sample { rtt: self.rtt, size: post.size });
         }
     }
 

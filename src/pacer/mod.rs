@@ -9,11 +9,14 @@
 //!    or after a completion or a new grant;
 //! 4. calls [`Pacer::complete`] for each signalled chunk, in order, and reports the [`Progress`].
 //!
-//! A device's flows share one [`Cap`] and one set of [`Timers`].
+//! A device's flows share one [`Cap`] and one set of [`Timers`]. rocecc's own programs leave all of
+//! this to one scheduler for each device.
 
 mod cap;
 mod grant;
 mod meter;
+#[doc(hidden)]
+pub mod scheduler;
 mod timers;
 
 pub use cap::Cap;
@@ -24,6 +27,8 @@ pub use timers::Timers;
 use crate::units::{Bytes, Rate, Span, Time};
 use meter::Meter;
 use std::collections::VecDeque;
+use std::num::NonZeroU8;
+use std::ops::ControlFlow;
 
 /// What stays the same for a QP's life.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -61,10 +66,18 @@ pub struct Chunk {
 #[derive(Debug)]
 pub struct Pacer<R> {
     meter: Meter,
-    queue: VecDeque<(R, Demand)>,
+    queue: VecDeque<Queued<R>>,
     /// How much of the first request is posted.
     offset: Bytes,
     backlog: Bytes,
+}
+
+#[derive(Debug)]
+struct Queued<R> {
+    request: R,
+    demand: Demand,
+    /// How many of its chunks the NIC works on at once, if that is limited.
+    concurrency: Option<NonZeroU8>,
 }
 
 impl<R> Pacer<R> {
@@ -72,7 +85,8 @@ impl<R> Pacer<R> {
     pub fn new(config: Config) -> Self {
         Self {
             meter: Meter::new(config),
-            queue: VecDeque::new(),
+            // Left to itself it would begin with four, and a simulation has a million of them.
+            queue: VecDeque::with_capacity(1),
             offset: Bytes::ZERO,
             backlog: Bytes::ZERO,
         }
@@ -88,7 +102,7 @@ impl<R> Pacer<R> {
         self.meter.grant()
     }
 
-    /// The fast path. With nothing queued and credit in hand, accounts for the request as posted
+    /// The fast path. With nothing queued and the limits open, accounts for the request as posted
     /// and returns its one chunk. It copies nothing and does not allocate.
     #[inline]
     pub fn admit(&mut self, demand: Demand, now: Time, cap: &mut Cap) -> Option<Chunk> {
@@ -121,32 +135,60 @@ impl<R> Pacer<R> {
 
     /// Queues a request behind the others.
     pub fn push(&mut self, request: R, demand: Demand) {
+        self.enqueue(request, demand, None);
+    }
+
+    #[inline]
+    fn enqueue(&mut self, request: R, demand: Demand, concurrency: Option<NonZeroU8>) {
         self.backlog += demand.size;
-        self.queue.push_back((request, demand));
+        self.queue.push_back(Queued { request, demand, concurrency });
     }
 
     /// Hands `post` each chunk that may go now, and drops each request after its last chunk.
     /// Returns when to poll again: [`Time::NEVER`] if only a push or a completion can change things.
     pub fn poll(&mut self, now: Time, cap: &mut Cap, mut post: impl FnMut(&mut R, Chunk)) -> Time {
-        while let Some((request, demand)) = self.queue.front_mut() {
-            let ready_at = self.meter.ready_at(cap);
-            if ready_at > now {
-                self.meter.stall(now);
-                return ready_at;
-            }
-            let (offset, rest) = (self.offset, demand.size - self.offset);
-            let len = if demand.splittable { rest.min(self.meter.chunk()) } else { rest };
-            let last = len == rest;
-            let signalled = self.meter.post(len, last && demand.signalled, now, cap);
-            post(request, Chunk { offset, len, last, signalled });
-            self.backlog -= len;
-            self.offset += len;
-            if last {
-                self.offset = Bytes::ZERO;
-                self.queue.pop_front();
+        loop {
+            if let ControlFlow::Break(next) = self.release_chunk(now, cap, &mut post) {
+                return next;
             }
         }
-        Time::NEVER
+    }
+
+    /// One step of [`Pacer::poll`].
+    #[inline(always)]
+    fn release_chunk(
+        &mut self,
+        now: Time,
+        cap: &mut Cap,
+        post: impl FnOnce(&mut R, Chunk),
+    ) -> ControlFlow<Time> {
+        let Some(Queued { request, demand, concurrency }) = self.queue.front_mut() else {
+            return ControlFlow::Break(Time::NEVER);
+        };
+        let ready_at = self.meter.ready_at(cap);
+        if ready_at > now {
+            self.meter.stall(now);
+            return ControlFlow::Break(ready_at);
+        }
+        let (offset, rest) = (self.offset, demand.size - self.offset);
+        let len = match (demand.splittable, *concurrency) {
+            (false, _) => rest,
+            (true, None) => rest.min(self.meter.chunk()),
+            (true, Some(concurrency)) => rest.min(self.meter.chunk_among(concurrency)),
+        };
+        let last = len == rest;
+        let signalled = self.meter.post(len, last && demand.signalled, now, cap);
+        post(request, Chunk { offset, len, last, signalled });
+        self.backlog -= len;
+        self.offset += len;
+        if last {
+            self.offset = Bytes::ZERO;
+            self.queue.pop_front();
+            if self.queue.is_empty() {
+                self.meter.rest();
+            }
+        }
+        ControlFlow::Continue(())
     }
 
     /// The oldest signalled chunk completed: at `at` by the NIC's timestamp, or else by the poll.
@@ -191,8 +233,9 @@ impl<R> Pacer<R> {
     /// Gives up the queue, as when the QP fails. Each request comes with how much of it was posted.
     pub fn drain(&mut self) -> impl Iterator<Item = (R, Bytes)> + '_ {
         self.backlog = Bytes::ZERO;
+        self.meter.rest();
         let mut posted = std::mem::take(&mut self.offset);
-        self.queue.drain(..).map(move |(request, _)| (request, std::mem::take(&mut posted)))
+        self.queue.drain(..).map(move |queued| (queued.request, std::mem::take(&mut posted)))
     }
 }
 

@@ -1,25 +1,46 @@
 //! What a run measured, as JSON, as a table and as a page. `docs/results.md` defines each figure.
 
-#[cfg(feature = "plots")]
-mod chart;
+mod changes;
 mod flows;
+mod ideal;
 mod job;
+mod outputs;
 #[cfg(feature = "plots")]
 mod page;
+mod ports;
+mod provenance;
+mod seeds;
 mod table;
 #[cfg(test)]
 mod tests;
 mod traces;
+mod unit;
+mod verdict;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 pub use flows::{FlowSummary, SizeBin};
 pub use job::JobResult;
+pub use outputs::check_outputs;
+pub use ports::PortNames;
+pub use provenance::{InputFile, Provenance, Setup};
 pub use traces::{Line, Traces};
+#[doc(hidden)]
+pub use verdict::Verdict;
 
-use crate::scenario::Override;
+use crate::scenario::{Override, Scenario};
+use crate::units::{Span, Time};
 use crate::workload::{FlowRecord, RankRecord, Workload};
 use crate::{cc, keyword_enum};
+
+// Keys of `Run::extra` that every engine may have.
+const IDEAL_TIMES: &str = "ideal_us";
+const FCT_PERCENTILES: &str = "fct_percentiles_us";
+const IDEAL_FCT_PERCENTILES: &str = "ideal_fct_percentiles_us";
+const IDEAL_FCT_MEAN: &str = "ideal_fct_mean_us";
+/// Like the traces, it is for the page only.
+const PAUSE_HISTORY: &str = "pause_history";
 
 /// Of the JSON. Keys may be added without changing it.
 pub const VERSION: u32 = 1;
@@ -93,7 +114,60 @@ impl Run {
             workloads.iter().zip(records).map(|(workload, ranks)| JobResult::new(workload, ranks));
         let flows: Vec<FlowRecord> =
             records.iter().flatten().flat_map(|rank| rank.flows.iter().copied()).collect();
-        Self { jobs: jobs.collect(), flows: FlowSummary::new(flows), ..self }
+        Self { jobs: jobs.collect(), ..self }.with_flows(flows)
+    }
+
+    /// Fills `flows`, and adds the distributions of their times and of their ideal ones.
+    pub fn with_flows(mut self, flows: Vec<FlowRecord>) -> Self {
+        if !flows.is_empty() {
+            let times = |of: fn(&FlowRecord) -> Span| {
+                sorted(flows.iter().map(|flow| of(flow).as_micros_f64()))
+            };
+            let percentiles = |times: &[f64]| -> Value {
+                (0..=100).map(|percent| percentile(times, f64::from(percent) / 100.0)).collect()
+            };
+            let ideal = times(|flow| flow.ideal);
+            self.extra.insert(IDEAL_FCT_MEAN.into(), mean(&ideal).into());
+            self.extra.insert(FCT_PERCENTILES.into(), percentiles(&times(|flow| flow.completion)));
+            self.extra.insert(IDEAL_FCT_PERCENTILES.into(), percentiles(&ideal));
+        }
+        Self { flows: FlowSummary::new(flows), ..self }
+    }
+
+    /// Adds the ideal time of an iteration of each job of `scenario` that has one.
+    pub fn with_ideal_times(mut self, scenario: &Scenario) -> Self {
+        let times = scenario.jobs.iter().filter_map(|job| {
+            Some((
+                job.name.clone(),
+                ideal::iteration(&scenario.fabric, job)?.as_micros_f64().into(),
+            ))
+        });
+        let times: Map<String, Value> = times.collect();
+        if !times.is_empty() {
+            self.extra.insert(IDEAL_TIMES.into(), times.into());
+        }
+        self
+    }
+
+    /// Adds, for the page, how many pauses the switches had sent by each time of the run.
+    pub fn with_pause_history(mut self, history: &[(Time, u64)]) -> Self {
+        if !history.is_empty() {
+            let points = history
+                .iter()
+                .map(|&(at, count)| vec![at.since_zero().as_micros_f64(), count as f64]);
+            self.extra.insert(PAUSE_HISTORY.into(), points.collect());
+        }
+        self
+    }
+
+    /// What [`Self::with_ideal_times`] found for a job.
+    pub fn ideal_us(&self, job: &str) -> Option<f64> {
+        self.extra.get(IDEAL_TIMES)?.get(job)?.as_f64()
+    }
+
+    /// The algorithm and the swept values.
+    fn label(&self) -> String {
+        [&[self.cc.to_string()], &self.settings[..]].concat().join(", ")
     }
 
     pub fn job(&self, name: &str) -> Option<&JobResult> {
@@ -108,10 +182,36 @@ impl Report {
 
     /// The result file: everything but the traces, which only the page shows.
     pub fn to_json(&self) -> String {
-        let mut report = self.clone();
-        report.runs.iter_mut().for_each(|run| run.traces = Traces::default());
-        let json = serde_json::to_string_pretty(&report).expect("a report's keys are strings");
-        json + "\n"
+        self.json(None)
+    }
+
+    /// The result file, with what a reader needs to repeat the runs.
+    pub fn to_json_with(&self, provenance: &Provenance) -> String {
+        self.json(Some(provenance))
+    }
+
+    fn json(&self, provenance: Option<&Provenance>) -> String {
+        #[derive(Serialize)]
+        struct File<'a> {
+            version: u32,
+            engine: Engine,
+            scenario: &'a str,
+            #[serde(flatten)]
+            provenance: Option<&'a Provenance>,
+            seeds: &'a [u64],
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            summary: Vec<Value>,
+            runs: Vec<Run>,
+        }
+        let Self { version, engine, ref scenario, mut runs } = self.clone();
+        for run in &mut runs {
+            run.traces = Traces::default();
+            run.extra.shift_remove(PAUSE_HISTORY);
+        }
+        let seeds = &self.seeds();
+        let summary = if seeds.len() > 1 { self.summary() } else { Vec::new() };
+        let file = File { version, engine, scenario, provenance, seeds, summary, runs };
+        serde_json::to_string_pretty(&file).expect("a report's keys are strings") + "\n"
     }
 
     pub fn from_json(text: &str) -> serde_json::Result<Self> {

@@ -1,11 +1,8 @@
 //! The report as text: tables of the runs, then what each algorithm changed against `none`.
 
-use super::{Engine, JobResult, Report, Run};
-use crate::cc;
-use crate::units::{Bytes, Rate, Span};
-
-/// Changes smaller than this share are not worth a reader's attention.
-const NOISE: f64 = 0.005;
+use super::unit::{RATES, SIZES, TIMES, Unit};
+use super::{Engine, Report, Run};
+use unicode_width::UnicodeWidthStr;
 
 /// Rows of cells under a header. The first `labels` columns are text; the others are figures.
 pub(super) struct Table {
@@ -31,18 +28,15 @@ impl Table {
         })
     }
 
-    fn text(&self) -> String {
+    pub(super) fn text(&self) -> String {
         let lines = || std::iter::once(&self.header).chain(&self.rows);
         let widths: Vec<_> = (0..self.header.len())
-            .map(|column| lines().map(|row| row[column].chars().count()).max().unwrap_or(0))
+            .map(|column| lines().map(|row| row[column].width()).max().unwrap_or(0))
             .collect();
         let line = |row: &Vec<String>| {
             let cells = row.iter().zip(&widths).enumerate().map(|(column, (cell, &width))| {
-                if column < self.labels {
-                    format!("{cell:<width$}")
-                } else {
-                    format!("{cell:>width$}")
-                }
+                let padding = " ".repeat(width - cell.width());
+                if column < self.labels { format!("{cell}{padding}") } else { padding + cell }
             });
             cells.collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
         };
@@ -78,7 +72,10 @@ impl Report {
     }
 
     pub(super) fn tables(&self) -> Vec<Table> {
-        [self.job_table(), self.flow_table(), self.fabric_table()].into_iter().flatten().collect()
+        [self.job_table(), self.flow_table(), self.fabric_table(), self.seed_table()]
+            .into_iter()
+            .flatten()
+            .collect()
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
@@ -89,42 +86,54 @@ impl Report {
 
     /// The algorithm, and whatever else tells this run from the others.
     pub(super) fn label(&self, run: &Run) -> String {
-        let mut parts = vec![run.cc.to_string()];
-        parts.extend(run.settings.iter().cloned());
         if self.runs.iter().any(|other| other.seed != run.seed) {
-            parts.push(format!("seed {}", run.seed));
+            return format!("{}, seed {}", run.label(), run.seed);
         }
-        parts.join(", ")
+        run.label()
     }
 
     fn job_table(&self) -> Option<Table> {
-        let mut jobs: Vec<_> = (self.runs.iter())
-            .flat_map(|run| {
-                run.jobs.iter().enumerate().map(move |(position, job)| (position, run, job))
-            })
-            .collect();
-        jobs.sort_by_key(|(position, ..)| *position);
-        let row = |&(_, run, job): &(usize, &Run, &JobResult)| {
-            let repeated = |text: String| {
-                if job.iterations_us.len() > 1 { text } else { String::new() }
-            };
-            vec![
-                job.name.clone(),
-                self.label(run),
-                repeated(job.iterations_us.len().to_string()),
-                repeated(time(job.mean_us)),
-                repeated(time(job.p99_us)),
-                time(job.total_us),
-                cell(job.busbw_gbps, |rate| format!("{:.2}", Rate::gbps(rate))),
-                cell(Some(job.jain).filter(|&jain| jain < 1.0), |jain| format!("{jain:.3}")),
-                job.wrong.to_string(),
-            ]
-        };
-        let figures = ["iterations", "mean", "p99", "total", "bus bandwidth", "Jain", "wrong"];
-        Table::new(&["job", "cc"], &figures, jobs.iter().map(row).collect())
+        let mut rows = Vec::new();
+        for name in self.job_names() {
+            let results: Vec<_> =
+                self.runs.iter().filter_map(|run| Some((run, run.job(name)?))).collect();
+            let unit = Unit::fitting(TIMES, results.iter().map(|(_, job)| job.mean_us));
+            let rate_unit =
+                Unit::fitting(RATES, results.iter().filter_map(|(_, job)| job.busbw_gbps));
+            rows.extend(results.into_iter().map(|(run, job)| {
+                let repeated = |text: String| {
+                    if job.iterations_us.len() > 1 { text } else { String::new() }
+                };
+                vec![
+                    job.name.clone(),
+                    self.label(run),
+                    repeated(job.iterations_us.len().to_string()),
+                    repeated(unit.show(job.mean_us)),
+                    repeated(unit.show(job.p99_us)),
+                    unit.show(job.total_us),
+                    cell(job.busbw_gbps, |rate| rate_unit.show(rate)),
+                    cell(Some(job.jain).filter(|&jain| jain < 1.0), |jain| format!("{jain:.3}")),
+                    job.wrong.to_string(),
+                    cell(run.ideal_us(name), |time| unit.show(time)),
+                ]
+            }));
+        }
+        let figures = [
+            "iterations",
+            "mean",
+            "p99",
+            "total",
+            "bus bandwidth",
+            "Jain",
+            "wrong",
+            "ideal iteration",
+        ];
+        Table::new(&["job", "cc"], &figures, rows)
     }
 
     fn flow_table(&self) -> Option<Table> {
+        let means = self.runs.iter().filter_map(|run| Some(run.flows.as_ref()?.fct_mean_us));
+        let unit = Unit::fitting(TIMES, means);
         let row = |run: &Run| {
             let flows = run.flows.as_ref()?;
             let slowdowns = [flows.slowdown_p50, flows.slowdown_p95, flows.slowdown_p99]
@@ -132,8 +141,8 @@ impl Report {
             let times = [
                 self.label(run),
                 flows.count.to_string(),
-                time(flows.fct_mean_us),
-                time(flows.fct_max_us),
+                unit.show(flows.fct_mean_us),
+                unit.show(flows.fct_max_us),
             ];
             Some(times.into_iter().chain(slowdowns).collect())
         };
@@ -142,13 +151,17 @@ impl Report {
     }
 
     fn fabric_table(&self) -> Option<Table> {
+        let unit = Unit::fitting(
+            SIZES,
+            self.runs.iter().filter_map(|run| Some(run.queue_p99_bytes? as f64)),
+        );
         let row = |run: &Run| {
             let counts = [run.pfc_pauses, run.drops, run.retransmits]
                 .map(|count| cell(count, |count| count.to_string()));
             let port = [
                 self.label(run),
                 cell(run.utilisation, |share| format!("{:.1}%", 100.0 * share)),
-                cell(run.queue_p99_bytes, size),
+                cell(run.queue_p99_bytes, |bytes| unit.show(bytes as f64)),
             ];
             port.into_iter().chain(counts).collect()
         };
@@ -156,91 +169,37 @@ impl Report {
         Table::new(&["cc"], &figures, self.runs.iter().map(row).collect())
     }
 
-    /// For each run that has a twin under `none`: a heading, and the changes in words.
-    pub(super) fn comparisons(&self) -> Vec<(String, Vec<String>)> {
-        let compare = |run: &Run| {
-            let twin = |other: &&Run| {
-                other.cc == cc::Name::None
-                    && other.seed == run.seed
-                    && other.settings == run.settings
-            };
-            let baseline = self.runs.iter().find(twin)?;
-            Some((format!("{} against none (PFC alone):", self.label(run)), changes(baseline, run)))
-        };
-        self.runs.iter().filter(|run| run.cc != cc::Name::None).filter_map(compare).collect()
-    }
-}
-
-fn changes(before: &Run, after: &Run) -> Vec<String> {
-    const MAX_JOBS: usize = 8;
-    let mut lines: Vec<_> = before
-        .jobs
-        .iter()
-        .zip(&after.jobs)
-        .take(MAX_JOBS)
-        .map(|(old, new)| job_change(old, new))
-        .collect();
-    if let Some((old, new)) = before.flows.as_ref().zip(after.flows.as_ref()) {
-        lines.push(format!(
-            "flows finish {} on average ({} -> {})",
-            pace(old.fct_mean_us, new.fct_mean_us),
-            time(old.fct_mean_us),
-            time(new.fct_mean_us)
-        ));
-        lines.push(format!(
-            "their p99 slowdown goes from {:.1} to {:.1}",
-            old.slowdown_p99, new.slowdown_p99
-        ));
-    }
-    if let Some((old, new)) =
-        before.queue_p99_bytes.zip(after.queue_p99_bytes).filter(|(old, new)| old != new)
-    {
-        lines.push(format!(
-            "the busiest port's p99 queue goes from {} to {}",
-            size(old),
-            size(new)
-        ));
-    }
-    for (what, old, new) in
-        [("PFC pauses", before.pfc_pauses, after.pfc_pauses), ("drops", before.drops, after.drops)]
-    {
-        if let Some((old, new)) = old.zip(new).filter(|(old, new)| old != new) {
-            lines.push(format!("{what} go from {old} to {new}"));
+    /// Each figure's mean and spread, if there are several seeds.
+    fn seed_table(&self) -> Option<Table> {
+        if self.seeds().len() < 2 {
+            return None;
         }
-    }
-    lines
-}
-
-fn job_change(old: &JobResult, new: &JobResult) -> String {
-    let verb = if new.iterations_us.len() > 1 { "iterates" } else { "finishes" };
-    format!(
-        "{} {verb} {} ({} -> {})",
-        new.name,
-        pace(old.mean_us, new.mean_us),
-        time(old.mean_us),
-        time(new.mean_us)
-    )
-}
-
-/// How a time of `new` compares with one of `old`.
-fn pace(old: f64, new: f64) -> String {
-    match new / old {
-        ratio if ratio <= 1.0 / 1.5 => format!("{:.1} times as fast", 1.0 / ratio),
-        ratio if ratio < 1.0 - NOISE => format!("in {:.1}% less time", 100.0 * (1.0 - ratio)),
-        ratio if ratio >= 2.0 => format!("in {ratio:.1} times the time"),
-        ratio if ratio > 1.0 + NOISE => format!("in {:.1}% more time", 100.0 * (ratio - 1.0)),
-        _ => "in the same time".into(),
+        let (groups, mut rows) = (self.groups(), Vec::new());
+        for measure in self.measures() {
+            let spreads: Vec<_> = groups
+                .iter()
+                .filter_map(|group| Some((group, group.spread(&measure.read)?)))
+                .collect();
+            if spreads.iter().all(|(_, spread)| spread.max == 0.0) {
+                continue;
+            }
+            let unit = Unit::fitting(measure.units, spreads.iter().map(|(_, spread)| spread.mean));
+            rows.extend(spreads.into_iter().map(|(group, spread)| {
+                let labels =
+                    [measure.title.clone(), group.label.clone(), group.runs.len().to_string()];
+                let figures =
+                    [spread.mean, spread.sd, spread.min, spread.max].map(|it| unit.show(it));
+                labels.into_iter().chain(figures).collect()
+            }));
+        }
+        Table::new(
+            &["over the seeds", "cc"],
+            &["seeds", "mean", "std. dev.", "least", "most"],
+            rows,
+        )
     }
 }
 
 fn cell<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
     value.map(show).unwrap_or_default()
-}
-
-pub(super) fn time(micros: f64) -> String {
-    format!("{:.2}", Span::from_secs_f64(micros / 1e6))
-}
-
-pub(super) fn size(bytes: u64) -> String {
-    format!("{:.*}", usize::from(bytes >= 1024), Bytes::new(bytes))
 }

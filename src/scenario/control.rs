@@ -6,32 +6,10 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::Invalid;
-use super::document::within;
+use crate::control::{Interleave, Signals};
+use crate::document::within;
 use crate::units::{Bytes, Span};
 use crate::{cc, keyword_enum};
-
-keyword_enum! {
-    /// How periodic jobs that share a link are made to take turns.
-    #[derive(Default)]
-    pub enum Interleave {
-        #[default]
-        Off = "off",
-        Unfair = "unfair",
-        Priority = "priority",
-        Schedule = "schedule",
-    }
-}
-
-keyword_enum! {
-    /// Which feedback the daemons may use.
-    #[derive(Default)]
-    pub enum Signals {
-        #[default]
-        All = "all",
-        /// Only what a hardware NIC gives.
-        Hardware = "hardware",
-    }
-}
 
 keyword_enum! {
     /// Where the simulator runs the algorithm.

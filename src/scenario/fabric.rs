@@ -31,6 +31,38 @@ pub struct Ecn {
     pub pmax: Option<f64>,
 }
 
+/// When a switch pauses the sender on one of its ports, and when it lets it resume.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Pause {
+    /// The share of the free pool that a port at a host's rate may hold: a power of two.
+    pub alpha: f64,
+    /// The most that a port may hold of the pool, however much of it is free.
+    pub xoff: Option<Bytes>,
+    /// How far below its threshold a paused port must drain.
+    pub xon_offset: Bytes,
+}
+
+impl Default for Pause {
+    fn default() -> Self {
+        Self { alpha: 0.125, xoff: None, xon_offset: Bytes::kib(3) }
+    }
+}
+
+impl Pause {
+    pub(super) fn check(&self) -> Result<(), Invalid> {
+        if !(0..=7).any(|halvings| self.alpha == 0.5f64.powi(halvings)) {
+            let message = "allowed: 1, 0.5, 0.25, 0.125 and so on, down to 0.0078125";
+            return Err(Invalid::new("alpha", message));
+        }
+        if let Some(xoff) = self.xoff {
+            within("xoff", xoff, Bytes::kib(1)..=Bytes::mib(2048))?;
+        }
+        within("xon_offset", self.xon_offset, Bytes::ZERO..=Bytes::mib(2048)).map(drop)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fabric {
     pub topology: Topology,
@@ -101,6 +133,10 @@ pub(super) struct Keys {
     loss: Option<f64>,
     #[serde(default)]
     ecn: Ecn,
+    #[serde(default)]
+    pub(super) pause: Pause,
+    #[serde(default)]
+    pub(super) routing: crate::fabric::Routing,
 }
 
 impl Keys {

@@ -3,25 +3,33 @@
 
 mod control;
 pub mod distribution;
-pub mod document;
 mod fabric;
+mod fault;
 pub mod flows;
+mod host;
 mod hosts;
 mod job;
-mod keyword;
 mod options;
+mod policy;
+mod rows;
 #[cfg(test)]
 mod tests;
+mod warnings;
 
 use std::path::Path;
 
 use serde::Deserialize;
 
-pub use control::{Control, Endpoint, Interleave, Signals, Transport};
-pub use document::{Document, Error, Invalid, Override};
-pub use fabric::{Ecn, Fabric, Topology};
+pub use crate::control::{Interleave, Signals};
+pub use crate::document::{self, Document, Error, Invalid, Override};
+use crate::fabric::{Fault, Routing};
+use crate::paths::Paths;
+pub use control::{Control, Endpoint, Transport};
+pub use fabric::{Ecn, Fabric, Pause, Topology};
+pub use host::{Firmware, Host, Program};
 pub use job::{Allreduce, Arrivals, Job, Kind, ParameterServer, Partition, Solver, SpeedChange};
 pub use options::{Options, Sweep, Variant};
+pub use policy::Rule;
 
 pub const MAX_HOSTS: usize = 16_384;
 pub const MAX_JOBS: usize = 4_096;
@@ -30,7 +38,15 @@ pub const MAX_JOBS: usize = 4_096;
 #[derive(Clone, Debug)]
 pub struct Scenario {
     pub fabric: Fabric,
+    /// The `[fabric.pause]` table.
+    pub pause: Pause,
+    /// The key `fabric.routing`.
+    pub routing: Routing,
+    pub faults: Vec<Fault>,
+    pub host: Host,
+    pub paths: Paths,
     pub control: Control,
+    pub policy: Vec<Rule>,
     /// May be empty: `rocecc-lab exec` needs only a fabric. See [`Scenario::require_jobs`].
     pub jobs: Vec<Job>,
     document: Document,
@@ -41,7 +57,15 @@ pub struct Scenario {
 struct Tables {
     fabric: fabric::Keys,
     #[serde(default)]
+    host: Host,
+    #[serde(default)]
     control: Control,
+    #[serde(default)]
+    paths: Paths,
+    #[serde(default)]
+    fault: Vec<fault::Keys>,
+    #[serde(default)]
+    policy: Vec<Rule>,
     #[serde(default)]
     job: Vec<job::Keys>,
 }
@@ -60,11 +84,19 @@ impl Scenario {
         let tables: Tables = document.parse()?;
         let explain = |invalid| document.explain(invalid);
         let folder = Path::new(document.name()).parent().unwrap_or(Path::new(""));
+        let (pause, host) = (tables.fabric.pause, tables.host);
+        pause.check().map_err(|invalid| explain(invalid.under("fabric.pause")))?;
+        host.check().map_err(|invalid| explain(invalid.under("host")))?;
+        let (routing, paths) = (tables.fabric.routing, tables.paths);
+        paths.check().map_err(|invalid| explain(invalid.under("paths")))?;
         let fabric = tables.fabric.check().map_err(|invalid| explain(invalid.under("fabric")))?;
+        let faults = fault::check_all(tables.fault, &fabric).map_err(explain)?;
         let control = tables.control;
         control.check().map_err(|invalid| explain(invalid.under("control")))?;
         let jobs = job::check_all(tables.job, &fabric, folder).map_err(explain)?;
-        Ok(Self { fabric, control, jobs, document })
+        let policy = tables.policy;
+        policy::check_all(&policy).map_err(explain)?;
+        Ok(Self { fabric, pause, routing, faults, host, paths, control, policy, jobs, document })
     }
 
     /// The file and overrides that this came from.

@@ -54,6 +54,10 @@ fn errors_give_the_line_the_key_and_what_is_allowed() {
         ("pfc = true", "[control]\ncc = \"cubic\"", ["line 9", "control.cc", "dcqcn"]),
         ("pfc = true", "[control.swift]\nspeed = 1", ["line 9", "control.swift.speed", "expected"]),
         ("pfc = true", "[control]\nspeed = 1", ["line 9", "control.speed", "interleave"]),
+        ("pfc = true", "[host]\nfirmware = \"x\"", ["line 9", "host.firmware", "none, dcqcn"]),
+        ("pfc = true", "[host]\nstall = \"5us\"", ["line 9", "host.stall", "stall_every"]),
+        ("pfc = true", "[host]\nqp_timeout = \"1us\"", ["line 9", "host.qp_timeout", "8us"]),
+        ("pfc = true", "pause.alpha = 0.3", ["line 8", "fabric.pause.alpha", "0.25"]),
         ("6, 7]", "6, 8]", ["line 13", "job.checkpoint.from", "0 to 7"]),
         ("6, 7]", "6, true]", ["line 13", "job.checkpoint.from", "host numbers"]),
         ("to = 0", "to = 4", ["line 14", "job.checkpoint.to", "itself"]),
@@ -149,7 +153,16 @@ fn distributions_interpolate() {
     let sizes = Distribution::find("WebSearch", Path::new("")).unwrap();
     assert_eq!((sizes.mean().get(), sizes.quantile(0.35).get()), (1_711_250, 40_000));
     assert_eq!(Distribution::parse("d", "500 100").unwrap().quantile(0.9).get(), 500);
-    assert!(Distribution::parse("d", "0 0\n10 1").unwrap_err().message.contains("reach 100"));
+    let percent = Distribution::parse("d", "0 0\n10 25\n90 100").unwrap();
+    for text in [
+        "bytes,cdf\n0,0\n10,0.25\n90,1.0",
+        "Flow sizes\nCDF;note;flow size\n0%;;0\n25%;seen twice;10\n100%;;90",
+        "size\tcount\tpercent\n0\t0\t0\n10\t1\t25\n90\t3\t100",
+    ] {
+        assert_eq!(Distribution::parse("d", text).as_ref(), Ok(&percent), "{text}");
+    }
+    assert!(Distribution::parse("d", "bytes,cdf\n0,0\n1,050,100").is_err());
+    assert!(Distribution::parse("d", "0 0\n10 97").unwrap_err().message.contains("reach 100"));
 }
 
 /// Set `PROPTEST_CASES` for a longer search.

@@ -3,12 +3,14 @@
 
 use super::device::{Handle, checked};
 use super::extensions::Extensions;
-use super::timestamp::NicClock;
+use super::timestamp::{Interval, NicClock};
 use super::{Device, Error};
+use crate::units::{Span, Time};
 use ibverbs_sys::{self as ffi, ibv_wc_flags, ibv_wc_opcode, ibv_wc_status};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::{ffi::CStr, fmt, io, mem::MaybeUninit, ptr, sync::Arc, time::Duration};
+use std::time::{Duration, Instant};
+use std::{ffi::CStr, fmt, io, mem::MaybeUninit, ptr, sync::Arc};
 
 /// The most completions that one poll returns.
 const BATCH: usize = 32;
@@ -57,8 +59,32 @@ impl fmt::Display for Status {
 /// [`acknowledge`](Self::acknowledge).
 pub struct CompletionQueue {
     pub(super) shared: Arc<SharedQueue>,
-    clock: Option<NicClock>,
+    clock: Option<Stamps>,
     is_armed: bool,
+}
+
+/// What dates a queue's completions. Its times count from `origin`.
+struct Stamps {
+    clock: NicClock,
+    origin: Instant,
+    polled_at: Time,
+}
+
+impl Stamps {
+    fn of(device: &Device) -> Option<Self> {
+        // SAFETY: a device keeps its context open.
+        let clock = unsafe { Extensions::of(device)?.nic_clock(device.context(), 1.0)? };
+        Some(Self { clock, origin: Instant::now(), polled_at: Time::ZERO })
+    }
+
+    fn now(&self) -> Time {
+        Time::ZERO + Span::from(self.origin.elapsed())
+    }
+
+    fn age(&mut self, stamp: u64) -> Duration {
+        let polls = Interval { earliest: self.polled_at, latest: self.now() };
+        (polls.latest - self.clock.date(stamp, polls).latest).into()
+    }
 }
 
 pub(super) struct SharedQueue {
@@ -77,7 +103,7 @@ impl CompletionQueue {
             Handle::new(channel, ffi::ibv_destroy_comp_channel)
         };
         let channel = channel.map_err(device.failed("ibv_create_comp_channel"))?;
-        let stamped = NicClock::of(device)
+        let stamped = Stamps::of(device)
             .and_then(|clock| Some((stamping_queue(device, &channel, capacity)?, Some(clock))));
         let (queue, clock) = match stamped {
             Some(stamped) => stamped,
@@ -203,7 +229,7 @@ fn poll_plain(shared: &SharedQueue, into: &mut Vec<Completion>) -> io::Result<()
 
 fn poll_stamped(
     shared: &SharedQueue,
-    clock: &mut NicClock,
+    clock: &mut Stamps,
     into: &mut Vec<Completion>,
 ) -> io::Result<()> {
     let queue: *mut ffi::ibv_cq_ex = shared.queue.raw().cast();
@@ -217,7 +243,6 @@ fn poll_stamped(
         };
         let mut result = start(queue, &mut ffi::ibv_poll_cq_attr::default());
         if result == 0 {
-            let now = clock.ticks(&shared.device);
             let field =
                 |reader: Option<unsafe extern "C" fn(_) -> u32>| reader.map_or(0, |it| it(queue));
             while result == 0 {
@@ -231,12 +256,13 @@ fn poll_stamped(
                     immediate: (flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
                         .then(|| u32::from_be(field((*queue).read_imm_data))),
                     source_qp: field((*queue).read_src_qp),
-                    age: (*queue).read_completion_ts.map(|stamp| clock.age(stamp(queue), now)),
+                    age: (*queue).read_completion_ts.map(|stamp| clock.age(stamp(queue))),
                 });
                 result = next(queue);
             }
             end(queue);
         }
+        clock.polled_at = clock.now();
         if result == libc::ENOENT { Ok(()) } else { checked(result) }
     }
 }

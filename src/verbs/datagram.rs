@@ -44,6 +44,8 @@ pub struct Datagrams {
     /// Receive slots, then as many send slots.
     buffer: Buffer,
     slot: usize,
+    /// A copy of the datagram that is being handed over.
+    arrived: Vec<u8>,
     key: u32,
 }
 
@@ -65,6 +67,7 @@ impl Datagrams {
             polled: Vec::new(),
             buffer: Buffer::new(device, 2 * slots * slot)?,
             slot,
+            arrived: Vec::new(),
             key,
         };
         (0..slots).try_for_each(|index| this.expect(index))?;
@@ -90,7 +93,7 @@ impl Datagrams {
         let address = self.address(route)?;
         let start = self.range(self.sending.len() + index).start;
         let range = start..start + payload.len();
-        self.buffer[range.clone()].copy_from_slice(payload);
+        self.buffer.view_mut(range.clone()).copy_from(payload);
         let mut entry = self.buffer.memory().entry(&range).unwrap_or_default();
         let mut work = ffi::ibv_send_wr {
             wr_id: SEND | index as u64,
@@ -129,8 +132,10 @@ impl Datagrams {
                 self.free.push(index);
                 continue;
             }
-            let bytes = self.buffer[self.range(index)].get(..completion.len as usize);
-            if let Some((header, payload)) = bytes.and_then(<[u8]>::split_first_chunk) {
+            let start = self.range(index).start;
+            self.arrived.resize(self.slot.min(completion.len as usize), 0);
+            self.buffer.view(start..start + self.arrived.len()).copy_to(&mut self.arrived);
+            if let Some((header, payload)) = self.arrived.split_first_chunk() {
                 let (from, class) = read_header(header, self.queues.device().gid());
                 let (from_qp, age) = (completion.source_qp, completion.age);
                 each(Datagram { from, from_qp, class, payload, age });

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use super::Device;
+use super::timestamp::NicClock;
 use ibverbs_sys::{self as ffi, ibv_context};
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
@@ -11,7 +12,6 @@ pub type CreateCqEx =
     unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_cq_init_attr_ex) -> *mut ffi::ibv_cq_ex;
 pub type CreateQpEx =
     unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_qp_init_attr_ex) -> *mut ffi::ibv_qp;
-type QueryValues = unsafe extern "C" fn(*mut ibv_context, *mut ffi::ibv_values_ex) -> c_int;
 type QueryDeviceEx = unsafe extern "C" fn(
     *mut ibv_context,
     *const c_void,
@@ -23,10 +23,9 @@ type QueryDeviceEx = unsafe extern "C" fn(
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Extensions {
-    pub(super) query_rt_values: Option<QueryValues>,
     pub create_cq_ex: Option<CreateCqEx>,
     _private: usize,
-    pub(super) query_device_ex: Option<QueryDeviceEx>,
+    query_device_ex: Option<QueryDeviceEx>,
     _between: [usize; 5],
     pub create_qp_ex: Option<CreateQpEx>,
     _after: [usize; 4],
@@ -49,6 +48,20 @@ impl Extensions {
             (is_extended && *context.cast::<usize>().sub(1) >= needed)
                 .then(|| NonNull::new_unchecked(context.cast::<Self>().sub(1)))
         }
+    }
+
+    /// `None` if the device does not stamp completions.
+    ///
+    /// # Safety
+    ///
+    /// `context` is open, and these are its extensions.
+    pub unsafe fn nic_clock(&self, context: *mut ibv_context, dilation: f64) -> Option<NicClock> {
+        let mut about = ffi::ibv_device_attr_ex::default();
+        let size = size_of_val(&about);
+        // SAFETY: the caller's promise; the provider writes at most `size` bytes.
+        let errno = unsafe { (self.query_device_ex?)(context, std::ptr::null(), &mut about, size) };
+        let (mask, khz) = (about.completion_timestamp_mask, about.hca_core_clock);
+        NicClock::new(mask, khz, dilation).filter(|_| errno == 0)
     }
 
     pub(super) fn of(device: &Device) -> Option<Self> {

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::device::Handle;
-use super::{Device, Error};
+use super::{Device, Error, View, ViewMut};
 use crate::units::Bytes;
 use ibverbs_sys::{self as ffi, ibv_access_flags};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
@@ -13,9 +13,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Zeroed, page-aligned memory that the NIC may read, and that peers who know its [`Remote`] may
 /// write.
 ///
-/// As with memory shared between processes, the borrow checker does not see those writes: read a
-/// range only after its completion, and leave a range alone while it is being sent. Getting that
-/// wrong gives stale bytes, but never an access outside the buffer.
+/// The borrow checker does not see those writes. While a peer may write to any part of it, use
+/// [`Self::view`] and [`Self::view_mut`]. The slices that it also lends, by `Deref` and
+/// [`Self::elements`], cover all of it, and are sound only while no peer writes at all.
 pub struct Buffer(Memory);
 
 /// Names a buffer in work requests and keeps it registered, without giving access to its bytes.
@@ -114,6 +114,33 @@ impl Buffer {
         Remote { address: self.0.start() as u64, key: self.0.0.remote_key }
     }
 
+    pub fn len(&self) -> usize {
+        self.0.0.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Whether `range` is inside the buffer.
+    pub fn covers(&self, range: &Range<usize>) -> bool {
+        range.start <= range.end && range.end <= self.len()
+    }
+
+    /// Read a range after its completion, or its bytes may be stale. Panics if it is outside the buffer.
+    pub fn view(&self, range: Range<usize>) -> View<'_> {
+        assert!(self.covers(&range), "{range:?} is outside a buffer of {} bytes", self.len());
+        // SAFETY: the range is mapped, and the view borrows the only `Buffer` that has it.
+        unsafe { View::new(self.0.start().add(range.start), range.len()) }
+    }
+
+    /// Leave a range alone while it is being sent. Panics if it is outside the buffer.
+    pub fn view_mut(&mut self, range: Range<usize>) -> ViewMut<'_> {
+        assert!(self.covers(&range), "{range:?} is outside a buffer of {} bytes", self.len());
+        // SAFETY: as for `view`, and `self` is borrowed uniquely.
+        unsafe { ViewMut::new(self.0.start().add(range.start), range.len()) }
+    }
+
     /// The whole elements that the buffer holds.
     pub fn elements<T: FromBytes + Immutable>(&self) -> &[T] {
         <[T]>::ref_from_prefix(self).map_or(&[], |(elements, _)| elements)
@@ -128,7 +155,8 @@ impl std::ops::Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the pages are mapped and initialised, and no other `Buffer` has them.
+        // SAFETY: the pages are mapped and initialised, and no other `Buffer` has them. That no peer
+        // writes meanwhile is left to the caller, as the type's documentation says.
         unsafe { std::slice::from_raw_parts(self.0.start(), self.0.0.len) }
     }
 }

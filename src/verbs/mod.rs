@@ -14,10 +14,14 @@ mod error;
 pub mod extensions;
 mod memory;
 mod queue_pair;
+#[doc(hidden)]
+pub mod repath;
 mod sysfs;
 #[cfg(test)]
 mod tests;
-mod timestamp;
+#[doc(hidden)]
+pub mod timestamp;
+mod view;
 
 pub use crate::wire::TrafficClass;
 pub use address::{Gid, Mtu, Route};
@@ -29,3 +33,4 @@ pub use error::Error;
 pub use memory::{Buffer, Memory, Remote};
 pub use queue_pair::{Connection, QueuePair, Retry, Write};
 pub use sysfs::{GidEntry, Port, SYSFS_VARIABLE, Sysfs};
+pub use view::{View, ViewMut};

@@ -1,6 +1,6 @@
 use super::*;
 use proptest::prelude::*;
-use std::{fs, time::Duration};
+use std::fs;
 
 /// A sysfs with ports as `(device, state, link layer)`, each with a container's GID table: holes
 /// first, then an address as v1 and v2, and a link-local one.
@@ -87,15 +87,6 @@ fn a_datagram_shows_its_source_and_mark() {
     header[..2].copy_from_slice(&[0x66, 0xa0]);
     header[8..24].copy_from_slice(&peer.0.octets());
     assert_eq!(datagram::read_header(&header, peer), (peer, TrafficClass::DATA));
-}
-
-#[test]
-fn stamps_survive_the_counter_wrapping() {
-    let counter = timestamp::Counter { mask: (1 << 48) - 1, khz: 156_250 };
-    assert_eq!(counter.between((1 << 48) - 100, 525), Duration::from_micros(4));
-    assert_eq!(counter.between(10, 9), Duration::ZERO);
-    assert!(counter.is_usable());
-    assert!(!timestamp::Counter { mask: (1 << 17) - 1, khz: 1_000 }.is_usable());
 }
 
 #[test]

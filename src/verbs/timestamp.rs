@@ -1,85 +1,109 @@
-//! The NIC's own clock, on devices that stamp completions.
-#![allow(unsafe_code)]
+//! Dates completions by the NIC's stamps.
+//!
+//! Only some providers can read the NIC's clock, so it is never read. Each completion came between
+//! two polls, and the stamps say how far apart completions were. Together they narrow down when.
 
-use super::Device;
-use super::extensions::Extensions;
-use ibverbs_sys as ffi;
-use std::time::{Duration, Instant};
+use crate::units::{Span, Time};
 
-/// Turns the NIC's stamps into ages.
-pub(super) struct NicClock {
-    extensions: Extensions,
-    counter: Counter,
-    read_at: Instant,
-    reading: u64,
+/// Two crystals of 50 ppm part by no more.
+const DRIFT: f64 = 100e-6;
+/// A poll reads the host's clock a little after it has looked.
+const POLL_TIME: Span = Span::micros(1);
+
+/// When something happened, on the host's clock.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Interval {
+    pub earliest: Time,
+    pub latest: Time,
 }
 
-/// Reading the NIC's clock crosses the bus, so it is extrapolated for this long. At 50 ppm the
-/// two clocks drift 50 ns apart meanwhile.
-const READING_LASTS: Duration = Duration::from_millis(1);
+#[derive(Debug, Clone)]
+pub struct NicClock {
+    mask: u64,
+    ticks_per_count: f64,
+    /// The latest stamp that was dated.
+    anchor: Option<(u64, Interval)>,
+}
 
 impl NicClock {
-    pub fn of(device: &Device) -> Option<Self> {
-        let extensions = Extensions::of(device)?;
-        let mut about = ffi::ibv_device_attr_ex::default();
-        let size = size_of_val(&about);
-        // SAFETY: the provider writes at most `size` bytes.
-        let failed = unsafe {
-            (extensions.query_device_ex?)(device.context(), std::ptr::null(), &mut about, size)
+    /// For a counter of `khz` that wraps at `mask`. `None` if the device does not stamp, or if the
+    /// counter wraps within seconds, and so cannot date a completion that was polled late.
+    pub fn new(mask: u64, khz: u64, dilation: f64) -> Option<Self> {
+        let ticks_per_count = Span::TICKS_PER_SEC / (khz as f64 * 1e3 * dilation);
+        (khz > 0 && mask / khz >= 2_000).then_some(Self { mask, ticks_per_count, anchor: None })
+    }
+
+    /// Narrows the time between the two polls around a completion.
+    #[inline]
+    pub fn date(&mut self, stamp: u64, polls: Interval) -> Interval {
+        let dated = match self.predict(stamp) {
+            Some(Interval { earliest, latest })
+                if earliest <= polls.latest && polls.earliest <= latest + POLL_TIME =>
+            {
+                let latest = latest.min(polls.latest);
+                Interval { earliest: earliest.max(polls.earliest).min(latest), latest }
+            }
+            // The counter has been set, or has come round unseen.
+            _ => polls,
         };
-        let counter = Counter { mask: about.completion_timestamp_mask, khz: about.hca_core_clock };
-        if failed != 0 || !counter.is_usable() {
-            return None;
+        self.anchor = Some((stamp, dated));
+        dated
+    }
+
+    #[inline]
+    fn predict(&self, stamp: u64) -> Option<Interval> {
+        let (then, Interval { earliest, latest }) = self.anchor?;
+        let span = |counts: u64| Span::from_ticks(counts & self.mask).scale(self.ticks_per_count);
+        // Another CQ's completion may be an older one.
+        let (ahead, behind) = match stamp.wrapping_sub(then) & self.mask <= self.mask / 2 {
+            true => (span(stamp.wrapping_sub(then)), Span::ZERO),
+            false => (Span::ZERO, span(then.wrapping_sub(stamp))),
+        };
+        let drift = (ahead + behind).scale(DRIFT);
+        Some(Interval {
+            earliest: earliest + ahead - behind - drift,
+            latest: latest + ahead + drift - behind,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    const MASK: u64 = (1 << 32) - 1;
+
+    #[test]
+    fn a_device_without_a_usable_counter_has_no_clock() {
+        assert!(NicClock::new(0, 0, 1.0).is_none());
+        assert!(NicClock::new((1 << 17) - 1, 1_000, 1.0).is_none());
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(64))]
+
+        /// A 1 GHz counter that drifts, wraps, and is set once; the program polls every 3 us.
+        #[test]
+        fn late_polls_are_dated_to_a_fraction_of_their_gap(
+            ppm in -90.0..90.0f64,
+            gaps in prop::collection::vec(500..4_000u64, 800),
+            step in 1_000_000..MASK / 2,
+        ) {
+            let mut clock = NicClock::new(MASK, 1_000_000, 1.0).unwrap();
+            let at = |nanos| Time::ZERO + Span::secs(9) + Span::nanos(nanos);
+            let mut nanos = 0;
+            for (index, gap) in gaps.into_iter().enumerate() {
+                nanos += gap;
+                let origin = MASK - 500_000 + if index < 400 { 0 } else { step };
+                let stamp = (origin + (nanos as f64 * (1.0 + ppm * 1e-6)) as u64) & MASK;
+                let polled = nanos.next_multiple_of(3_000);
+                let polls = Interval { earliest: at(polled) - Span::micros(3), latest: at(polled) };
+                let Interval { earliest, latest } = clock.date(stamp, polls);
+                let rounding = Span::nanos(2);
+                prop_assert!(earliest <= at(nanos) + rounding && at(nanos) <= latest + rounding);
+                prop_assert!(index % 400 < 200 || latest - earliest < Span::nanos(300));
+            }
         }
-        let reading = read(&extensions, device)?;
-        Some(Self { extensions, counter, read_at: Instant::now(), reading })
-    }
-
-    /// The NIC's counter now.
-    pub fn ticks(&mut self, device: &Device) -> u64 {
-        let mut elapsed = self.read_at.elapsed();
-        if elapsed > READING_LASTS
-            && let Some(reading) = read(&self.extensions, device)
-        {
-            (self.read_at, self.reading, elapsed) = (Instant::now(), reading, Duration::ZERO);
-        }
-        self.reading.wrapping_add(self.counter.ticks_in(elapsed))
-    }
-
-    pub fn age(&self, stamp: u64, now: u64) -> Duration {
-        self.counter.between(stamp, now)
-    }
-}
-
-fn read(extensions: &Extensions, device: &Device) -> Option<u64> {
-    let mut values =
-        ffi::ibv_values_ex { comp_mask: ffi::IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
-    // SAFETY: the context is open, and `values` is valid for writing.
-    let failed = unsafe { (extensions.query_rt_values?)(device.context(), &mut values) };
-    // Providers put the raw count in the nanoseconds.
-    (failed == 0).then_some(values.raw_clock.tv_nsec as u64)
-}
-
-/// A counter that wraps.
-pub(super) struct Counter {
-    pub mask: u64,
-    pub khz: u64,
-}
-
-impl Counter {
-    /// One that wraps within seconds cannot date a completion that was polled late.
-    pub fn is_usable(&self) -> bool {
-        self.khz > 0 && self.mask / self.khz >= 2_000
-    }
-
-    fn ticks_in(&self, time: Duration) -> u64 {
-        (time.as_nanos() * u128::from(self.khz) / 1_000_000) as u64
-    }
-
-    /// Zero when `earlier` is in fact a little later.
-    pub fn between(&self, earlier: u64, later: u64) -> Duration {
-        let ticks = later.wrapping_sub(earlier) & self.mask;
-        let ticks = if ticks > self.mask / 2 { 0 } else { ticks };
-        Duration::from_nanos((u128::from(ticks) * 1_000_000 / u128::from(self.khz)) as u64)
     }
 }

@@ -36,6 +36,16 @@ impl TrafficClass {
     pub fn is_marked(self) -> bool {
         self.ecn() == Self::CE
     }
+
+    /// The same queue, with ECT(0) in place of a mark.
+    pub fn without_mark(self) -> Self {
+        if self.is_marked() { self.with_ect() } else { self }
+    }
+
+    /// The same queue, with ECT(0).
+    pub fn with_ect(self) -> Self {
+        Self(self.0 & !3 | 2)
+    }
 }
 
 impl fmt::Display for TrafficClass {

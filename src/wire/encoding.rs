@@ -10,7 +10,7 @@ use super::{
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
 
-const MAGIC: [u8; 2] = *b"RC";
+pub(super) const MAGIC: [u8; 2] = *b"RC";
 
 const HELLO: u8 = 1;
 const PROBE: u8 = 2;

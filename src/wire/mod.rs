@@ -10,10 +10,15 @@ mod frame;
 mod icrc;
 mod message;
 mod pfc;
+#[doc(hidden)]
+pub mod shares;
 mod switch;
 mod telemetry;
 #[cfg(test)]
 pub(crate) mod tests;
+#[doc(hidden)]
+pub mod trace;
+mod trailer;
 
 pub use bth::{Bth, Opcode, ROCE_PORT, flow_source_port};
 pub use class::TrafficClass;
@@ -26,6 +31,8 @@ pub use message::{
 pub use pfc::Pfc;
 pub use switch::notice_frame;
 pub use telemetry::{MAX_HOPS, Record, Telemetry};
+#[doc(hidden)]
+pub use trailer::{Leg, Trailer};
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];

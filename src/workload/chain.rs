@@ -4,17 +4,17 @@ use std::collections::VecDeque;
 
 use crate::scenario::Job;
 
-/// Says when a job with `after` may begin another iteration: once every member of the job that it
+/// Says when a job with `after` may begin another iteration: once every chained of the job that it
 /// follows has ended that iteration. Where jobs follow each other in a circle, the first of them in
 /// the file goes first, so together they make up one repeating iteration.
 pub struct Chain {
-    jobs: Vec<Link>,
+    jobs: Vec<Chained>,
     first: Vec<usize>,
 }
 
-struct Link {
+struct Chained {
     followers: Vec<usize>,
-    /// How many iterations each member has ended.
+    /// How many iterations each chained has ended.
     ended: Vec<usize>,
     /// How many iterations all members have ended.
     complete: usize,
@@ -24,20 +24,20 @@ struct Link {
 
 impl Chain {
     pub fn new(jobs: &[Job]) -> Self {
-        let link = |job: &Job| Link {
+        let chained = |job: &Job| Chained {
             followers: Vec::new(),
             ended: vec![0; job.hosts.len()],
             complete: 0,
             underway: VecDeque::new(),
         };
-        let mut links: Vec<_> = jobs.iter().map(link).collect();
+        let mut all: Vec<_> = jobs.iter().map(chained).collect();
         for (follower, job) in jobs.iter().enumerate() {
             if let Some(leader) = job.after {
-                links[leader].followers.push(follower);
+                all[leader].followers.push(follower);
             }
         }
         let first = (0..jobs.len()).filter(|&job| opens_circle(jobs, job)).collect();
-        Self { jobs: links, first }
+        Self { jobs: all, first }
     }
 
     /// The jobs whose members get one [`Released`](super::Event::Released) right after the start.
@@ -51,19 +51,19 @@ impl Chain {
 
     /// Returns the jobs whose members now get one [`Released`](super::Event::Released).
     pub fn iteration_ended(&mut self, job: usize, rank: usize) -> &[usize] {
-        let link = &mut self.jobs[job];
-        let ahead = link.ended[rank] - link.complete;
-        link.ended[rank] += 1;
-        if ahead == link.underway.len() {
-            link.underway.push_back(0);
+        let chained = &mut self.jobs[job];
+        let ahead = chained.ended[rank] - chained.complete;
+        chained.ended[rank] += 1;
+        if ahead == chained.underway.len() {
+            chained.underway.push_back(0);
         }
-        link.underway[ahead] += 1;
-        if link.underway[0] < link.ended.len() {
+        chained.underway[ahead] += 1;
+        if chained.underway[0] < chained.ended.len() {
             return &[];
         }
-        link.underway.pop_front();
-        link.complete += 1;
-        &link.followers
+        chained.underway.pop_front();
+        chained.complete += 1;
+        &chained.followers
     }
 }
 

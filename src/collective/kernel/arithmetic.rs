@@ -14,7 +14,7 @@ pub trait Number: Copy {
 }
 
 macro_rules! numbers {
-    ($plus:ident, $times:ident: $($number:ty => $wide:ty),*) => {$(
+    ($plus:ident, $times:ident, $larger:path, $smaller:path: $($number:ty => $wide:ty),*) => {$(
         impl Number for $number {
             type Line = [Self; 64 / size_of::<Self>()];
             #[inline(always)]
@@ -22,18 +22,31 @@ macro_rules! numbers {
             #[inline(always)]
             fn times(self, other: Self) -> Self { self.$times(other) }
             #[inline(always)]
-            fn larger(self, other: Self) -> Self { self.max(other) }
+            fn larger(self, other: Self) -> Self { $larger(self, other) }
             #[inline(always)]
-            fn smaller(self, other: Self) -> Self { self.min(other) }
+            fn smaller(self, other: Self) -> Self { $smaller(self, other) }
             #[inline(always)]
             fn divided(self, by: u32) -> Self { (self as $wide / by as $wide) as Self }
         }
     )*};
 }
 
+// `f32::max` would not do: on Arm it passes over a quiet NaN, but not over a signalling one.
+#[inline(always)]
+fn larger_number<T: PartialOrd + Copy>(a: T, b: T) -> T {
+    let larger = if b > a { b } else { a };
+    if a.partial_cmp(&a).is_none() { b } else { larger }
+}
+
+#[inline(always)]
+fn smaller_number<T: PartialOrd + Copy>(a: T, b: T) -> T {
+    let smaller = if b < a { b } else { a };
+    if a.partial_cmp(&a).is_none() { b } else { smaller }
+}
+
 use std::ops::{Add, Mul};
-numbers!(add, mul: f32 => f32, f64 => f64);
-numbers!(wrapping_add, wrapping_mul:
+numbers!(add, mul, larger_number, smaller_number: f32 => f32, f64 => f64);
+numbers!(wrapping_add, wrapping_mul, Ord::max, Ord::min:
     i8 => i64, u8 => u32, i32 => i64, u32 => u32, i64 => i64, u64 => u64);
 
 /// How a type lies in memory.

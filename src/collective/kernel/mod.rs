@@ -105,17 +105,30 @@ impl Kernel {
     /// `out = a op b`. Panics unless the three are equally long.
     pub fn combine(&self, out: &mut [u8], a: &[u8], b: &[u8]) {
         assert!(out.len() == a.len() && a.len() == b.len());
-        let (out, a, bytes) = (out.as_mut_ptr(), a.as_ptr(), b.len());
-        // SAFETY: each is `bytes` long, and `Instructions` holds only sets that the CPU has.
-        unsafe { (self.run)(Operands { out, a, b: b.as_ptr(), bytes, divisor: self.divisor }) }
+        // SAFETY: the three are equally long, and `out` is borrowed uniquely.
+        unsafe { self.combine_raw(out.as_mut_ptr(), a.as_ptr(), b.as_ptr(), b.len()) }
     }
 
     /// `out = out op b`. Panics unless the two are equally long.
     pub fn fold(&self, out: &mut [u8], b: &[u8]) {
         assert!(out.len() == b.len());
-        let (out, bytes) = (out.as_mut_ptr(), b.len());
-        // SAFETY: as in `combine`; the loop reads each element before it writes it.
-        unsafe { (self.run)(Operands { out, a: out, b: b.as_ptr(), bytes, divisor: self.divisor }) }
+        let out = out.as_mut_ptr();
+        // SAFETY: as in `combine`.
+        unsafe { self.combine_raw(out, out, b.as_ptr(), b.len()) }
+    }
+
+    /// # Safety
+    /// The arguments are as [`Operands`] describes.
+    pub(crate) unsafe fn combine_raw(
+        &self,
+        out: *mut u8,
+        a: *const u8,
+        b: *const u8,
+        bytes: usize,
+    ) {
+        // SAFETY: the loop reads each element before it writes it, and `Instructions` holds only
+        // sets that the CPU has.
+        unsafe { (self.run)(Operands { out, a, b, bytes, divisor: self.divisor }) }
     }
 }
 

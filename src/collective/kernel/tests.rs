@@ -37,6 +37,8 @@ macro_rules! float {
         match $operation {
             Operation::Sum => $a + $b,
             Operation::Prod => $a * $b,
+            Operation::Max | Operation::Min if $a.is_nan() => $b,
+            Operation::Max | Operation::Min if $b.is_nan() => $a,
             Operation::Max => $a.max($b),
             Operation::Min => $a.min($b),
             Operation::Avg => ($a + $b) / 3.0,

@@ -19,6 +19,11 @@ const HORIZON: Span = Span::secs(3600);
 pub struct JobKey(u64);
 
 impl JobKey {
+    #[doc(hidden)]
+    pub fn get(self) -> u64 {
+        self.0
+    }
+
     pub fn of(name: &str) -> Self {
         // FNV-1a, which no release can change.
         Self(name.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {

@@ -11,17 +11,19 @@ mod rhythm;
 mod slots;
 mod turns;
 
+#[doc(hidden)]
+pub use announcement::JobKey;
 pub(super) use boost::Boost;
 pub use rhythm::{ROOM_TOLERANCE, Rhythm, SILENT_RTTS};
 pub use slots::{PATIENCE, RIVALRY, SLACK, SLOWED};
 pub use turns::LOCKED_PHASES;
 pub(crate) use turns::Turns;
 
+pub use super::Interleave;
 use super::{FlowId, Output, Settings};
 use crate::pacer::Timers;
-pub use crate::scenario::Interleave;
 use crate::units::{Bytes, Span, Time};
-use announcement::{Announcement, JobKey, News};
+use announcement::{Announcement, News};
 use classes::Classes;
 use rhythm::Learner;
 use slots::{Planner, Rivals};

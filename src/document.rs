@@ -190,7 +190,8 @@ impl Document {
     fn syntax_error(&self, error: &toml::de::Error) -> Error {
         let line =
             error.span().and_then(|span| self.text.lines().nth(self.line_of(span.start) - 1));
-        let quoted: String = line.unwrap_or_default().trim().chars().take(80).collect();
+        let line = line.unwrap_or_default().trim().chars().take_while(|&c| c != '\r');
+        let quoted: String = line.take(80).collect();
         let message = error.message();
         let hint = match quoted.split_once('=') {
             Some((_, value))

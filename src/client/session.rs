@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 
+use super::descriptor::Private;
 use super::memory::ClientMemory;
 use super::protocol::FlowId;
 use crate::pacer::Progress;
 
-pub(super) struct Link {
+pub(super) struct Session {
     pub memory: ClientMemory,
-    doorbell: OwnedFd,
+    doorbell: Private<OwnedFd>,
     /// By slot: the newest report that found the ring full. It covers the earlier ones.
     held: Vec<Option<(FlowId, Progress)>>,
     /// The slots that hold one, oldest first.
@@ -19,13 +20,13 @@ pub(super) struct Link {
     is_unannounced: bool,
 }
 
-impl Link {
+impl Session {
     pub fn new(descriptors: Vec<OwnedFd>) -> io::Result<Self> {
         let [memory, doorbell] = descriptors.try_into().or(Err(io::ErrorKind::InvalidData))?;
         let memory = ClientMemory::open(memory)?;
         Ok(Self {
             memory,
-            doorbell,
+            doorbell: Private::new(doorbell),
             held: Vec::new(),
             waiting: VecDeque::new(),
             is_unannounced: false,
@@ -66,9 +67,12 @@ impl Link {
 
     #[inline]
     pub fn announce(&mut self) {
-        if std::mem::take(&mut self.is_unannounced) && self.memory.must_wake_daemon() {
+        if std::mem::take(&mut self.is_unannounced)
+            && self.memory.must_wake_daemon()
+            && let Some(doorbell) = self.doorbell.get()
+        {
             // An eventfd refuses only when it is full, and then it has rung already.
-            let _ = nix::unistd::write(&self.doorbell, &1u64.to_ne_bytes());
+            let _ = nix::unistd::write(doorbell, &1u64.to_ne_bytes());
         }
     }
 }

@@ -1,19 +1,24 @@
 //! The daemon's config file. `docs/daemon.md` describes each key.
 
-use std::fmt;
+mod drop_ins;
+mod full;
+mod keys;
+mod policy;
+
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use serde::de::{self, DeserializeSeed, IntoDeserializer, MapAccess, Visitor};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::memory::MAX_FLOWS;
-use super::settings::{Cap, MAX_RULES, Rule, Settings};
+use super::settings::{Cap, Rule, Settings};
 use crate::cc::{self, Signal};
+use crate::control::{Interleave, Signals};
+use crate::document::{Document, Error, Invalid, within};
 use crate::keyword_enum;
-use crate::scenario::document::{Document, Error, Invalid, within};
-use crate::scenario::{Interleave, Signals};
 use crate::units::{Bytes, Rate};
+pub use full::{Exposure, FullConfig, Polling};
 
 /// Where the package puts the file.
 pub const DEFAULT_PATH: &str = "/etc/rocecc/roceccd.toml";
@@ -21,7 +26,7 @@ const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHO
 const MAX_ADDRESSES: usize = 16_384;
 
 keyword_enum! {
-    /// How the control loop waits.
+    /// Whether the control loop always spins. [`Polling`] tells the other ways apart.
     pub enum Poll {
         Event = "event",
         Busy = "busy",
@@ -32,6 +37,7 @@ keyword_enum! {
 #[serde(remote = "Self", default, deny_unknown_fields)]
 pub struct Config {
     /// Empty means every RoCE device.
+    #[serde(deserialize_with = "read_device_names")]
     pub devices: Vec<String>,
     pub cc: cc::Name,
     pub observe_only: bool,
@@ -43,6 +49,7 @@ pub struct Config {
     pub classes: Option<Vec<u8>>,
     pub link_rate: Option<Rate>,
     pub chunk: Option<Bytes>,
+    /// Replaces even a class that the program chose.
     pub traffic_class: Option<u8>,
     pub signals: Signals,
     /// Switches that stamp probes and may send notices.
@@ -53,6 +60,7 @@ pub struct Config {
     pub poll: Poll,
     pub realtime_priority: u8,
     pub dilation: f64,
+    #[serde(deserialize_with = "read_listening_address")]
     pub metrics: SocketAddr,
     pub max_workload_labels: usize,
     pub admin_group: String,
@@ -102,9 +110,7 @@ impl Config {
     }
 
     pub fn from_document(document: &Document) -> Result<Self, Error> {
-        let config: Self = document.parse()?;
-        config.check().map_err(|invalid| document.explain(invalid))?;
-        Ok(config)
+        FullConfig::from_document(document).map(|full| full.base)
     }
 
     /// The part that `rocecc set` can override.
@@ -130,8 +136,8 @@ impl Config {
         }
     }
 
-    fn check(&self) -> Result<(), Invalid> {
-        self.check_cc(self.cc).map_err(|reason| Invalid::new("cc", reason))?;
+    /// Checks each key by itself.
+    fn check_ranges(&self) -> Result<(), Invalid> {
         if let Some(rate) = self.link_rate {
             within("link_rate", rate, Rate::mbps(1.0)..=Rate::gbps(12_800.0))?;
         }
@@ -149,87 +155,46 @@ impl Config {
         for (key, len, most) in [
             ("switches", self.switches.len(), MAX_ADDRESSES),
             ("peers", self.peers.len(), MAX_ADDRESSES),
-            ("policy", self.policy.len(), MAX_RULES),
         ] {
             if len > most {
                 return Err(Invalid::new(key, format!("has {len} entries; allowed: up to {most}")));
             }
         }
-        for (index, rule) in self.policy.iter().enumerate() {
-            rule.check().map_err(|problem| Invalid::new(format!("policy.{index}"), problem))?;
-        }
         Ok(())
     }
 }
 
-/// Serde's `flatten` could gather the algorithms' tables, but forgets on which line a value stood.
+/// Reads any file that the daemon reads, and leaves out what only [`FullConfig`] holds.
 impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct File;
-
-        impl<'de> Visitor<'de> for File {
-            type Value = Config;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a table")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<Config, A::Error> {
-                let mut params = cc::Params::default();
-                let own = OwnKeys { entries, params: &mut params };
-                let config = Config::deserialize(de::value::MapAccessDeserializer::new(own))?;
-                Ok(Config { params, ..config })
-            }
-        }
-
-        deserializer.deserialize_map(File)
+        FullConfig::deserialize(deserializer).map(|full| full.base)
     }
 }
 
-/// The file's entries, less the algorithms' tables, which go to `params` on the way.
-struct OwnKeys<'a, A> {
-    entries: A,
-    params: &'a mut cc::Params,
+/// Reads `ADDRESS:PORT`. The one name allowed is `localhost`, so that no start waits on DNS.
+pub fn listening_address(text: &str) -> Result<SocketAddr, String> {
+    let text = text.trim();
+    let numeric = match text.rsplit_once(':') {
+        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => format!("127.0.0.1:{port}"),
+        _ => text.into(),
+    };
+    numeric.parse().map_err(|_| {
+        format!(
+            "{text:?} is not an IP address and a port: write localhost:14791, 0.0.0.0:14791 for \
+             every interface, or [::1]:14791"
+        )
+    })
 }
 
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for OwnKeys<'_, A> {
-    type Error = A::Error;
-
-    fn next_key_seed<K: DeserializeSeed<'de>>(
-        &mut self,
-        seed: K,
-    ) -> Result<Option<K::Value>, A::Error> {
-        let mut seed = Some(seed);
-        loop {
-            match self.entries.next_key_seed(KeySeed(&mut seed))? {
-                Some(Key::Algorithm(name)) => self.params.read_table(name, &mut self.entries)?,
-                Some(Key::Own(key)) => return Ok(Some(key)),
-                None => return Ok(None),
-            }
-        }
-    }
-
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, A::Error> {
-        self.entries.next_value_seed(seed)
-    }
+fn read_listening_address<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+    listening_address(&String::deserialize(from)?).map_err(D::Error::custom)
 }
 
-enum Key<T> {
-    Algorithm(cc::Name),
-    Own(T),
-}
-
-struct KeySeed<'a, K>(&'a mut Option<K>);
-
-impl<'de, K: DeserializeSeed<'de>> DeserializeSeed<'de> for KeySeed<'_, K> {
-    type Value = Key<K::Value>;
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
-        let key = String::deserialize(deserializer)?;
-        if let Ok(name) = key.parse() {
-            return Ok(Key::Algorithm(name));
-        }
-        let seed = self.0.take().ok_or_else(|| de::Error::custom("a key was read twice"))?;
-        seed.deserialize(key.into_deserializer()).map(Key::Own)
-    }
+/// No device's name has a comma or a space, so an entry with one is a list, as `--device` takes.
+fn read_device_names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let entries = Vec::<String>::deserialize(from)?;
+    let names = entries.iter().flat_map(|entry| entry.split([',', ' ']));
+    let names: Vec<_> = names.filter(|name| !name.is_empty()).map(String::from).collect();
+    // An empty list would mean every device.
+    Ok(if names.is_empty() { entries } else { names })
 }

@@ -1,0 +1,130 @@
+//! One flow of a scheduler: its pacer, and what it is allowed past that.
+
+use super::control_lane::ControlLane;
+use super::credit::Credit;
+use super::gate::Gate;
+use super::{Cap, Config, Driver, Grant};
+use crate::pacer::Pacer;
+use crate::units::Time;
+
+#[derive(Debug)]
+pub(super) struct Flow<R> {
+    pub qp: usize,
+    pub pacer: Pacer<R>,
+    pub credit: Credit,
+    pub control_lane: ControlLane,
+    gate: Gate,
+    pub reported_at: Time,
+    /// Its place among the flows that hold work.
+    pub place: Option<u32>,
+    pub is_in_cap_queue: bool,
+    pub has_completed: bool,
+    pub is_exempt: bool,
+    pub is_draining: bool,
+}
+
+impl<R> Flow<R> {
+    pub fn new(qp: usize, config: Config) -> Self {
+        Self {
+            qp,
+            pacer: Pacer::new(config),
+            credit: Credit::default(),
+            control_lane: ControlLane::default(),
+            gate: Gate::default(),
+            reported_at: Time::ZERO,
+            place: None,
+            is_in_cap_queue: false,
+            has_completed: false,
+            is_exempt: false,
+            is_draining: false,
+        }
+    }
+
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        self.place.is_some()
+    }
+
+    /// A flow that drains stops after a signalled post, as only a completion can show it empty.
+    #[inline(always)]
+    pub fn may_post(&self, driver: &mut impl Driver<R>) -> bool {
+        !(self.is_draining && self.pacer.meter.ends_signalled()) && driver.has_room(self.qp)
+    }
+
+    /// Charges what was posted on credit.
+    #[inline]
+    pub fn close_credit(&mut self, cap: &mut Cap) {
+        if let (size, posts @ 1..) = self.credit.close() {
+            let mut uncapped = Cap::default();
+            self.pacer.charge_credit(size, posts, if self.is_exempt { &mut uncapped } else { cap });
+        }
+    }
+
+    /// It has never reported.
+    #[inline]
+    pub fn is_new(&self) -> bool {
+        self.reported_at == Time::ZERO
+    }
+
+    /// Whether this is the grant that the flow already has.
+    #[inline(always)]
+    pub fn has_grant(&self, grant: &Grant) -> bool {
+        *grant == Grant { not_before: self.gate.asked(), ..self.pacer.grant() } || self.is_exempt
+    }
+
+    /// True if the grant is a new one.
+    #[inline]
+    pub fn set_grant(&mut self, grant: Grant, now: Time) -> bool {
+        let is_new = !self.has_grant(&grant);
+        if is_new {
+            self.credit.revoke();
+            let not_before = self.gate.set(grant.not_before, now);
+            self.pacer.set_grant(Grant { not_before, ..grant });
+        }
+        is_new
+    }
+
+    #[inline]
+    pub fn read_grant(&mut self, now: Time, driver: &mut impl Driver<R>) -> bool {
+        driver.grant(self.qp).is_some_and(|grant| self.set_grant(grant, now))
+    }
+
+    #[inline]
+    pub fn report(&mut self, now: Time, driver: &mut impl Driver<R>) {
+        if !self.is_exempt {
+            self.reported_at = now;
+            driver.report(self.qp, self.pacer.progress());
+        }
+    }
+
+    /// Posts the chunks that may go now, with one doorbell.
+    #[inline]
+    pub fn release(&mut self, now: Time, cap: &mut Cap, driver: &mut impl Driver<R>) {
+        let mut uncapped = Cap::default();
+        let cap = if self.is_exempt { &mut uncapped } else { cap };
+        let (qp, mut has_posted) = (self.qp, false);
+        while self.may_post(driver)
+            && (self.pacer)
+                .release_chunk(now, cap, |request, chunk| driver.post(qp, request, chunk))
+                .is_continue()
+        {
+            has_posted = true;
+        }
+        if has_posted {
+            driver.ring_doorbell(qp);
+        }
+    }
+
+    pub fn exempt(&mut self) {
+        (self.is_exempt, self.is_draining) = (true, false);
+        self.pacer.set_grant(Grant::UNLIMITED);
+    }
+
+    /// Forgets its place in the scheduler, and any signal beyond the `awaited` ones.
+    pub fn restart_exempt(&mut self, awaited: u32) {
+        (self.place, self.is_in_cap_queue, self.has_completed) = (None, false, false);
+        self.credit.revoke();
+        self.pacer.meter.await_only(awaited as usize);
+        self.exempt();
+    }
+}
