@@ -2,6 +2,8 @@
 //!
 //! A real `roceccd` runs on one core and this program on another. No RDMA device takes part.
 
+#[path = "control_loop/loaded.rs"]
+mod loaded;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/native/rig.rs"]
 mod rig;
@@ -40,7 +42,7 @@ struct Pair {
     rig: Rig,
     client: Client,
     flows: Vec<FlowId>,
-    turn: u64,
+    round: u64,
 }
 
 impl Pair {
@@ -54,10 +56,10 @@ impl Pair {
         rig.await_flows(&mut client, flows.len());
         flows.truncate(active);
         rig.signal(Signal::SIGSTOP);
-        Self { rig, client, flows, turn: 0 }
+        Self { rig, client, flows, round: 0 }
     }
 
-    /// The daemon has its core only for this, so that measurements can take turns and meet the
+    /// The daemon has its core only for this, so that measurements can alternate and meet the
     /// same noise.
     fn measure(&mut self, figure: fn(&mut Self) -> f64) -> f64 {
         self.rig.signal(Signal::SIGCONT);
@@ -68,9 +70,9 @@ impl Pair {
 
     /// One more chunk for each flow. Every eighth meets a queue, so the windows keep moving.
     fn next_progress(&mut self) -> Progress {
-        self.turn += 1;
-        let rtt = Span::micros(if self.turn.is_multiple_of(8) { 60 } else { 10 });
-        let (acked, sample) = (CHUNK * self.turn, Some(Sample { rtt, size: CHUNK }));
+        self.round += 1;
+        let rtt = Span::micros(if self.round.is_multiple_of(8) { 60 } else { 10 });
+        let (acked, sample) = (CHUNK * self.round, Some(Sample { rtt, size: CHUNK }));
         Progress { sent: acked + CHUNK, acked, backlog: CHUNK, sample, ..Progress::default() }
     }
 
@@ -115,26 +117,26 @@ impl Pair {
 fn cache_line_round_trip([ours, theirs]: [usize; 2]) -> f64 {
     #[derive(Default)]
     #[repr(align(128))]
-    struct Line(AtomicU64);
-    let (ping, pong) = (&Line::default().0, &Line::default().0);
-    let wait = |line: &AtomicU64, turn| {
-        while line.load(Acquire) != turn {
+    struct CacheLine(AtomicU64);
+    let (ping, pong) = (&CacheLine::default().0, &CacheLine::default().0);
+    let wait = |line: &AtomicU64, round| {
+        while line.load(Acquire) != round {
             spin_loop();
         }
     };
     std::thread::scope(|scope| {
         scope.spawn(|| {
             pin(theirs);
-            for turn in 1..=ROUND_TRIPS {
-                wait(ping, turn);
-                pong.store(turn, Release);
+            for round in 1..=ROUND_TRIPS {
+                wait(ping, round);
+                pong.store(round, Release);
             }
         });
         pin(ours);
-        let times = (1..=ROUND_TRIPS).map(|turn| {
+        let times = (1..=ROUND_TRIPS).map(|round| {
             let start = Instant::now();
-            ping.store(turn, Release);
-            wait(pong, turn);
+            ping.store(round, Release);
+            wait(pong, round);
             start.elapsed().as_nanos() as f64
         });
         quantile(&times.collect::<Vec<_>>(), 0.5)
@@ -153,13 +155,13 @@ fn print(
 
 fn busy_rows(cpus: [usize; 2]) {
     let mut pair = Pair::new(cpus, 1, 0);
-    let in_turn = |_| {
+    let alternate = |_| {
         let (before, ours) = (cache_line_round_trip(cpus), pair.measure(Pair::reaction));
         (ours, [before, cache_line_round_trip(cpus)])
     };
     // A hypervisor moves cores nearer and further apart, which changes a round trip severalfold.
     // Only the repeats with the usual distance on both sides can be compared.
-    let repeats: Vec<_> = (0..3 * REPEATS).map(in_turn).collect();
+    let repeats: Vec<_> = (0..3 * REPEATS).map(alternate).collect();
     let usual = quantile(&Vec::from_iter(repeats.iter().flat_map(|(_, bare)| *bare)), 0.5);
     let is_usual = |bare: &f64| (0.7..1.4).contains(&(bare / usual));
     let steady = repeats.iter().filter(|(_, bare)| bare.iter().all(is_usual));
@@ -170,7 +172,7 @@ fn busy_rows(cpus: [usize; 2]) {
     let mut pairs =
         [(10, 0), (10_000, 0), (10, 10_000)].map(|(active, idle)| Pair::new(cpus, active, idle));
     let costs = [(); REPEATS].map(|()| pairs.each_mut().map(|pair| pair.measure(Pair::cost)));
-    let [few, many, beside_idle] = [0, 1, 2].map(|index| costs.map(|turn| turn[index]));
+    let [few, many, beside_idle] = [0, 1, 2].map(|index| costs.map(|round| round[index]));
     let name = "control loop: events on one core (native)";
     print(name, "M/s", (&few.map(|cost| 1e3 / cost), &[]), "at least 10", |ours, _| ours >= 10.0);
     let name = "control loop: an event among 10,000 active flows, beside 10 (native)";
@@ -182,7 +184,7 @@ fn busy_rows(cpus: [usize; 2]) {
 }
 
 fn idle_rows() {
-    let rigs = [(); 2].map(|()| Rig::start(""));
+    let rigs = [(); 2].map(|()| Rig::with_devices("", 8));
     let mut client = rigs[1].client("idle");
     let flows: Vec<_> = (0..10_000).map(|qpn| client.register(qp(qpn))).collect();
     rigs[1].await_flows(&mut client, flows.len());
@@ -226,5 +228,8 @@ fn main() {
     }
     if wanted("busy") {
         busy_rows(cpus);
+    }
+    if wanted("loaded") {
+        loaded::rows(cpus);
     }
 }

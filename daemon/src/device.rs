@@ -3,30 +3,37 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::{Gid, Group};
 use rocecc::cc;
-use rocecc::client::config::Config;
+use rocecc::client::config::FullConfig;
+use rocecc::client::job_rule::JobRule;
 use rocecc::client::run_dir;
-use rocecc::client::settings::{Change, MAX_RULES};
-use rocecc::client::status::DeviceStatus;
+use rocecc::client::settings::Adjustment;
+use rocecc::client::status::{DeviceStatus, FullStatus, PortTotals};
 use rocecc::units::Rate;
 use rocecc::verbs::{Port, Sysfs};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
-use crate::engine::{self, Command, Setup};
+use crate::engine::{self, Command, Jobs, Setup, Spinners};
 use crate::hardware::firmware;
-use crate::policy::Policy;
-use crate::saved::SavedChange;
+use crate::overrides::Overrides;
+use crate::policy::{self, Policy};
+use crate::port_readings::{self, PortCounters, Reading};
 use crate::tenants::{Caller, Quota, Share};
 
 /// Assumed while no port says how fast it is, as when all are down.
 const UNKNOWN_LINK_RATE: Rate = Rate::gbps(100.0);
 /// A status takes the control loop's time, so ordinary users get one at a time, this far apart.
 const USER_STATUS_GAP: Duration = Duration::from_millis(50);
+/// A status goes without the ports' counters if their driver takes longer than this.
+const COUNTER_WAIT: Duration = Duration::from_millis(500);
+/// The calendar may be stepped, so the end of a temporary change is checked at least this often.
+const EXPIRY_CHECK_GAP: Duration = Duration::from_secs(10);
 
 pub struct Device {
     pub name: String,
@@ -35,8 +42,9 @@ pub struct Device {
     /// What the engine was last told.
     pub setup: watch::Sender<Arc<Setup>>,
     /// What `rocecc set` changed. Whoever makes a new setup holds it.
-    change: Mutex<Change>,
-    saved: SavedChange,
+    overrides: Mutex<Overrides>,
+    overrides_file: PathBuf,
+    port_counters: Arc<Mutex<PortCounters>>,
     connections: Quota,
     user_status: Mutex<()>,
     refusals: AtomicU64,
@@ -45,16 +53,17 @@ pub struct Device {
 impl Device {
     pub async fn start(
         name: &str,
-        config: Arc<Config>,
+        config: Arc<FullConfig>,
         sysfs: Sysfs,
         ports: Vec<Port>,
+        spinners: Arc<Spinners>,
     ) -> anyhow::Result<Arc<Self>> {
         let from_systemd = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
         let state_dir = config.state_dir.clone().or(from_systemd).unwrap_or_else(run_dir);
-        let saved = SavedChange::new(&state_dir, name);
-        let change = saved.load();
-        let setup = make_setup(name, config, ports, &change).await;
-        let engine = engine::spawn(name, sysfs.clone(), setup.clone())?;
+        let overrides_file = state_dir.join(format!("{name}.json"));
+        let overrides = Overrides::load(&overrides_file);
+        let setup = make_setup(name, config, ports, &overrides).await;
+        let engine = engine::spawn(name, sysfs.clone(), setup.clone(), spinners)?;
         // The socket appears only when the engine can answer it.
         let _ = engine.ask(Command::Ping).await;
         info!("{name}: serving at {}, {}", setup.link_rate, setup.settings);
@@ -63,8 +72,9 @@ impl Device {
             sysfs,
             engine,
             setup: watch::Sender::new(setup),
-            change: Mutex::new(change),
-            saved,
+            overrides: Mutex::new(overrides),
+            overrides_file,
+            port_counters: Arc::default(),
             connections: Quota::default(),
             user_status: Mutex::default(),
             refusals: AtomicU64::default(),
@@ -75,7 +85,7 @@ impl Device {
         self.setup.borrow().clone()
     }
 
-    pub fn config(&self) -> Arc<Config> {
+    pub fn config(&self) -> Arc<FullConfig> {
         self.setup().config.clone()
     }
 
@@ -102,18 +112,27 @@ impl Device {
         self.refusals.load(Relaxed)
     }
 
+    pub async fn read_ports(&self) -> Vec<Reading> {
+        let (setup, sysfs) = (self.setup(), self.sysfs.clone());
+        let mut counters = self.port_counters.clone().lock_owned().await;
+        let read = move || setup.ports.iter().map(|port| counters.read(&sysfs, port)).collect();
+        spawn_blocking(read).await.unwrap_or_default()
+    }
+
     /// With `only`, the details are those of that user's jobs alone.
-    pub async fn status(&self, only: Option<u32>) -> Result<DeviceStatus, String> {
+    pub async fn status(&self, only: Option<u32>) -> Result<FullStatus, String> {
         if only.is_some() {
-            let _turn = self.user_status.lock().await;
+            let _one_at_a_time = self.user_status.lock().await;
             tokio::time::sleep(USER_STATUS_GAP).await;
         }
         let signals = self.engine.ask(Command::Signals).await?;
-        let (jobs, hidden_flows) = self.engine.ask(|answer| Command::Jobs(only, answer)).await?;
+        let Jobs { jobs, hidden_flows, health, only_places, taken_at } =
+            self.engine.ask(|answer| Command::Jobs(only, answer)).await?;
+        let readings = timeout(COUNTER_WAIT, self.read_ports()).await;
         let (setup, sysfs) = (self.setup(), self.sysfs.clone());
         let port = setup.main_port().cloned();
         let firmware = spawn_blocking(move || Some(firmware::describe(&sysfs, &port?))).await;
-        Ok(DeviceStatus {
+        let mut status = FullStatus::from(DeviceStatus {
             device: self.name.clone(),
             daemon_version: env!("CARGO_PKG_VERSION").into(),
             daemon_pid: std::process::id(),
@@ -128,70 +147,147 @@ impl Device {
             firmware: firmware.ok().flatten().unwrap_or_else(|| "unknown".into()),
             jobs,
             hidden_flows,
-        })
+        });
+        status.default_traffic_class = setup.default_traffic_class;
+        status.configured_default_traffic_class = setup.config.default_traffic_class;
+        (status.paths, status.configured_paths) = (setup.paths.mode, setup.config.paths.mode);
+        status.only_places = only_places;
+        status.job_rules.clone_from(&setup.job_rules);
+        status.overrides.clone_from(&setup.overrides);
+        status.reverts_in_s = setup.reverts_at.map(|at| time_until(at).as_secs_f64().ceil() as u64);
+        status.warnings.clone_from(&setup.warnings);
+        status.health = health;
+        let gids = setup.ports.iter().flat_map(|port| &port.gids).filter(|entry| entry.is_v2);
+        status.addresses = gids.map(|entry| entry.gid.ip()).collect();
+        status.clock_us = Some(taken_at.since_zero().as_micros_f64());
+        status.port = readings.map_or(PortTotals::default(), |it| port_readings::totals(&it));
+        Ok(status)
     }
 
-    /// Either all of `request` is saved and in force, or none of it.
-    pub async fn set(&self, request: Change, caller: Caller) -> Result<DeviceStatus, String> {
-        let mut change = self.change.lock().await;
-        let wanted = change.followed_by(&request);
-        self.check(&request, &wanted).await.map_err(|reason| self.refuse(reason))?;
-        let (saved, to_save) = (self.saved.clone(), wanted.clone());
-        let stored = spawn_blocking(move || saved.store(&to_save)).await;
-        (stored.unwrap_or_else(|error| Err(error.into())))
-            .map_err(|error| format!("cannot save to {}: {error}", self.saved.path().display()))?;
-        *change = wanted;
-        self.apply(self.config(), self.setup().ports.clone(), &change).await;
+    /// Either all of `request` is saved and in force, or none of it. A caller that `has_left` was
+    /// told that its request failed, so it must not take effect.
+    pub async fn set(
+        &self,
+        request: Adjustment,
+        caller: Caller,
+        has_left: impl Fn() -> bool,
+    ) -> Result<FullStatus, String> {
+        let mut overrides = self.overrides.lock().await;
+        self.check(&request).await.map_err(|reason| self.refuse(reason))?;
+        let wanted = overrides.after(&request, SystemTime::now()).map_err(|it| self.refuse(it))?;
+        let gave_up = || self.refuse("the caller stopped waiting for its change".into());
+        if has_left() {
+            return Err(gave_up());
+        }
+        self.save(&wanted).await?;
+        // A disk can take longer than the caller's patience.
+        if has_left() {
+            self.save(&overrides).await?;
+            return Err(gave_up());
+        }
+        *overrides = wanted;
+        self.apply(self.config(), self.setup().ports.clone(), &overrides).await;
         info!("{}: user {} set {}", self.name, caller.uid, self.setup().settings);
-        self.status(None).await
+        self.status(None).await.map_err(|reason| format!("the change is saved, but {reason}"))
     }
 
-    async fn check(&self, request: &Change, wanted: &Change) -> Result<(), String> {
-        if let Some(name) = request.cc {
-            self.engine.ask(Command::Signals).await?.allow(name)?;
-        }
-        if wanted.policy.len() > MAX_RULES {
-            return Err(format!("a device may have {MAX_RULES} rules; --reset drops them"));
-        }
-        request.policy.iter().try_for_each(|rule| rule.check())?;
-        let rules = request.policy.clone();
-        let problems = spawn_blocking(move || Policy::resolve(&rules).1).await.unwrap_or_default();
+    async fn check(&self, Adjustment { change, job_rules, .. }: &Adjustment) -> Result<(), String> {
+        // Asked even with no algorithm to check, so that a hung loop refuses the change.
+        let signals = self.engine.ask(Command::Signals).await?;
+        let mut algorithms = job_rules.iter().filter_map(|rule| rule.cc).chain(change.cc);
+        algorithms.try_for_each(|name| signals.allow(name))?;
+        job_rules.iter().try_for_each(JobRule::check)?;
+        change.policy.iter().try_for_each(|rule| rule.check())?;
+        let rules = (change.policy.clone(), job_rules.clone());
+        let problems =
+            spawn_blocking(move || Policy::resolve(&rules.0, &rules.1).1).await.unwrap_or_default();
         problems.into_iter().next().map_or(Ok(()), Err)
     }
 
-    /// Takes a new config, and the ports too if they changed.
-    pub async fn reconfigure(&self, config: Arc<Config>, ports: Option<Vec<Port>>) {
-        let change = self.change.lock().await;
-        self.apply(config, ports.unwrap_or_else(|| self.setup().ports.clone()), &change).await;
+    async fn save(&self, overrides: &Overrides) -> Result<(), String> {
+        let (file, overrides) = (self.overrides_file.clone(), overrides.clone());
+        let stored = spawn_blocking(move || overrides.store(&file)).await;
+        (stored.unwrap_or_else(|error| Err(error.into())))
+            .map_err(|error| format!("cannot save to {}: {error}", self.overrides_file.display()))
     }
 
-    async fn apply(&self, config: Arc<Config>, ports: Vec<Port>, change: &Change) {
-        let setup = make_setup(&self.name, config, ports, change).await;
+    /// Takes each temporary change back when its time is up.
+    pub async fn revert_when_due(self: Arc<Self>) {
+        let mut setups = self.setup.subscribe();
+        loop {
+            let reverts_at = setups.borrow_and_update().reverts_at;
+            match reverts_at.map(time_until) {
+                None => drop(setups.changed().await),
+                Some(Duration::ZERO) => self.revert().await,
+                Some(left) => drop(timeout(left.min(EXPIRY_CHECK_GAP), setups.changed()).await),
+            }
+        }
+    }
+
+    async fn revert(&self) {
+        let mut overrides = self.overrides.lock().await;
+        overrides.expire(SystemTime::now());
+        self.apply(self.config(), self.setup().ports.clone(), &overrides).await;
+        info!("{}: a temporary change has ended; now {}", self.name, self.setup().settings);
+        self.save(&overrides).await.unwrap_or_else(|error| warn!("{}: {error}", self.name));
+    }
+
+    /// Takes a new config, and the ports too if they changed.
+    pub async fn reconfigure(&self, config: Arc<FullConfig>, ports: Option<Vec<Port>>) {
+        let overrides = self.overrides.lock().await;
+        self.apply(config, ports.unwrap_or_else(|| self.setup().ports.clone()), &overrides).await;
+    }
+
+    async fn apply(&self, config: Arc<FullConfig>, ports: Vec<Port>, overrides: &Overrides) {
+        let setup = make_setup(&self.name, config, ports, overrides).await;
         self.setup.send_replace(setup.clone());
         self.engine.tell(Command::Configure(setup)).await;
     }
 }
 
+fn time_until(time: SystemTime) -> Duration {
+    time.duration_since(SystemTime::now()).unwrap_or_default()
+}
+
 async fn make_setup(
     name: &str,
-    config: Arc<Config>,
+    config: Arc<FullConfig>,
     ports: Vec<Port>,
-    change: &Change,
+    overrides: &Overrides,
 ) -> Arc<Setup> {
-    let mut settings = change.applied_to(&config.settings());
+    let set = overrides.in_force();
+    let mut settings = set.change.applied_to(&config.settings());
     if let Err(reason) = config.check_cc(settings.cc) {
         warn!("{name}: running {} in place of the saved choice: {reason}", config.cc);
         settings.cc = config.cc;
     }
     // Names may be looked up over the network.
-    let (rules, group) = (settings.policy.clone(), config.admin_group.clone());
-    let look_up = move || (Policy::resolve(&rules), Group::from_name(&group).ok().flatten());
-    let ((policy, problems), group) = spawn_blocking(look_up).await.unwrap_or_default();
-    for problem in problems {
-        warn!("{name}: ignoring a rule: {problem}");
-    }
+    let job_rules = JobRule::merge(&config.job_rules, &set.job_rules);
+    let (named, in_force) = (config.clone(), (settings.clone(), job_rules.clone()));
+    let look_up = move || {
+        let group = Group::from_name(&named.admin_group).ok().flatten();
+        let (policy, problems) = Policy::resolve(&in_force.0.policy, &in_force.1);
+        (policy, policy::describe(&named, (&in_force.0, &in_force.1), problems), group)
+    };
+    let (policy, warnings, group) = spawn_blocking(look_up).await.unwrap_or_default();
+    warnings.iter().for_each(|warning| warn!("{name}: {warning}"));
     let fastest = ports.iter().filter(|port| port.is_active()).filter_map(|port| port.rate);
     let link_rate = config.link_rate.or(fastest.reduce(Rate::max)).unwrap_or(UNKNOWN_LINK_RATE);
     let admin_group = group.map(|group| group.gid);
-    Arc::new(Setup { config, settings, policy, ports, link_rate, admin_group })
+    let mut paths = config.paths;
+    paths.mode = set.paths.unwrap_or(paths.mode);
+    Arc::new(Setup {
+        paths,
+        default_traffic_class: set.default_traffic_class.unwrap_or(config.default_traffic_class),
+        overrides: overrides.against(&config),
+        reverts_at: overrides.next_expiry(),
+        config,
+        settings,
+        job_rules,
+        warnings,
+        policy,
+        ports,
+        link_rate,
+        admin_group,
+    })
 }

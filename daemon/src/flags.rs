@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use rocecc::cc;
-use rocecc::client::config::{Config, DEFAULT_PATH};
-use rocecc::scenario::document::Error;
+use rocecc::client::config::{DEFAULT_PATH, FullConfig, listening_address};
+use rocecc::document::Error;
 
 /// Decides the rate and window of every paced RoCE flow on this host.
 #[derive(Clone, Debug, clap::Parser)]
 #[command(name = "roceccd", version)]
 pub struct Flags {
-    /// The config file [default: /etc/rocecc/roceccd.toml, if it exists]
+    /// The config file, read before the drop-ins in FILE.d [default: /etc/rocecc/roceccd.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Serve only this device; may be repeated [default: every RoCE device]
@@ -21,7 +21,7 @@ pub struct Flags {
     #[arg(long, value_name = "NAME")]
     cc: Option<cc::Name>,
     /// Where to serve /metrics [default: 127.0.0.1:14791]
-    #[arg(long, value_name = "ADDRESS:PORT")]
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = listening_address)]
     metrics: Option<SocketAddr>,
     /// Also log each connection
     #[arg(short, long)]
@@ -29,10 +29,11 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub(crate) fn load_config(&self) -> Result<Config, Error> {
-        let packaged = Some(Path::new(DEFAULT_PATH)).filter(|path| path.exists());
-        let path = self.config.as_deref().or(packaged);
-        let mut config = path.map(Config::load).transpose()?.unwrap_or_default();
+    pub(crate) fn load_config(&self) -> Result<FullConfig, Error> {
+        let mut config = match &self.config {
+            Some(path) => FullConfig::load(path)?,
+            None => FullConfig::load_optional(Path::new(DEFAULT_PATH))?,
+        };
         if let Some(cc) = self.cc {
             config.check_cc(cc).map_err(|reason| Error::new("--cc", reason))?;
             config.cc = cc;

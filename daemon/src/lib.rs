@@ -2,10 +2,11 @@
 //!
 //! tokio runs the `service`: config, signals, each device's socket and the metrics. Each `device`
 //! has an `engine`, a plain thread that drives the library's controller from shared memory and
-//! from the `feedback` sources.
+//! from the `feedback` sources. Engines that are busy share a thread that is `spinning`.
 
 mod device;
 mod engine;
+mod exposure;
 mod feedback;
 mod flags;
 pub mod hardware;
@@ -13,15 +14,21 @@ mod listener;
 mod logging;
 mod metrics;
 mod net;
+mod overrides;
 mod policy;
-mod saved;
+mod port_readings;
 mod service;
 mod session;
+mod spinning;
 mod tenants;
 
 use std::process::ExitCode;
 
 pub use flags::Flags;
+#[doc(hidden)]
+pub use net::control_socket;
+#[doc(hidden)]
+pub use policy::warnings;
 
 const BAD_INPUT: u8 = 2;
 

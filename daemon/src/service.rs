@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rocecc::client::config::Config;
+use rocecc::client::config::FullConfig;
 use rocecc::client::run_dir;
 use rocecc::verbs::Sysfs;
 use sd_notify::NotifyState;
@@ -18,7 +18,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{error, info, warn};
 
 use crate::device::Device;
-use crate::engine::Command;
+use crate::engine::{self, Command, Spinners};
 use crate::hardware::devices::{self, AddressWatch, Fingerprint};
 use crate::listener::Claim;
 use crate::{Flags, metrics, session};
@@ -42,14 +42,15 @@ struct Served {
 }
 
 struct Service {
-    config: Arc<Config>,
+    config: Arc<FullConfig>,
     sysfs: Sysfs,
+    spinners: Arc<Spinners>,
     addresses: AddressWatch,
     known: BTreeMap<String, Known>,
     roster: watch::Sender<Vec<Arc<Device>>>,
 }
 
-pub async fn run(flags: Flags, config: Config) -> anyhow::Result<()> {
+pub async fn run(flags: Flags, config: FullConfig) -> anyhow::Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -64,6 +65,7 @@ pub async fn run(flags: Flags, config: Config) -> anyhow::Result<()> {
     let mut service = Service {
         config: config.into(),
         sysfs: Sysfs::from_env(),
+        spinners: engine::spinners().into(),
         addresses: AddressWatch::new().context("cannot watch the host's addresses")?,
         known: BTreeMap::new(),
         roster,
@@ -138,6 +140,9 @@ impl Service {
         if let Some(served) = served {
             if ports != served.device.setup().ports {
                 served.device.reconfigure(self.config.clone(), Some(ports)).await;
+            } else {
+                // An MTU may have changed.
+                served.device.engine.tell(Command::Mend).await;
             }
             return Ok(Some(served));
         }
@@ -146,10 +151,12 @@ impl Service {
             return Ok(None);
         }
         let claim = Claim::take(&run_dir(), name)?;
-        let device = Device::start(name, self.config.clone(), self.sysfs.clone(), ports).await?;
+        let (config, sysfs) = (self.config.clone(), self.sysfs.clone());
+        let device = Device::start(name, config, sysfs, ports, self.spinners.clone()).await?;
         let mut tasks = JoinSet::new();
         tasks.spawn(session::serve(claim.listen()?, device.clone()));
         tasks.spawn(crate::feedback::port_counters::follow(device.clone()));
+        tasks.spawn(device.clone().revert_when_due());
         Ok(Some(Served { device, _tasks: tasks, _claim: claim }))
     }
 

@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use rocecc::client::clean_job_name;
 use rocecc::client::memory::DaemonMemory;
-use rocecc::client::protocol::{Answer, Greeting, Join, MAX_LINE, Request, line};
+use rocecc::client::protocol::{Answer, AnyRequest, FullAnswer, Join, MAX_LINE, line};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
@@ -58,20 +59,28 @@ async fn converse(stream: &mut Stream, device: &Device) -> io::Result<()> {
     };
     let mut greeting = Vec::new();
     timeout(PATIENCE, read_line(stream, &mut greeting)).await??;
-    let is_operator = |stream: &Stream| caller.is_operator(stream.get_ref(), device.admin_group());
-    let outcome = match Greeting::read(&greeting) {
-        Ok(Request::Join(join)) => return pace(stream, device, caller, join).await,
-        Ok(Request::Status) if is_operator(stream) => device.status(None).await,
-        Ok(Request::Status) => device.status(Some(caller.uid)).await,
-        Ok(Request::Set(change)) if is_operator(stream) => device.set(change, caller).await,
-        Ok(Request::Set(_)) => Err(device.refuse(format!(
+    let socket = stream.get_ref();
+    let is_operator = || caller.is_operator(socket, device.admin_group());
+    let has_left = || has_hung_up(socket);
+    let outcome = match AnyRequest::read(&greeting) {
+        Ok(AnyRequest::Join(join)) => return pace(stream, device, caller, join).await,
+        Ok(AnyRequest::Status) => device.status((!is_operator()).then_some(caller.uid)).await,
+        Ok(_) if !is_operator() => Err(device.refuse(format!(
             "only root and the group {} may change settings",
             device.config().admin_group
         ))),
+        Ok(AnyRequest::Set(change)) => device.set(change.into(), caller, has_left).await,
+        Ok(AnyRequest::Adjust(adjustment)) => device.set(adjustment, caller, has_left).await,
         Err(reason) => Err(device.refuse(reason)),
     };
-    let outcome = outcome.map_or_else(Answer::Refused, |status| Answer::Status(status.into()));
+    let outcome = outcome.map_or_else(FullAnswer::Refused, |it| FullAnswer::Status(it.into()));
     answer(stream, &outcome).await
+}
+
+/// A caller that has only finished writing has not.
+fn has_hung_up(socket: &UnixStream) -> bool {
+    // With no event asked for, only a hang-up or an error counts.
+    poll(&mut [PollFd::new(socket.as_fd(), PollFlags::empty())], PollTimeout::ZERO) == Ok(1)
 }
 
 /// Fails at the end of the stream, and at a line that is too long.
@@ -81,7 +90,7 @@ async fn read_line(stream: &mut Stream, line: &mut Vec<u8>) -> io::Result<()> {
     if line.ends_with(b"\n") { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }
 
-async fn answer(stream: &mut Stream, answer: &Answer) -> io::Result<()> {
+async fn answer(stream: &mut Stream, answer: &(impl serde::Serialize + Sync)) -> io::Result<()> {
     timeout(PATIENCE, stream.get_mut().write_all(&line(answer))).await?
 }
 

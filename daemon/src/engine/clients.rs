@@ -1,19 +1,26 @@
-//! The connected processes, and which of them the loop must look at.
+//! The connected processes, and which of them the loop must poll.
 
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use nix::sys::socket::{MsgFlags, send};
+use rocecc::cc::Name;
 use rocecc::client;
+use rocecc::client::job_rule::JobRule;
 use rocecc::client::memory::DaemonMemory;
 use rocecc::client::protocol::{Answer, Join};
+use rocecc::client::settings::Weight;
 use rocecc::control::FlowId;
 use rocecc::control::interleave::JobId;
 use rocecc::pacer::Grant;
+use rocecc::paths::Label;
+use rocecc::units::Bytes;
+use rocecc::wire::shares::Claim;
+use slab::Slab;
 use tokio::sync::oneshot;
 
-use super::ClientId;
+use super::{ClientId, Setup};
 use crate::tenants::Caller;
 
 /// Heartbeats for which a welcome may wait for its job's traffic class.
@@ -30,6 +37,10 @@ pub struct Client {
     pub caller: Caller,
     pub join: Join,
     pub job: JobId,
+    /// Names its job to other hosts.
+    pub job_key: u64,
+    /// All rules for its job, as one.
+    pub rule: JobRule,
     pub workload: usize,
     pub memory: DaemonMemory,
     pub doorbell: OwnedFd,
@@ -57,6 +68,29 @@ impl Welcome {
 }
 
 impl Client {
+    /// The algorithm that it runs in place of the device's.
+    #[inline]
+    pub fn own_cc(&self) -> Option<Name> {
+        self.join.cc.or(self.rule.cc)
+    }
+
+    #[inline]
+    pub fn cc(&self, setup: &Setup) -> Name {
+        self.own_cc().unwrap_or(setup.settings.cc)
+    }
+
+    #[inline]
+    pub fn is_observed(&self, setup: &Setup) -> bool {
+        self.rule.observe_only.unwrap_or(setup.settings.observe_only)
+    }
+
+    /// For one of its flows.
+    pub fn claim(&self) -> Claim {
+        let (share, priority) =
+            (self.rule.share.map(Weight::get), self.rule.priority.unwrap_or_default());
+        Claim::new(self.job_key, share, priority)
+    }
+
     #[inline]
     pub fn flow(&self, slot: client::FlowId) -> Option<FlowId> {
         let held = self.slots.get(slot.slot as usize)?;
@@ -65,6 +99,12 @@ impl Client {
 
     pub fn flows(&self) -> impl Iterator<Item = FlowId> {
         self.slots.iter().filter(|slot| slot.generation != 0).map(|slot| slot.flow as FlowId)
+    }
+
+    fn ring(&self) {
+        // A socket that is full has rung already.
+        let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
+        let _ = send(self.socket.as_raw_fd(), b"\n", flags);
     }
 
     pub fn send_welcome(&mut self) {
@@ -76,9 +116,9 @@ impl Client {
 
 #[derive(Default)]
 pub struct Clients {
-    places: Vec<Option<Client>>,
+    by_key: Slab<Client>,
     by_id: HashMap<ClientId, usize>,
-    /// Only these are looked at, so that idle processes cost nothing.
+    /// Only these are polled, so that idle processes cost nothing.
     pub awake: Vec<usize>,
     with_news: Vec<usize>,
     /// When doorbells were rung, by their clients' account.
@@ -94,87 +134,76 @@ impl Clients {
         self.by_id.len()
     }
 
-    /// One more than the highest place that has been used.
-    pub fn places(&self) -> usize {
-        self.places.len()
+    pub fn keys(&self) -> Vec<usize> {
+        self.by_key.iter().map(|(key, _)| key).collect()
     }
 
-    pub fn free_place(&self) -> usize {
-        self.places.iter().position(Option::is_none).unwrap_or(self.places.len())
+    /// The key that the next client will get.
+    pub fn vacant_key(&self) -> usize {
+        self.by_key.vacant_key()
     }
 
-    pub fn insert(&mut self, id: ClientId, place: usize, client: Client) {
-        if place == self.places.len() {
-            self.places.push(None);
-        }
-        self.places[place] = Some(client);
-        self.by_id.insert(id, place);
-        self.watch(place);
+    pub fn insert(&mut self, id: ClientId, client: Client) {
+        let key = self.by_key.insert(client);
+        self.by_id.insert(id, key);
+        self.watch(key);
     }
 
     pub fn remove(&mut self, id: ClientId) -> Option<Client> {
-        let place = self.by_id.remove(&id)?;
-        self.awake.retain(|&other| other != place);
-        self.places[place].take()
+        let key = self.by_id.remove(&id)?;
+        self.awake.retain(|&other| other != key);
+        self.by_key.try_remove(key)
     }
 
-    pub fn place_of(&self, id: ClientId) -> Option<usize> {
+    pub fn key_of(&self, id: ClientId) -> Option<usize> {
         self.by_id.get(&id).copied()
     }
 
     #[inline]
-    pub fn get_mut(&mut self, place: usize) -> Option<&mut Client> {
-        self.places.get_mut(place)?.as_mut()
+    pub fn get_mut(&mut self, key: usize) -> Option<&mut Client> {
+        self.by_key.get_mut(key)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Client> {
-        self.places.iter().flatten()
+        self.by_key.iter().map(|(_, client)| client)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
-        self.places.iter_mut().flatten()
+        self.by_key.iter_mut().map(|(_, client)| client)
     }
 
     /// The client rang its doorbell.
-    pub fn wake(&mut self, place: usize) {
-        if let Some(Some(client)) = self.places.get(place)
+    pub fn wake(&mut self, key: usize) {
+        if let Some(client) = self.by_key.get(key)
             && !client.awake
         {
             self.rings.push(client.memory.rung_at());
-            self.watch(place);
+            self.watch(key);
         }
     }
 
-    pub fn wake_all(&mut self) {
-        self.rings.clear();
-        if self.awake.len() < self.len() {
-            (0..self.places.len()).for_each(|place| self.watch(place));
-        }
-    }
-
-    /// Returns once a ring has a report, or after looking at rings so many times.
     #[inline]
-    pub fn await_reports(&self, looks: usize) {
-        let awake = self.awake.iter().filter_map(|&place| self.places[place].as_ref());
-        awake.cycle().take(looks).find(|client| client.memory.has_reports());
+    pub fn have_reports(&self) -> bool {
+        let awake = self.awake.iter().filter_map(|&key| self.by_key.get(key));
+        awake.fold(false, |any, client| any | client.memory.has_reports())
     }
 
-    pub fn watch(&mut self, place: usize) {
-        if let Some(client) = &mut self.places[place]
+    pub fn watch(&mut self, key: usize) {
+        if let Some(client) = self.by_key.get_mut(key)
             && !std::mem::replace(&mut client.awake, true)
         {
-            self.awake.push(place);
+            self.awake.push(key);
         }
     }
 
-    pub fn take_rings(&mut self) -> impl Iterator<Item = Duration> {
-        self.rings.drain(..)
+    pub fn pop_ring(&mut self) -> Option<Duration> {
+        self.rings.pop()
     }
 
     /// Asks each watched client for its doorbell. False if one has reports waiting.
     pub fn prepare_to_sleep(&mut self) -> bool {
-        self.awake.retain(|&place| {
-            self.places[place].as_mut().is_some_and(|client| {
+        self.awake.retain(|&key| {
+            self.by_key.get_mut(key).is_some_and(|client| {
                 client.awake = client.memory.has_reports() || !client.memory.prepare_to_sleep();
                 client.awake
             })
@@ -182,45 +211,59 @@ impl Clients {
         self.awake.is_empty()
     }
 
+    /// `in_flight` is as of the flow's last report.
     #[inline]
-    pub fn grant(&mut self, place: usize, slot: client::FlowId, grant: Grant) {
-        if let Some(client) = self.get_mut(place) {
+    pub fn grant(&mut self, key: usize, slot: client::FlowId, grant: Grant, in_flight: Bytes) {
+        if let Some(client) = self.get_mut(key) {
             let is_news = !client.has_news
-                && client.memory.grant(slot).is_none_or(|before| grant.loosens(&before));
+                && client.memory.grant(slot).is_none_or(|before| {
+                    // A report that waits may have emptied the window.
+                    let in_flight =
+                        if client.memory.has_reports() { Bytes::ZERO } else { in_flight };
+                    lets_more_go(&before, &grant, in_flight)
+                });
             client.memory.set_grant(slot, grant);
             if is_news {
-                self.note_news(place);
+                self.note_news(key);
             }
         }
     }
 
     #[inline]
-    fn note_news(&mut self, place: usize) {
-        if let Some(client) = &mut self.places[place]
+    fn note_news(&mut self, key: usize) {
+        if let Some(client) = self.by_key.get_mut(key)
             && !std::mem::replace(&mut client.has_news, true)
         {
-            self.with_news.push(place);
+            self.with_news.push(key);
+        }
+    }
+
+    pub fn order(&mut self, key: usize, slot: client::FlowId, label: Label) {
+        if let Some(client) = self.get_mut(key) {
+            client.memory.order(slot, label);
+            client.ring();
         }
     }
 
     pub fn note_news_for_all(&mut self) {
-        (0..self.places.len()).for_each(|place| self.note_news(place));
+        self.keys().into_iter().for_each(|key| self.note_news(key));
     }
 
-    /// Ends a batch of grants, and wakes the clients that sleep waiting for one.
+    /// Ends a batch of grants, and wakes the clients that sleep waiting for one. Returns how many.
     #[inline]
-    pub fn ring_doorbells(&mut self) {
-        while let Some(place) = self.with_news.pop() {
-            let Some(client) = &mut self.places[place] else {
+    pub fn ring_doorbells(&mut self) -> u64 {
+        let mut rung = 0;
+        while let Some(key) = self.with_news.pop() {
+            let Some(client) = self.by_key.get_mut(key) else {
                 continue;
             };
             client.has_news = false;
             if client.memory.announce_changes() {
-                // A socket that is full has rung already.
-                let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-                let _ = send(client.socket.as_raw_fd(), b"\n", flags);
+                client.ring();
+                rung += 1;
             }
         }
+        rung
     }
 
     pub fn beat(&mut self, count: u64) {
@@ -232,4 +275,16 @@ impl Clients {
             }
         }
     }
+}
+
+/// Whether a flow that `before` held back could send sooner under `after`, by enough to be worth a
+/// wake-up. Its process reads its limits anyway at each completion and each timer. Limits are
+/// compared on a fixed scale of steps, so that many small gains add up to one that counts.
+#[inline]
+fn lets_more_go(before: &Grant, after: &Grant, in_flight: Bytes) -> bool {
+    // The exponent and four bits more: steps of 3 to 6%.
+    let step = |value: f64| value.to_bits() >> (f64::MANTISSA_DIGITS - 5);
+    let gains = step(after.rate.as_bps()) > step(before.rate.as_bps())
+        || step(after.window.as_f64()) > step(before.window.as_f64());
+    after.not_before < before.not_before || gains && in_flight < after.window
 }

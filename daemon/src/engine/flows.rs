@@ -1,33 +1,38 @@
 //! The daemon's own record of each flow, under the controller's number for it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
-use rocecc::client::{self, Registration};
+use rocecc::client::{self, Registration, Traits};
 use rocecc::control::FlowId;
 use rocecc::pacer::Progress;
 use rocecc::units::{Bytes, Span, Time};
 use rocecc::wire::{TrafficClass, flow_source_port};
 
+use super::shares::FlowShare;
 use crate::feedback::FlowState;
 use crate::net::{Path, SiteId};
 
 #[derive(Debug)]
 pub struct Flow {
     pub registration: Registration,
+    /// As last read from shared memory.
+    pub traits: Traits,
     pub uid: u32,
     /// `None` if packets cannot be exchanged on its behalf.
     pub site: Option<SiteId>,
     pub registered_at: Time,
+    pub moves: u64,
     pub sources: FlowState,
+    pub share: FlowShare,
 }
 
 /// The little that every report and grant touches, kept apart so that it stays in the cache.
 #[derive(Clone, Copy, Debug)]
 #[repr(align(64))]
 pub struct Tally {
-    /// The client's place, and its name for the flow.
+    /// The client's key, and its name for the flow.
     pub client: u32,
     pub slot: client::FlowId,
     /// The flow ran under an earlier daemon, and has not reported to this one yet.
@@ -68,24 +73,27 @@ impl Flow {
         (self.registration.address(), self.registration.peer_address())
     }
 
+    /// Its class has the bits of a CE mark, so marks on its packets say nothing of the fabric.
+    pub fn is_born_marked(&self) -> bool {
+        TrafficClass(self.registration.traffic_class).is_marked()
+    }
+
     /// The way and the queue of the flow's own packets.
     pub fn data_path(&self) -> Path {
         let Registration { flow_label, qpn, peer_qpn, traffic_class, .. } = self.registration;
-        // A client must not have the daemon send packets that are marked already.
-        let class = match TrafficClass(traffic_class) {
-            class if class.is_marked() => TrafficClass(traffic_class - 1),
-            class => class,
-        };
+        let flow_label = self.traits.label.map_or(flow_label, |label| label.get().into());
         Path {
             peer: self.ends().1,
-            class,
+            // A client must not have the daemon send packets that are marked already.
+            class: TrafficClass(traffic_class).without_mark(),
+            service_level: self.traits.service_level,
             source_port: flow_source_port(flow_label, qpn, peer_qpn),
         }
     }
 
     /// The same way, ahead of its queues.
     pub fn control_path(&self) -> Path {
-        Path { class: TrafficClass::CONTROL, ..self.data_path() }
+        Path { source_port: self.data_path().source_port, ..Path::control(self.ends().1) }
     }
 
     fn keys(&self) -> [Key; 2] {
@@ -111,6 +119,8 @@ pub struct Flows {
     /// Who claims each QP. Feedback goes to the first, so a later user cannot take it away.
     claims: HashMap<Key, Vec<FlowId>>,
     by_user: HashMap<u32, usize>,
+    /// The flows that have a site.
+    by_peer: BTreeSet<(IpAddr, FlowId)>,
 }
 
 /// More claims than this on one QP number are not a QP that was closed and opened again.
@@ -127,6 +137,7 @@ impl Flows {
             claims.truncate(MAX_CLAIMS);
         }
         *self.by_user.entry(flow.uid).or_default() += 1;
+        self.by_peer.extend(flow.site.map(|_| (flow.ends().1, id)));
         if id >= self.flows.len() {
             self.flows.resize_with(id + 1, || None);
             self.tallies.resize(id + 1, tally);
@@ -145,6 +156,7 @@ impl Flows {
                 self.claims.remove(&key);
             }
         }
+        self.by_peer.remove(&(flow.ends().1, id));
         match self.by_user.get_mut(&flow.uid) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(self.by_user.remove(&flow.uid)),
@@ -153,6 +165,19 @@ impl Flows {
 
     pub fn get(&self, id: FlowId) -> Option<&Flow> {
         self.flows.get(id)?.as_ref()
+    }
+
+    /// The local address by which `peer` knows this device.
+    pub fn site_toward(&self, peer: IpAddr) -> Option<SiteId> {
+        let &(_, id) = self.by_peer.range((peer, 0)..=(peer, FlowId::MAX)).next()?;
+        self[id].site
+    }
+
+    /// Those with which packets can be exchanged.
+    pub fn peers(&self) -> Vec<IpAddr> {
+        let mut peers: Vec<_> = self.by_peer.iter().map(|&(peer, _)| peer).collect();
+        peers.dedup();
+        peers
     }
 
     pub fn held_by(&self, uid: u32) -> usize {

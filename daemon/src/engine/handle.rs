@@ -6,16 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::unistd::{SysconfVar, sysconf};
 use rocecc::client::memory::DaemonMemory;
 use rocecc::client::protocol::{Answer, Join, Update};
-use rocecc::client::status::JobStatus;
 use rocecc::verbs::Sysfs;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Available, Engine, Setup, Snapshot};
+use super::{Available, Engine, Jobs, Setup, Snapshot};
+use crate::spinning;
 use crate::tenants::Caller;
 
-/// A full queue holds sessions back, each in its turn, and so a flood waits in its own socket.
+/// A full queue holds sessions back, in order, and so a flood waits in its own socket.
 const QUEUE_LEN: usize = 256;
 const ANSWER_WAIT: Duration = Duration::from_secs(3);
 
@@ -48,10 +49,12 @@ pub enum Command {
     Configure(Arc<Setup>),
     /// The growth of the port's counter. The answer says whether the port is being held back.
     PortCnps(u64, oneshot::Sender<bool>),
+    /// Opens anew the endpoints that are out of date.
+    Mend,
     Ping(oneshot::Sender<()>),
     Signals(oneshot::Sender<Available>),
-    /// The jobs of one user or of all, and how many flows that leaves out.
-    Jobs(Option<u32>, oneshot::Sender<(Vec<JobStatus>, usize)>),
+    /// The jobs of one user or of all.
+    Jobs(Option<u32>, oneshot::Sender<Jobs>),
     Snapshot(oneshot::Sender<Box<Snapshot>>),
 }
 
@@ -77,14 +80,29 @@ impl Drop for Bell {
     }
 }
 
-pub fn spawn(device: &str, sysfs: Sysfs, setup: Arc<Setup>) -> anyhow::Result<Handle> {
+pub type Spinners = spinning::Spinners<Box<Engine>>;
+
+/// They never take more than half of the host's CPUs, so with one CPU nothing spins.
+pub fn spinners() -> Spinners {
+    let online = sysconf(SysconfVar::_NPROCESSORS_ONLN).ok().flatten().unwrap_or(1) as usize;
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    Spinners::new(allowed.min(online / 2))
+}
+
+pub fn spawn(
+    device: &str,
+    sysfs: Sysfs,
+    setup: Arc<Setup>,
+    spinners: Arc<Spinners>,
+) -> anyhow::Result<Handle> {
     let (commands, queue) = mpsc::channel(QUEUE_LEN);
     let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
-    let engine = Engine::new(device, sysfs, setup, queue, &bell)?;
+    let engine = Box::new(Engine::new(device, sysfs, setup, queue, &bell)?);
+    let host = spinning::Host::new()?;
     // Closing an eventfd takes its last ring away with it.
     let kept_open = bell.clone();
     std::thread::Builder::new().name(format!("cc {device}")).spawn(move || {
-        engine.run();
+        engine.run(&host, &spinners);
         drop(kept_open);
     })?;
     Ok(Handle { commands, bell: Bell(bell) })

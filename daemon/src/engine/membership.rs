@@ -3,11 +3,14 @@
 use std::net::IpAddr;
 
 use rocecc::cc::Name;
+use rocecc::client::job_rule::{JobRule, Priority};
 use rocecc::client::protocol::{Answer, Join, Update};
 use rocecc::client::{self, Registration, memory::MAX_FLOWS};
-use rocecc::control::{self, FlowSpec};
+use rocecc::control::Interleave;
+use rocecc::control::interleave::JobKey;
+use rocecc::control::shares::BACKGROUND_WEIGHT;
+use rocecc::control::{self, Controller, Exceptions, FlowSpec};
 use rocecc::pacer::Grant;
-use rocecc::scenario::Interleave;
 use rocecc::units::{Bytes, Rate, Span, Time};
 use rocecc::verbs::Mtu;
 use rocecc::wire::TrafficClass;
@@ -16,6 +19,7 @@ use tracing::debug;
 
 use super::clients::{Client, Slot, Welcome};
 use super::flows::{Flow, Tally};
+use super::shares::FlowShare;
 use super::{ClientId, Engine, Newcomer, Setup, Token};
 
 /// The window, in chunks, of a flow that the loop has not seen yet.
@@ -24,22 +28,22 @@ const STARTING_CHUNKS: u64 = 2;
 impl Engine {
     pub(super) fn join(&mut self, newcomer: Newcomer, answer: oneshot::Sender<Answer>) {
         let Newcomer { client: id, caller, join, memory, doorbell, socket } = newcomer;
-        let (place, now) = (self.clients.free_place(), self.clock.now());
-        let watch = || self.waiter.watch_bell(&doorbell, Token::Doorbell(place));
+        let (key, now) = (self.clients.vacant_key(), self.clock.now());
+        let rule = self.setup.policy.for_job(&join.job, caller.uid);
+        let watch = || self.waiter.watch_bell(&doorbell, Token::Doorbell(key));
         if let Err(reason) =
-            self.vet(&join).and_then(|()| watch().map_err(|error| error.to_string()))
+            self.vet(&join, &rule).and_then(|()| watch().map_err(|error| error.to_string()))
         {
             return drop(answer.send(Answer::Refused(reason)));
         }
         debug!("{}: job {:?} of user {} joined", self.device, join.job, caller.uid);
-        let Setup { config, settings, .. } = &*self.setup;
-        let welcome = Answer::Welcome {
-            cc: join.cc.unwrap_or(settings.cc),
-            observe_only: settings.observe_only,
-        };
+        let config = &self.setup.config;
+        // Two users' jobs are never one job, whatever they call themselves.
+        let full_name = format!("{}/{}", caller.uid, join.job);
         let mut client = Client {
-            // Two users' jobs are never one job, whatever they call themselves.
-            job: self.controller.join(&format!("{}/{}", caller.uid, join.job), now),
+            job: self.controller.join(&full_name, now),
+            job_key: JobKey::of(&full_name).get(),
+            rule,
             workload: self.workloads.enter(&join.job, config.max_workload_labels),
             caller,
             join,
@@ -48,28 +52,33 @@ impl Engine {
             socket,
             slots: Vec::new(),
             class: None,
-            welcome: Some(Welcome::new(welcome, answer)),
+            welcome: None,
             awake: false,
             has_news: false,
         };
+        let (cc, observe_only) = (client.cc(&self.setup), client.is_observed(&self.setup));
+        client.welcome = Some(Welcome::new(Answer::Welcome { cc, observe_only }, answer));
         write_header(&client, &self.setup, self.controller.settings().chunk);
         // Its first QP connects right after the welcome, so the class must be chosen by then.
-        if config.interleave != Interleave::Priority || settings.observe_only {
+        if config.interleave != Interleave::Priority || observe_only {
             client.send_welcome();
         }
-        self.clients.insert(id, place, client);
+        self.clients.insert(id, client);
         if self.beat_at == Time::NEVER {
             self.beat_at = now;
         }
     }
 
-    fn vet(&self, join: &Join) -> Result<(), String> {
+    fn vet(&self, join: &Join, rule: &JobRule) -> Result<(), String> {
         let dilation = self.clock.dilation();
         if (join.dilation / dilation - 1.0).abs() > 1e-9 {
             return Err(format!("the daemon's dilation is {dilation}, not {}", join.dilation));
         }
         match join.cc {
-            Some(name) if !self.setup.config.jobs_choose_cc && name != self.setup.settings.cc => {
+            Some(name)
+                if !self.setup.config.jobs_choose_cc
+                    && name != rule.cc.unwrap_or(self.setup.settings.cc) =>
+            {
                 Err(format!("{name} was asked for, but the config has jobs_choose_cc = false"))
             }
             Some(name) => self.available().allow(name),
@@ -84,22 +93,22 @@ impl Engine {
         };
         // The client may keep its copy of the doorbell open, and that would keep it watched.
         let _ = self.waiter.poller.delete(&client.doorbell);
-        client.flows().for_each(|flow| self.forget(flow));
+        client.flows().for_each(|flow| self.forget(flow, client.workload));
         self.controller.leave(client.job);
         self.workloads.leave(client.workload);
     }
 
     pub(super) fn update(&mut self, id: ClientId, update: Update) {
-        let Some(place) = self.clients.place_of(id) else {
+        let Some(key) = self.clients.key_of(id) else {
             return;
         };
         match update {
-            Update::Register(slot, qp) => self.register(place, slot, qp, false),
-            Update::Resume(slot, qp) => self.register(place, slot, qp, true),
+            Update::Register(slot, qp) => self.register(key, slot, qp, false),
+            Update::Resume(slot, qp) => self.register(key, slot, qp, true),
             Update::Deregister(slot) => {
                 self.catch_up(id);
-                if self.clients.get_mut(place).is_some_and(|client| client.flow(slot).is_some()) {
-                    self.vacate(place, slot.slot);
+                if self.clients.get_mut(key).is_some_and(|client| client.flow(slot).is_some()) {
+                    self.vacate(key, slot.slot);
                 }
             }
         }
@@ -107,49 +116,66 @@ impl Engine {
 
     /// Counts a client's last reports before their flow goes.
     fn catch_up(&mut self, id: ClientId) {
-        if let Some(place) = self.clients.place_of(id) {
-            self.read_client(place, client::memory::RING_LEN as usize, self.clock.now());
+        if let Some(key) = self.clients.key_of(id) {
+            self.read_client(key, client::memory::RING_LEN as usize, self.clock.now());
         }
     }
 
-    fn vacate(&mut self, place: usize, slot: u32) {
-        let held =
-            self.clients.get_mut(place).and_then(|client| client.slots.get_mut(slot as usize));
-        if let Some(Slot { generation: 1.., flow }) = held.map(std::mem::take) {
-            self.forget(flow as usize);
+    fn vacate(&mut self, key: usize, slot: u32) {
+        if let Some(Client { slots, workload, .. }) = self.clients.get_mut(key)
+            && let Some(Slot { generation: 1.., flow }) =
+                slots.get_mut(slot as usize).map(std::mem::take)
+        {
+            let workload = *workload;
+            self.forget(flow as usize, workload);
         }
     }
 
-    fn forget(&mut self, id: control::FlowId) {
+    fn forget(&mut self, id: control::FlowId, workload: usize) {
+        let waits = self.controller.waits(id, self.clock.now());
+        self.workloads.retire_flow(workload, waits.unwrap_or_default());
         self.controller.remove(id);
+        self.steering.remove(id);
+        self.ordered.retain(|&other| other != id);
         self.flows.remove(id);
         self.held.set(id, Time::NEVER);
     }
 
-    fn register(&mut self, place: usize, slot: client::FlowId, qp: Registration, resumed: bool) {
-        self.vacate(place, slot.slot);
-        let Some(client) = self.clients.get_mut(place) else {
+    fn register(&mut self, key: usize, slot: client::FlowId, qp: Registration, resumed: bool) {
+        self.vacate(key, slot.slot);
+        let Some(client) = self.clients.get_mut(key) else {
             return;
         };
         let uid = client.caller.uid;
         if !is_sound(slot, &qp) || self.flows.held_by(uid) >= self.setup.config.max_flows_per_user {
             self.stats.refused_flows += 1;
-            return self.clients.grant(place, slot, Grant::UNLIMITED);
+            return self.clients.grant(key, slot, Grant::UNLIMITED, Bytes::ZERO);
         }
         let (own, peer) = (qp.address(), qp.peer_address());
         let site = is_host_of_same_family(own, peer)
             .then(|| self.sites.site_of(qp.port, own, &self.waiter.poller))
             .flatten();
         let (policy, now) = (policy_for(client, &qp, &self.setup), self.clock.now());
-        let spec = FlowSpec { job: client.job, peer, mtu: qp.mtu, cc: client.join.cc, policy };
+        let spec = FlowSpec { job: client.job, peer, mtu: qp.mtu, cc: client.own_cc(), policy };
         let id = self.controller.add_for(uid, spec, now);
         let index = slot.slot as usize;
         client.slots.resize(client.slots.len().max(index + 1), Slot::default());
         client.slots[index] = Slot { generation: slot.generation, flow: id as u32 };
-        let flow =
-            Flow { registration: qp, uid, site, registered_at: now, sources: Default::default() };
+        let flow = Flow {
+            registration: qp,
+            traits: client.memory.traits(slot),
+            uid,
+            site,
+            registered_at: now,
+            moves: 0,
+            sources: Default::default(),
+            share: FlowShare::new(policy.weight),
+        };
+        if client.rule.observe_only.is_some() {
+            self.controller.set_exceptions(id, client.own_cc(), exceptions_for(client, &flow), now);
+        }
         let tally = Tally {
-            client: place as u32,
+            client: key as u32,
             slot,
             resumed,
             sent: Bytes::ZERO,
@@ -159,18 +185,27 @@ impl Engine {
             reported_at: Time::ZERO,
         };
         self.flows.insert(id, flow, tally);
+        self.adopt_path(id);
     }
 
     /// Applies a new setup to the clients that are there.
     pub(super) fn refresh_clients(&mut self) {
         let now = self.clock.now();
-        for client in self.clients.iter() {
+        for client in self.clients.iter_mut() {
+            client.rule = self.setup.policy.for_job(&client.join.job, client.caller.uid);
             write_header(client, &self.setup, self.controller.settings().chunk);
             for id in client.flows() {
-                let policy = policy_for(client, &self.flows[id].registration, &self.setup);
-                self.controller.set_policy(id, policy, now);
+                apply_rules(
+                    &mut self.controller,
+                    client,
+                    (id, &mut self.flows[id]),
+                    &self.setup,
+                    now,
+                );
             }
         }
+        let flows: Vec<_> = self.clients.iter().flat_map(Client::flows).collect();
+        flows.into_iter().for_each(|id| self.read_traits(id));
         self.clients.note_news_for_all();
     }
 }
@@ -179,22 +214,54 @@ impl Engine {
 pub(super) fn write_header(client: &Client, setup: &Setup, chunk: Bytes) {
     let Setup { config, settings, link_rate, .. } = setup;
     let (mut starting, mut cap, mut class) = (Grant::unlimited(*link_rate), Rate::UNLIMITED, None);
-    if !settings.observe_only {
+    let is_enforcing = !client.is_observed(setup);
+    if is_enforcing {
         starting.chunk = chunk;
-        if client.join.cc.unwrap_or(settings.cc) != Name::None {
+        if client.cc(setup) != Name::None {
             starting.window = chunk * STARTING_CHUNKS;
         }
         cap = settings.max_rate.0;
         let chosen = client.class.filter(|_| config.interleave == Interleave::Priority);
-        class = chosen.or(config.traffic_class);
+        class = client.rule.class.and_then(|class| class.get()).or(chosen).or(config.traffic_class);
     }
     client.memory.set_starting_grant(starting);
     client.memory.set_cap(cap);
+    client.memory.set_paths(if is_enforcing { setup.paths } else { Default::default() });
     client.memory.set_traffic_class(class);
+    let default_class = setup.default_traffic_class.get().filter(|_| is_enforcing);
+    client.memory.set_default_traffic_class(default_class);
 }
 
+pub(super) fn apply_rules(
+    controller: &mut Controller,
+    client: &Client,
+    (id, flow): (control::FlowId, &mut Flow),
+    setup: &Setup,
+    now: Time,
+) {
+    let mut policy = policy_for(client, &flow.registration, setup);
+    flow.share.own_weight = policy.weight;
+    if let Some(allotment) = flow.share.allotment {
+        let is_capped = policy.cap.is_some() || setup.settings.max_rate.0 < Rate::UNLIMITED;
+        policy.weight = allotment.weight_for(policy.weight, is_capped);
+    }
+    controller.set_policy(id, policy, now);
+    controller.set_exceptions(id, client.own_cc(), exceptions_for(client, flow), now);
+}
+
+/// What holds until the flow's receiver allots it something else.
 fn policy_for(client: &Client, qp: &Registration, setup: &Setup) -> control::Policy {
-    setup.policy.judge(&client.join.job, client.caller.uid, TrafficClass(qp.traffic_class))
+    let mut policy =
+        setup.policy.judge(&client.join.job, client.caller.uid, TrafficClass(qp.traffic_class));
+    if client.rule.priority == Some(Priority::Background) {
+        policy.weight *= BACKGROUND_WEIGHT;
+    }
+    policy
+}
+
+fn exceptions_for(client: &Client, flow: &Flow) -> Exceptions {
+    let ceiling = flow.share.allotment.map_or(Rate::UNLIMITED, |allotment| allotment.ceiling);
+    Exceptions { observe_only: client.rule.observe_only, ceiling }
 }
 
 fn is_sound(slot: client::FlowId, qp: &Registration) -> bool {

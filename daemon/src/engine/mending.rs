@@ -5,35 +5,38 @@ use super::Engine;
 use super::membership::write_header;
 use rocecc::client;
 use rocecc::control::FlowId;
+use rocecc::units::Bytes;
 
 /// Of each client. More would show in an idle daemon's CPU.
 const SLOTS_PER_BEAT: usize = 16;
 
 impl Engine {
     pub(super) fn mend_memories(&mut self) {
-        for place in 0..self.clients.places() {
-            let Some(client) = self.clients.get_mut(place) else {
+        for key in self.clients.keys() {
+            let Some(client) = self.clients.get_mut(key) else {
                 continue;
             };
             write_header(client, &self.setup, self.controller.settings().chunk);
             client.memory.mend_ring();
             let count = client.slots.len();
             if client.memory.has_reports() {
-                self.clients.watch(place);
+                self.clients.watch(key);
             }
             let first = (self.beats as usize).wrapping_mul(SLOTS_PER_BEAT);
-            for turn in 0..count.min(SLOTS_PER_BEAT) {
-                self.mend_slot(place, first.wrapping_add(turn) % count);
+            for step in 0..count.min(SLOTS_PER_BEAT) {
+                self.mend_slot(key, first.wrapping_add(step) % count);
             }
         }
     }
 
-    fn mend_slot(&mut self, place: usize, index: usize) -> Option<()> {
-        let held = self.clients.get_mut(place)?.slots[index];
+    fn mend_slot(&mut self, key: usize, index: usize) -> Option<()> {
+        let held = self.clients.get_mut(key)?.slots[index];
         let slot = client::FlowId { slot: index as u32, generation: held.generation };
         let grant =
             self.controller.granted(held.flow as FlowId).filter(|_| held.generation != 0)?;
-        self.clients.grant(place, slot, grant);
+        self.clients.grant(key, slot, grant, Bytes::ZERO);
+        // A flow that only answers probes has no other occasion for this.
+        self.read_traits(held.flow as FlowId);
         Some(())
     }
 }

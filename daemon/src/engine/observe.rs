@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rocecc::cc::{Name, Signal};
-use rocecc::client::status::{FlowStatus, JobStatus};
-use rocecc::control::FlowId;
+use rocecc::client::HEARTBEAT_INTERVAL;
+use rocecc::client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus};
 use rocecc::control::interleave::Rhythm;
+use rocecc::control::{BindingCap, Condition, FlowId};
 use rocecc::units::{Bytes, Rate, Span, Time};
 
 use super::Engine;
@@ -16,6 +17,8 @@ use super::workloads::Workload;
 
 /// A flow that has reported within this time is active.
 const ACTIVE_FOR: Duration = Duration::from_secs(1);
+/// A verdict on a flow comes with its reports, and lapses this long after the last.
+const VERDICT_LASTS: Duration = Duration::from_secs(10);
 
 /// Where each signal of a device comes from, or why it does not.
 #[derive(Debug, Default)]
@@ -36,6 +39,17 @@ impl Available {
     }
 }
 
+/// What one caller may see of the jobs.
+#[derive(Debug)]
+pub struct Jobs {
+    pub jobs: Vec<JobStatus>,
+    pub hidden_flows: usize,
+    /// By QP number.
+    pub health: BTreeMap<u32, FlowHealth>,
+    pub only_places: bool,
+    pub taken_at: Time,
+}
+
 /// The sums over a workload's active flows.
 #[derive(Debug, Default)]
 pub struct Activity {
@@ -44,6 +58,8 @@ pub struct Activity {
     /// `None` if no flow has a window.
     pub window: Option<Bytes>,
     pub rhythm: Option<Rhythm>,
+    /// The condition of each flow whose condition is not normal.
+    pub harms: Vec<Condition>,
 }
 
 #[derive(Debug)]
@@ -87,7 +103,7 @@ impl Engine {
         })
     }
 
-    pub(super) fn jobs(&self, only: Option<u32>) -> (Vec<JobStatus>, usize) {
+    pub(super) fn jobs(&self, only: Option<u32>) -> Jobs {
         let shown = |client: &&Client| only.is_none_or(|uid| uid == client.caller.uid);
         let rhythm = |client: &Client| self.controller.rhythm(client.job);
         let hidden = self.clients.iter().filter(|client| !shown(client));
@@ -99,7 +115,54 @@ impl Engine {
             phase_us: rhythm(client).map(|rhythm| rhythm.communication.as_micros_f64()),
             flows: client.flows().filter_map(|id| self.flow_status(client, id)).collect(),
         });
-        (jobs.collect(), hidden.map(|client| client.flows().count()).sum())
+        let now = self.clock.now();
+        let health = self.clients.iter().filter(shown).flat_map(|client| {
+            client
+                .flows()
+                .map(move |id| (self.flows[id].registration.qpn, self.health(client, id, now)))
+        });
+        Jobs {
+            jobs: jobs.collect(),
+            hidden_flows: hidden.map(|client| client.flows().count()).sum(),
+            health: health.collect(),
+            only_places: self.stats.only_places,
+            taken_at: now,
+        }
+    }
+
+    fn condition(&self, id: FlowId, now: Time) -> Condition {
+        let lapses_at = self.flows.tallies[id].reported_at + self.clock.to_fabric(VERDICT_LASTS);
+        let harm = self.controller.condition(id).filter(|&it| it != Condition::Normal);
+        harm.filter(|_| now < lapses_at).unwrap_or_default()
+    }
+
+    fn health(&self, client: &Client, id: FlowId, now: Time) -> FlowHealth {
+        let waits = self.controller.waits(id, now).unwrap_or_default();
+        let gate = self.controller.granted(id).map_or(Time::ZERO, |grant| grant.not_before);
+        let missed_beats = client.memory.echoed_beat().map(|echo| self.beats.saturating_sub(echo));
+        let mut health = FlowHealth::default();
+        health.condition = self.condition(id, now);
+        health.notices = self.flows[id].sources.notices;
+        health.observe_only = client.is_observed(&self.setup);
+        health.reads = client.memory.traits(self.flows.tallies[id].slot).reads;
+        (health.busy_us, health.idle_squares_us2) =
+            (waits.busy.as_micros_f64(), waits.idle_squares * 1e12);
+        (health.queued_us, health.rtt_samples) = (waits.queued * 1e6, waits.samples);
+        (health.source_port, health.moves) =
+            (Some(self.flows[id].data_path().source_port), self.flows[id].moves);
+        health.cap = self.binding_cap(id);
+        health.gate_us = gate.since_zero().as_micros_f64();
+        health.silent_s = missed_beats.map(|beats| beats as f64 * HEARTBEAT_INTERVAL.as_secs_f64());
+        health
+    }
+
+    fn binding_cap(&self, id: FlowId) -> Option<CapStatus> {
+        Some(match self.controller.binding_cap(id)? {
+            BindingCap::Device => CapStatus::Device(self.setup.settings.max_rate),
+            BindingCap::PortLoop => CapStatus::PortLoop,
+            BindingCap::Ceiling => CapStatus::LatencyJob,
+            BindingCap::Group(group) => CapStatus::Rule(self.setup.policy.rule(group)?.clone()),
+        })
     }
 
     fn flow_status(&self, client: &Client, id: FlowId) -> Option<FlowStatus> {
@@ -112,9 +175,7 @@ impl Engine {
             peer_qpn: qp.peer_qpn,
             traffic_class: qp.traffic_class,
             cc: control.cc,
-            fallback_from: control
-                .missing_signal
-                .map(|_| client.join.cc.unwrap_or(self.setup.settings.cc)),
+            fallback_from: control.missing_signal.map(|_| client.cc(&self.setup)),
             marks_from_probes: control.marks_from_probes,
             weight: control.weight,
             rate_bps: (grant.rate < Rate::UNLIMITED).then_some(grant.rate.as_bps()),
@@ -130,7 +191,10 @@ impl Engine {
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {
-        let active_since = self.clock.now() - self.clock.to_fabric(ACTIVE_FOR);
+        let now = self.clock.now();
+        let mut totals: BTreeMap<usize, Workload> =
+            self.workloads.recent().map(|(place, totals)| (place, totals.clone())).collect();
+        let active_since = now - self.clock.to_fabric(ACTIVE_FOR);
         let mut activity: BTreeMap<usize, Activity> = BTreeMap::new();
         let (mut flows, mut fallback_flows) = (BTreeMap::from([(self.setup.settings.cc, 0)]), 0);
         for client in self.clients.iter() {
@@ -141,7 +205,13 @@ impl Engine {
                 client.flows().filter_map(|id| Some((id, self.controller.status(id)?)))
             {
                 *flows.entry(status.cc).or_default() += 1;
+                let waits = self.controller.waits(id, now).unwrap_or_default();
+                totals.entry(client.workload).and_modify(|totals| totals.add_waits(waits));
                 fallback_flows += usize::from(status.missing_signal.is_some());
+                match self.condition(id, now) {
+                    Condition::Normal => {}
+                    harm => activity.entry(client.workload).or_default().harms.push(harm),
+                }
                 if self.flows.tallies[id].reported_at > active_since.max(Time::ZERO) {
                     let (sums, grant) =
                         (activity.entry(client.workload).or_default(), status.decided);
@@ -153,17 +223,14 @@ impl Engine {
                 }
             }
         }
-        let workloads = self.workloads.recent();
         Snapshot {
             stats: self.stats.clone(),
             signals: self.available(),
             clients: self.clients.len(),
             flows,
             fallback_flows,
-            workloads: workloads
-                .map(|(place, totals)| {
-                    (totals.clone(), activity.remove(&place).unwrap_or_default())
-                })
+            workloads: (totals.into_iter())
+                .map(|(place, totals)| (totals, activity.remove(&place).unwrap_or_default()))
                 .collect(),
             port_limit: self.controller.port_limit(),
         }

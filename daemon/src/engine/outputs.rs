@@ -11,10 +11,10 @@ use tracing::{info, warn};
 use super::Engine;
 use super::membership::write_header;
 
-/// Reports of one client per turn, so that none can keep the loop to itself.
+/// Reports of one client at a time, so that none can keep the loop to itself.
 const REPORT_BATCH: usize = 128;
 /// So many reports take as long as a cache miss.
-const LOOK_AHEAD: usize = 2;
+const PREFETCH_DISTANCE: usize = 2;
 /// When a peer's daemon stops, all flows to it fall back at once. One line says enough.
 const LOG_GAP: Duration = Duration::from_secs(1);
 
@@ -27,8 +27,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn read_client(&mut self, place: usize, most: usize, now: Time) {
-        let Some(client) = self.clients.get_mut(place) else {
+    pub(super) fn read_client(&mut self, key: usize, most: usize, now: Time) {
+        let Some(client) = self.clients.get_mut(key) else {
             return;
         };
         self.reports.clear();
@@ -40,11 +40,18 @@ impl Engine {
                 self.reports.push((id, report));
             }
         }
+        if client.is_observed(&self.setup) || client.cc(&self.setup) == Name::None {
+            self.leisure.count(self.reports.len());
+        } else if !self.reports.is_empty() {
+            self.demand.count(self.reports.len());
+            self.leisure.interrupt();
+        }
         for (index, &(id, ref report)) in self.reports.iter().enumerate() {
-            if let Some((later, _)) = self.reports.get(index + 2 * LOOK_AHEAD) {
-                self.controller.expect(self.reports[index + LOOK_AHEAD].0, *later);
+            if let Some((later, _)) = self.reports.get(index + 2 * PREFETCH_DISTANCE) {
+                self.controller.expect(self.reports[index + PREFETCH_DISTANCE].0, *later);
             }
             self.controller.take_progress(id, report, now);
+            self.steering.on_progress(id, report, || self.controller.status(id)?.base_rtt, now);
             let growth = self.flows.tallies[id].advance(report, now);
             self.workloads.count(client.workload, &growth);
             self.stats.count_report(report, &growth);
@@ -55,26 +62,36 @@ impl Engine {
     /// Carries out all that the controller has decided.
     #[inline]
     pub(super) fn publish(&mut self) {
+        self.write_outputs();
+        self.steer();
+        self.stats.client_wakeups += self.clients.ring_doorbells();
+    }
+
+    /// The same, but a client that sleeps is not woken yet.
+    #[inline]
+    pub(super) fn write_outputs(&mut self) {
         while let Some(output) = self.controller.pop_output() {
             if let Output::Grant(id, grant) = output {
                 let tally = &self.flows.tallies[id];
-                self.clients.grant(tally.client as usize, tally.slot, grant);
+                let in_flight = tally.sent - tally.acked;
+                self.clients.grant(tally.client as usize, tally.slot, grant, in_flight);
             } else {
                 self.carry_out(output);
             }
         }
-        self.clients.ring_doorbells();
     }
 
     #[cold]
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Grant(..) => {}
-            Output::Probe(id, probe) => {
-                if let Some(mut sources) = self.sources(self.flows[id].site) {
+            Output::Probe(id, probe) if self.flows[id].site.is_some() => self.probing(|engine| {
+                engine.read_traits(id);
+                if let Some(mut sources) = engine.sources(engine.flows[id].site) {
                     sources.send_probe(id, probe);
                 }
-            }
+            }),
+            Output::Probe(..) => {}
             Output::FellBack(id, signal) => {
                 self.stats.fallbacks[signal as usize] += 1;
                 if let Some(flow) = self.worth_logging(0, id) {
@@ -100,6 +117,15 @@ impl Engine {
                     write_header(client, &self.setup, self.controller.settings().chunk);
                     client.send_welcome();
                 }
+            }
+        }
+    }
+
+    /// Tells peers how fast they may start, where flows that came or went have changed that.
+    pub(super) fn send_budgets(&mut self) {
+        while let Some((peer, budget)) = self.controller.pop_budget() {
+            if let Some(mut sources) = self.sources(self.flows.site_toward(peer)) {
+                sources.send_budget(peer, budget);
             }
         }
     }

@@ -3,12 +3,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::Gid;
-use rocecc::client::config::Config;
-use rocecc::client::settings::Settings;
+use rocecc::client::config::{FullConfig, Polling};
+use rocecc::client::job_rule::JobRule;
+use rocecc::client::settings::{DefaultClass, Settings};
 use rocecc::control;
+use rocecc::paths::Paths;
 use rocecc::units::Rate;
 use rocecc::verbs::Port;
 use tracing::warn;
@@ -21,9 +23,17 @@ const SCHEDULING_DELAY: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct Setup {
-    pub config: Arc<Config>,
+    pub config: Arc<FullConfig>,
     /// The config's settings, with what `rocecc set` changed.
     pub settings: Settings,
+    pub default_traffic_class: DefaultClass,
+    pub paths: Paths,
+    pub job_rules: Vec<JobRule>,
+    /// These two are in words, for the operator.
+    pub overrides: Vec<String>,
+    pub warnings: Vec<String>,
+    /// When the next temporary change ends.
+    pub reverts_at: Option<SystemTime>,
     pub policy: Policy,
     pub ports: Vec<Port>,
     pub link_rate: Rate,
@@ -39,16 +49,33 @@ impl Setup {
 
 impl Engine {
     pub(super) fn configure(&mut self, setup: Arc<Setup>) {
-        let priority = setup.config.realtime_priority;
-        if priority > 0 || self.setup.config.realtime_priority > 0 {
-            set_priority(priority).unwrap_or_else(|error| {
+        (self.setup, self.is_reconfigured) = (setup, true);
+        self.sites.set_ports(&self.setup.ports, &self.waiter.poller);
+        self.controller.configure(self.controller_settings(), self.clock.now());
+        self.steering.configure(self.setup.paths, self.setup.link_rate);
+        self.space_probes();
+        self.refresh_clients();
+    }
+
+    /// Gives this thread the configured priority, and returns that.
+    pub(super) fn set_priority(&self, before: u8) -> u8 {
+        let priority = self.setup.config.realtime_priority;
+        if priority != before {
+            schedule(priority).unwrap_or_else(|error| {
                 warn!("{}: cannot run at real-time priority {priority}: {error}", self.device);
             });
         }
-        self.setup = setup;
-        self.sites.set_ports(&self.setup.ports, &self.waiter.poller);
-        self.controller.configure(self.controller_settings(), self.clock.now());
-        self.refresh_clients();
+        priority
+    }
+
+    /// Whether this thread may spin when reports come fast. A slowed fabric has no need of it. A
+    /// real-time thread wakes promptly anyway, and by spinning would starve its CPU's other work.
+    pub(super) fn may_spin(&self) -> bool {
+        // SAFETY: it takes no pointer, and 0 names the calling thread.
+        let policy = unsafe { libc::sched_getscheduler(0) } & !libc::SCHED_RESET_ON_FORK;
+        self.setup.config.polling == Polling::Auto
+            && self.clock.dilation() == 1.0
+            && ![libc::SCHED_FIFO, libc::SCHED_RR].contains(&policy)
     }
 
     /// Reopens endpoints, and tells the controller if that changed what it can see.
@@ -85,7 +112,7 @@ impl Engine {
 }
 
 /// Puts this thread under `SCHED_FIFO`, or with 0 back under the usual policy.
-fn set_priority(priority: u8) -> std::io::Result<()> {
+fn schedule(priority: u8) -> std::io::Result<()> {
     let policy = if priority > 0 { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
     let parameters = libc::sched_param { sched_priority: priority.into() };
     // SAFETY: the parameters outlive the call, and 0 names the calling thread.

@@ -1,5 +1,7 @@
 //! What a control loop counts. These are plain numbers, which only its thread touches.
 
+use std::time::Duration;
+
 use rocecc::cc::Signal;
 use rocecc::pacer::Progress;
 use rocecc::units::Span;
@@ -14,11 +16,26 @@ pub enum Kind {
     Notice,
     Hello,
     Announcement,
+    Budget,
+    Train,
+    Claim,
+    Allotment,
 }
 
 impl Kind {
-    pub const LABELS: [&str; 7] =
-        ["cnp", "echo", "probe", "reply", "notice", "hello", "announcement"];
+    pub const LABELS: [&str; 11] = [
+        "cnp",
+        "echo",
+        "probe",
+        "reply",
+        "notice",
+        "hello",
+        "announcement",
+        "budget",
+        "train",
+        "claim",
+        "allotment",
+    ];
 
     pub fn label(self) -> &'static str {
         Self::LABELS[self as usize]
@@ -43,8 +60,13 @@ pub struct Stats {
     pub reports: u64,
     pub rtt: Histogram,
     pub late_samples: u64,
-    /// On the wall clock.
+    /// These four are on the wall clock.
     pub loop_delay: Histogram,
+    pub typical_delay: Span,
+    pub spun: Duration,
+    pub probe_time: Duration,
+    /// Times that a sleeping client was woken for a grant.
+    pub client_wakeups: u64,
     pub marked_packets: u64,
     pub marked_probes: u64,
     pub sent: [u64; Kind::LABELS.len()],
@@ -53,6 +75,9 @@ pub struct Stats {
     pub send_errors: u64,
     pub fallbacks: [u64; Signal::ALL.len()],
     pub refused_flows: u64,
+    pub moves: u64,
+    /// A client has found that the driver cannot move a QP.
+    pub only_places: bool,
 }
 
 impl Stats {

@@ -16,7 +16,7 @@ pub const MAX_EVENTS: usize = 32;
 pub enum Token {
     Commands,
     Timer,
-    /// By the client's place.
+    /// By the client's key.
     Doorbell(usize),
     Site(SiteId, Source),
 }
@@ -26,10 +26,12 @@ impl From<Token> for u64 {
         let (kind, index) = match token {
             Token::Commands => (0, 0),
             Token::Timer => (1, 0),
-            Token::Doorbell(place) => (2, place),
+            Token::Doorbell(key) => (2, key),
             Token::Site(id, Source::Control) => (3, id),
             Token::Site(id, Source::Datagrams) => (4, id),
-            Token::Site(id, Source::Packets) => (5, id),
+            Token::Site(id, Source::DataDatagrams) => (5, id),
+            Token::Site(id, Source::Packets) => (6, id),
+            Token::Site(id, Source::Expiries) => (7, id),
         };
         (index as u64) << 8 | kind
     }
@@ -44,7 +46,9 @@ impl From<u64> for Token {
             2 => Self::Doorbell(index),
             3 => Self::Site(index, Source::Control),
             4 => Self::Site(index, Source::Datagrams),
-            _ => Self::Site(index, Source::Packets),
+            5 => Self::Site(index, Source::DataDatagrams),
+            6 => Self::Site(index, Source::Packets),
+            _ => Self::Site(index, Source::Expiries),
         }
     }
 }
@@ -76,7 +80,7 @@ impl Waiter {
     }
 
     /// Makes sure of a wake-up by `deadline`. An earlier one is left as it is: that costs at most
-    /// one idle turn, where moving it would cost a system call at every event.
+    /// one idle pass, where moving it would cost a system call at every event.
     pub fn wake_by(&mut self, deadline: Duration) {
         if self.armed.is_none_or(|armed| deadline < armed) {
             // A time of zero would stop the timer.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rocecc::clock::monotonic;
+use rocecc::control::Waits;
 use rocecc::pacer::Progress;
 use rocecc::units::{Bytes, Span};
 
@@ -17,8 +18,18 @@ pub struct Workload {
     pub sent: Bytes,
     pub acked: Bytes,
     pub throttled: Span,
+    /// The controller keeps these two for each flow, so here they cover only flows that have ended.
+    pub queued_seconds: f64,
+    pub rtt_samples: u64,
     processes: usize,
     left_at: Duration,
+}
+
+impl Workload {
+    pub fn add_waits(&mut self, waits: Waits) {
+        self.queued_seconds += waits.queued;
+        self.rtt_samples += waits.samples;
+    }
 }
 
 /// A workload keeps its place for as long as it has a process.
@@ -65,6 +76,10 @@ impl Workloads {
         workload.sent += growth.sent;
         workload.acked += growth.acked;
         workload.throttled += growth.throttled;
+    }
+
+    pub fn retire_flow(&mut self, place: usize, waits: Waits) {
+        self.0[place].add_waits(waits);
     }
 
     /// Those that are running or have just ended, each with its place.

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rocecc::wire::{Check, Message, TrafficClass};
+use rocecc::wire::{Check, Message, TrafficClass, Trailer};
 
 use super::Sources;
 use crate::engine::stats::Kind;
@@ -17,7 +17,8 @@ impl Sources<'_> {
         check: Check,
     ) -> Kind {
         let answer = Message::Checked(Check { class, mtu: self.endpoint.mtu() as u16, ..check });
-        let sent = self.endpoint.send_datagram(Path::control(from), qpn, &answer, 0);
+        let sent =
+            self.endpoint.send_datagram(Path::control(from), qpn, (answer, Trailer::default()), 0);
         self.count_sent(Kind::Reply, sent);
         Kind::Probe
     }

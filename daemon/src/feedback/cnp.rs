@@ -1,4 +1,4 @@
-//! Congestion notification packets, as a hardware NIC would send and obey them.
+//! Congestion notification packets, as a hardware NIC would send and react to them.
 
 use rocecc::cc::Feedback;
 use rocecc::control::FlowId;

@@ -45,6 +45,10 @@ impl Peers {
         self.0.get(&address).is_some_and(|peer| peer.has_spoken)
     }
 
+    pub(super) fn qpn_of(&self, address: IpAddr) -> Option<u32> {
+        self.0.get(&address)?.qpn
+    }
+
     pub(super) fn answered(&mut self, address: IpAddr) {
         self.entry(address).unanswered = 0;
     }
@@ -76,7 +80,7 @@ impl Sources<'_> {
 
     fn send_hello(&mut self, to: IpAddr, port: u16, wants_answer: bool) {
         let hello = Hello { qpn: self.endpoint.qpn(), wants_answer };
-        let sent = self.endpoint.send_to_port(to, port, &Message::Hello(hello));
+        let sent = self.endpoint.send_to_port(to, port, &Message::Hello(hello).to_bytes());
         self.count_sent(Kind::Hello, sent);
     }
 

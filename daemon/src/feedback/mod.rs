@@ -3,6 +3,7 @@
 //! Completions, the source that every NIC has, arrive through shared memory in the engine.
 
 mod announcements;
+mod budget;
 mod check;
 mod cnp;
 mod echo;
@@ -11,6 +12,8 @@ mod marks;
 mod notice;
 pub mod port_counters;
 mod probe;
+mod shares;
+mod surveys;
 mod telemetry;
 
 use std::net::IpAddr;
@@ -19,9 +22,12 @@ use rocecc::client::config::Config;
 use rocecc::clock::Clock;
 use rocecc::control::{Controller, FlowId};
 use rocecc::pacer::Timers;
-use rocecc::wire::{CONTROL_PORT, Frame, Message, Opcode};
+use rocecc::paths::{Label, Steering};
+use rocecc::wire::shares::SharesMessage;
+use rocecc::wire::{CONTROL_PORT, Frame, Leg, Message, Opcode, Probe, Trailer};
 
 use crate::engine::flows::Flows;
+use crate::engine::shares::Shares;
 use crate::engine::stats::{Dropped, Kind, Stats};
 use crate::net::{Arrival, Endpoint};
 pub use hello::Peers;
@@ -35,6 +41,8 @@ pub struct FlowState {
     marks: marks::Marks,
     /// CNPs, echoes, marked probes and notices that came for the flow.
     pub congestion_signals: u64,
+    /// Those of them that were notices.
+    pub notices: u64,
     pub marks_received: u64,
 }
 
@@ -44,8 +52,10 @@ pub struct Sources<'a> {
     pub peers: &'a mut Peers,
     pub flows: &'a mut Flows,
     pub controller: &'a mut Controller,
+    pub steering: &'a mut Steering,
     /// When each held CNP or echo is due.
     pub held: &'a mut Timers,
+    pub shares: &'a mut Shares,
     pub stats: &'a mut Stats,
     pub config: &'a Config,
     pub clock: Clock,
@@ -60,16 +70,31 @@ impl Sources<'_> {
     }
 
     fn dispatch(&mut self, arrival: &Arrival) -> Result<(), Dropped> {
-        let parse = |bytes| Message::parse(bytes).or(Err(Dropped::Malformed));
+        let parse = |bytes| Message::parse_with_trailer(bytes).or(Err(Dropped::Malformed));
         let kind = match *arrival {
             Arrival::Packet(ref bytes) => return self.on_packet(bytes),
+            Arrival::Expiry { at, peer, port } => {
+                let label = Label::of_port(port).ok_or(Dropped::Stranger)?;
+                self.steering.on_trace(peer, label, at, self.clock.now());
+                return Ok(());
+            }
+            Arrival::Control { from, port, ref bytes }
+                if let Some(message) = SharesMessage::parse(bytes) =>
+            {
+                self.on_shares(from, port, message.or(Err(Dropped::Malformed))?)?
+            }
             Arrival::Control { from, port, ref bytes } => match parse(bytes)? {
-                Message::Hello(hello) => self.on_hello(from, port, hello),
+                (Message::Hello(hello), Trailer { budget: None, .. }) => {
+                    self.on_hello(from, port, hello)
+                }
                 // Any user of the peer's host can send from another port.
                 _ if port != CONTROL_PORT => return Err(Dropped::Stranger),
-                Message::Echo(echo) => self.on_echo(from, echo)?,
-                Message::Notice(notice) => self.on_notice(from, notice)?,
-                Message::Announcement(news) => self.on_announcement(from, news)?,
+                (Message::Hello(hello), Trailer { budget: Some(budget), .. }) => {
+                    self.on_budget(from, hello, budget)
+                }
+                (Message::Echo(echo), _) => self.on_echo(from, echo)?,
+                (Message::Notice(notice), _) => self.on_notice(from, notice)?,
+                (Message::Announcement(news), _) => self.on_announcement(from, news)?,
                 _ => return Err(Dropped::Malformed),
             },
             // Making an address handle for a host that never spoke would block until ARP gives up.
@@ -77,12 +102,22 @@ impl Sources<'_> {
                 self.greet(from);
                 return Err(Dropped::Stranger);
             }
-            Arrival::Datagram { from, qpn, class, at, ref bytes } => match parse(bytes)? {
-                Message::Probe(probe) => self.on_probe(from, qpn, class.is_marked(), probe),
-                Message::Check(check) => self.on_check(from, qpn, class, check),
-                Message::Reply(reply) => self.on_reply(from, reply, self.clock.at(at))?,
-                _ => return Err(Dropped::Malformed),
-            },
+            Arrival::Datagram { from, qpn, class, at, ref bytes } => {
+                let (at, marked) = (self.clock.at(at), class.is_marked());
+                match parse(bytes)? {
+                    (Message::Probe(probe), Trailer { leg: Leg::Return, .. }) => {
+                        self.on_reply(from, Probe { marked, ..probe }, at)?
+                    }
+                    (Message::Probe(probe), Trailer { leg, .. }) => {
+                        self.on_probe((from, qpn), Probe { marked, ..probe }, leg, at)
+                    }
+                    (Message::Reply(reply), Trailer { turnaround, .. }) => {
+                        self.on_reply(from, reply, at - turnaround)?
+                    }
+                    (Message::Check(check), _) => self.on_check(from, qpn, class, check),
+                    _ => return Err(Dropped::Malformed),
+                }
+            }
         };
         self.stats.received[kind as usize] += 1;
         Ok(())

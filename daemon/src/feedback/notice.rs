@@ -16,7 +16,9 @@ impl Sources<'_> {
         let Notice { receiver, receiver_qpn, flows, port_rate } = notice;
         let id = self.flows.by_peer_qpn(self.endpoint.address(), receiver, receiver_qpn);
         // The switch is trusted, so the flow has ended, or is not paced.
-        self.signal(id.ok_or(Dropped::Late)?, Feedback::Notice { flows, port_rate });
+        let id = id.ok_or(Dropped::Late)?;
+        self.flows[id].sources.notices += 1;
+        self.signal(id, Feedback::Notice { flows, port_rate });
         Ok(Kind::Notice)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use rocecc::cc::Signal;
 use rocecc::control::{self, FlowId, Reply};
 use rocecc::units::{Span, Time};
-use rocecc::wire::{FlowKey, Message, Probe};
+use rocecc::wire::{FlowKey, Leg, Message, Probe, Telemetry, Trailer};
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};
@@ -26,7 +26,11 @@ pub(super) struct Probes {
 
 impl Sources<'_> {
     /// Probes on behalf of a flow, unless another user claimed its QP first.
-    pub fn send_probe(&mut self, id: FlowId, probe: control::Probe) {
+    pub fn send_probe(&mut self, id: FlowId, mut probe: control::Probe) {
+        // With no subscription, the flow samples marks with its probes.
+        if self.flows[id].is_born_marked() && matches!(probe.wants, Signal::Cnp | Signal::Echo) {
+            probe.wants = Signal::Rtt;
+        }
         let (own, peer) = self.flows[id].ends();
         if !probe.baseline
             && self.flows.by_own_qpn(own, peer, self.flows[id].registration.qpn) != Some(id)
@@ -52,31 +56,49 @@ impl Sources<'_> {
             marked: false,
             telemetry: flow.sources.telemetry.blank(probe.wants),
         });
-        let sent = self.endpoint.send_datagram(path, qpn, &message, padded_to);
+        let leg = if flow.traits.reads && !probe.baseline { Leg::Outward } else { Leg::OneWay };
+        let trailer = Trailer { leg, ..Trailer::default() };
+        let sent = self.endpoint.send_datagram(path, qpn, (message, trailer), padded_to);
         self.count_sent(Kind::Probe, sent);
     }
 
     /// Sends a probe back, with its wish cleared if that was for marks that cannot be seen here.
-    pub(super) fn on_probe(&mut self, from: IpAddr, qpn: u32, marked: bool, probe: Probe) -> Kind {
-        let flow = self.flow_with(from, probe.flow.receiver_qpn).ok().filter(|&id| {
-            self.flows[id].registration.peer_qpn == probe.flow.sender_qpn
-                && self.endpoint.sees_packets().is_ok()
-        });
-        let Probe { mut wants, gap, baseline, .. } = probe;
-        match flow {
+    pub(super) fn on_probe(
+        &mut self,
+        (from, qpn): (IpAddr, u32),
+        mut probe: Probe,
+        leg: Leg,
+        arrived_at: Time,
+    ) -> Kind {
+        let Probe { flow: key, wants, gap, baseline, .. } = probe;
+        let flow = (self.flow_with(from, key.receiver_qpn).ok())
+            .filter(|&id| self.flows[id].registration.peer_qpn == key.sender_qpn);
+        match flow.filter(|_| self.endpoint.sees_packets().is_ok()) {
             Some(id) => {
                 self.flows[id].sources.marks.subscribe_peer(control::Probe { wants, gap, baseline })
             }
-            None if matches!(wants, Signal::Cnp | Signal::Echo) => wants = Signal::Rtt,
+            None if matches!(wants, Signal::Cnp | Signal::Echo) => probe.wants = Signal::Rtt,
             None => {}
         }
 
-        let reply = Message::Reply(Probe { wants, marked, ..probe });
-        let sent = self.endpoint.send_datagram(Path::control(from), qpn, &reply, 0);
+        let (mut path, mut trailer) = (Path::control(from), Trailer::default());
+        let answer = match flow {
+            Some(id) if leg == Leg::Outward => {
+                (path, trailer.leg) = (self.flows[id].data_path(), Leg::Return);
+                let telemetry = Telemetry::with_room(probe.telemetry.room.into());
+                Message::Probe(Probe { marked: false, telemetry, ..probe })
+            }
+            _ => Message::Reply(probe),
+        };
+        if baseline {
+            trailer.turnaround = self.clock.now() - arrived_at;
+        }
+        let sent = self.endpoint.send_datagram(path, qpn, (answer, trailer), 0);
         self.count_sent(Kind::Reply, sent);
         Kind::Probe
     }
 
+    /// `at` is when it would have arrived, had the peer's daemon answered at once.
     pub(super) fn on_reply(
         &mut self,
         from: IpAddr,
@@ -94,6 +116,10 @@ impl Sources<'_> {
             || round_trip > latest
         {
             return Err(Dropped::Late);
+        }
+        if let Some(label) = super::surveys::surveyed(&probe) {
+            self.steering.on_reply(id, label, round_trip, self.clock.now());
+            return Ok(Kind::Reply);
         }
         if !probe.baseline {
             flow.sources.probes.newest_answered = probe.sent_at;

@@ -9,9 +9,11 @@ pub struct Quantity {
     pub help: &'static str,
     /// Files under the port's folder. The first group with a readable file counts, as its sum.
     sources: &'static [&'static [&'static str]],
-    /// What one count is worth.
-    unit: u64,
 }
+
+/// These two count words of four bytes, and only drivers that answer management datagrams have them.
+const SENT_WORDS: &str = "counters/port_xmit_data";
+const RECEIVED_WORDS: &str = "counters/port_rcv_data";
 
 /// In each list of sources the order is mlx5, irdma, bnxt_re, ionic, hns, rxe.
 pub const CNPS_RECEIVED: Quantity = Quantity {
@@ -24,7 +26,6 @@ pub const CNPS_RECEIVED: Quantity = Quantity {
         &["hw_counters/rx_rdma_cnp_pkts"],
         &["hw_counters/rx_cnp_pkt"],
     ],
-    unit: 1,
 };
 
 pub const QUANTITIES: [&Quantity; 7] = [
@@ -39,7 +40,6 @@ pub const QUANTITIES: [&Quantity; 7] = [
             &["hw_counters/tx_rdma_cnp_pkts"],
             &["hw_counters/tx_cnp_pkt"],
         ],
-        unit: 1,
     },
     &Quantity {
         metric: "port_marked_packets_received_total",
@@ -50,7 +50,6 @@ pub const QUANTITIES: [&Quantity; 7] = [
             &["hw_counters/rx_ecn_marked_pkts"],
             &["hw_counters/rx_rdma_ecn_pkts"],
         ],
-        unit: 1,
     },
     &Quantity {
         metric: "port_sequence_errors_total",
@@ -61,7 +60,6 @@ pub const QUANTITIES: [&Quantity; 7] = [
             &["hw_counters/req_rx_pkt_seq_err"],
             &["hw_counters/rcvd_seq_err"],
         ],
-        unit: 1,
     },
     &Quantity {
         metric: "port_ack_timeouts_total",
@@ -71,21 +69,62 @@ pub const QUANTITIES: [&Quantity; 7] = [
             &["hw_counters/to_retransmits"],
             &["hw_counters/tx_rdma_ack_timeout"],
         ],
-        unit: 1,
     },
     &Quantity {
         metric: "port_sent_bytes_total",
-        help: "All that the port sent, paced or not (port_xmit_data, times 4).",
-        sources: &[&["counters/port_xmit_data"]],
-        unit: 4,
+        help: "All that the port sent, paced or not (port_xmit_data times 4, ip4OutOctets + ip6OutOctets, tx_bytes, tx_rdma_ucast_bytes).",
+        sources: &[
+            &[SENT_WORDS],
+            &["hw_counters/ip4OutOctets", "hw_counters/ip6OutOctets"],
+            &["hw_counters/tx_bytes"],
+            &["hw_counters/tx_rdma_ucast_bytes"],
+        ],
     },
     &Quantity {
         metric: "port_received_bytes_total",
-        help: "All that the port received (port_rcv_data, times 4).",
-        sources: &[&["counters/port_rcv_data"]],
-        unit: 4,
+        help: "All that the port received (port_rcv_data times 4, ip4InOctets + ip6InOctets, rx_bytes, rx_rdma_ucast_bytes).",
+        sources: &[
+            &[RECEIVED_WORDS],
+            &["hw_counters/ip4InOctets", "hw_counters/ip6InOctets"],
+            &["hw_counters/rx_bytes"],
+            &["hw_counters/rx_rdma_ucast_bytes"],
+        ],
     },
 ];
+
+/// What shows that packets had to be sent again, beside the NAKs and timeouts in [`QUANTITIES`].
+const RESENDS: [&Quantity; 3] = [
+    &Quantity {
+        metric: "port_retransmissions_total",
+        help: "Adaptive retransmissions, or packets sent again (roce_adp_retrans, tx_rdma_retx_pkts).",
+        sources: &[&["hw_counters/roce_adp_retrans"], &["hw_counters/tx_rdma_retx_pkts"]],
+    },
+    &Quantity {
+        metric: "port_out_of_sequence_total",
+        help: "Packets that arrived after a gap (out_of_sequence, oos_drop_count, resp_rx_outouf_seq, out_of_seq_request).",
+        sources: &[
+            &["hw_counters/out_of_sequence"],
+            &["hw_counters/oos_drop_count"],
+            // The firmware spells it so.
+            &["hw_counters/resp_rx_outouf_seq"],
+            &["hw_counters/out_of_seq_request"],
+        ],
+    },
+    &Quantity {
+        metric: "port_out_of_buffer_total",
+        help: "Packets that found no receive posted (out_of_buffer, rx_out_of_buffer, resp_rx_outof_buf, send_rnr_err).",
+        sources: &[
+            &["hw_counters/out_of_buffer"],
+            &["hw_counters/rx_out_of_buffer"],
+            &["hw_counters/resp_rx_outof_buf"],
+            &["hw_counters/send_rnr_err"],
+        ],
+    },
+];
+
+pub fn all() -> impl Iterator<Item = &'static Quantity> {
+    QUANTITIES.into_iter().chain(RESENDS)
+}
 
 /// A fall that would be a larger step than this across 32 bits is a reset, not a wrap.
 const LARGEST_STEP_OVER_A_WRAP: u64 = 1 << 26;
@@ -136,7 +175,8 @@ impl Counter {
                 readable |= number(file).map(|reading| count.update(reading)).is_some();
             }
             let sum = self.files.iter().fold(0u64, |sum, count| sum.saturating_add(count.total));
-            readable.then(|| sum.saturating_mul(self.quantity.unit))
+            let unit = if matches!(group, [SENT_WORDS | RECEIVED_WORDS]) { 4 } else { 1 };
+            readable.then(|| sum.saturating_mul(unit))
         })
     }
 }

@@ -36,7 +36,8 @@ pub fn scan(sysfs: &Sysfs) -> BTreeMap<String, Fingerprint> {
     children(&sysfs.root().join("class/infiniband_verbs")).filter_map(fingerprint).collect()
 }
 
-/// Says when the GID tables are worth reading again: after any change of the host's addresses.
+/// Says when the GID tables are worth reading again: after any change of the host's addresses
+/// or interfaces.
 pub struct AddressWatch {
     socket: OwnedFd,
     changed_before: bool,
@@ -51,7 +52,8 @@ impl AddressWatch {
             flags,
             SockProtocol::NetlinkRoute,
         )?;
-        let groups = (libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
+        let groups =
+            (libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR) as u32;
         socket::bind(socket.as_raw_fd(), &NetlinkAddr::new(0, groups))?;
         Ok(Self { socket, changed_before: false })
     }

@@ -1,9 +1,10 @@
-//! PFC pause frames, which only an interface's ethtool statistics count.
+//! PFC pauses, which only an interface's ethtool statistics count.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
+use std::time::Duration;
 
 const GET_STRING_SET_INFO: u32 = 0x37;
 const GET_STRINGS: u32 = 0x1b;
@@ -25,19 +26,55 @@ pub struct Pauses {
     pub frames: u64,
 }
 
-/// Empty for an interface whose driver has no such statistics.
-pub fn read(interface: &str) -> Vec<Pauses> {
-    let statistics = statistics(interface).unwrap_or_default();
-    statistics.iter().filter_map(|(name, frames)| recognise(name, *frames)).collect()
+/// A statistic of PFC in one direction.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PauseCount {
+    pub received: bool,
+    /// `None` for all of them together.
+    pub priority: Option<u8>,
+    pub amount: Amount,
 }
 
-pub(super) fn recognise(name: &str, frames: u64) -> Option<Pauses> {
-    let received = name.starts_with("rx_");
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Amount {
+    Frames(u64),
+    Time(Duration),
+}
+
+/// The frames of each priority. Empty for an interface whose driver does not count them so.
+pub fn read(interface: &str) -> Vec<Pauses> {
+    let by_priority = |count| match count {
+        PauseCount { received, priority: Some(priority), amount: Amount::Frames(frames) } => {
+            Some(Pauses { received, priority, frames })
+        }
+        _ => None,
+    };
+    counts(interface).into_iter().filter_map(by_priority).collect()
+}
+
+#[doc(hidden)]
+pub fn counts(interface: &str) -> Vec<PauseCount> {
+    let statistics = statistics(interface).unwrap_or_default();
+    statistics.iter().filter_map(|(name, value)| recognise(name, *value)).collect()
+}
+
+pub(super) fn recognise(name: &str, value: u64) -> Option<PauseCount> {
+    let (received, frames) = (name.contains("rx_"), Amount::Frames(value));
+    // ionic has one count for all priorities.
+    if matches!(name, "frames_rx_pripause" | "frames_tx_pripause") {
+        return Some(PauseCount { received, priority: None, amount: frames });
+    }
     let name = name.strip_prefix(if received { "rx_" } else { "tx_" })?;
+    let (name, amount) = match name.strip_suffix("_duration") {
+        Some(name) => (name, Amount::Time(Duration::from_micros(value))),
+        None => (name, frames),
+    };
     let priority = NAMES
         .iter()
         .find_map(|(before, after)| name.strip_prefix(before)?.strip_suffix(after)?.parse().ok())?;
-    Some(Pauses { received, priority, frames })
+    Some(PauseCount { received, priority: Some(priority), amount })
 }
 
 /// What `ethtool -S` prints.

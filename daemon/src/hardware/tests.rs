@@ -5,7 +5,7 @@ use std::path::Path;
 use rocecc::verbs::Sysfs;
 use tempfile::TempDir;
 
-use super::counters::{CNPS_RECEIVED, Counter, QUANTITIES};
+use super::counters::{self, CNPS_RECEIVED, Counter};
 use super::{devices, firmware, pauses};
 
 fn put(root: &Path, file: &str, content: impl ToString) {
@@ -26,7 +26,7 @@ fn sysfs(listing: &str) -> (TempDir, Sysfs) {
 
 fn readings(port: &Path) -> BTreeMap<&'static str, u64> {
     let read = |quantity| Counter::new(quantity).read(port);
-    QUANTITIES.into_iter().filter_map(|quantity| Some((quantity.metric, read(quantity)?))).collect()
+    counters::all().filter_map(|quantity| Some((quantity.metric, read(quantity)?))).collect()
 }
 
 #[test]
@@ -35,6 +35,9 @@ fn a_recorded_mlx5_gives_what_it_has_and_no_zero_for_the_rest() {
     let port = sysfs.port("mlx5_0", 1).unwrap();
     let expected = [
         ("port_ack_timeouts_total", 131),
+        ("port_out_of_buffer_total", 0),
+        ("port_out_of_sequence_total", 1),
+        ("port_retransmissions_total", 99),
         ("port_received_bytes_total", 18_126_345_378 * 4),
         ("port_sent_bytes_total", 2_880_761_508_848 * 4),
         ("port_sequence_errors_total", 1),
@@ -63,6 +66,17 @@ fn each_vendors_cnp_counters_are_found_by_name() {
         let port = tempfile::tempdir().unwrap();
         names.iter().for_each(|name| put(port.path(), &format!("hw_counters/{name}"), 21));
         assert_eq!(Counter::new(&CNPS_RECEIVED).read(port.path()), Some(21 * names.len() as u64));
+    }
+}
+
+#[test]
+fn drivers_with_no_standard_counters_give_bytes_under_their_own_names() {
+    for names in [&["tx_bytes"][..], &["ip4OutOctets", "ip6OutOctets"], &["tx_rdma_ucast_bytes"]] {
+        let port = tempfile::tempdir().unwrap();
+        put(port.path(), "counters/port_xmit_data", "N/A (no PMA)");
+        names.iter().for_each(|name| put(port.path(), &format!("hw_counters/{name}"), 21));
+        let expected = [("port_sent_bytes_total", 21 * names.len() as u64)];
+        assert_eq!(readings(port.path()), expected.into());
     }
 }
 
@@ -113,9 +127,14 @@ fn the_firmwares_state_is_read_through_a_vlan_on_a_bond() {
 
 #[test]
 fn pause_counters_are_known_by_name() {
-    let known = |name| pauses::recognise(name, 1).map(|pauses| (pauses.received, pauses.priority));
-    assert_eq!(known("rx_prio3_pause"), Some((true, 3)));
-    assert_eq!(known("tx_pfc_ena_frames_pri5"), Some((false, 5)));
-    assert_eq!(known("rx_priority_0_xoff.nic"), Some((true, 0)));
-    assert_eq!(["rx_prio3_pause_duration", "rx_prio3_bytes", "rx_pause"].map(known), [None; 3]);
+    use pauses::Amount::{Frames, Time};
+    let known = |name| pauses::recognise(name, 7).map(|it| (it.received, it.priority, it.amount));
+    assert_eq!(known("rx_prio3_pause"), Some((true, Some(3), Frames(7))));
+    assert_eq!(known("tx_pfc_ena_frames_pri5"), Some((false, Some(5), Frames(7))));
+    assert_eq!(known("rx_priority_0_xoff.nic"), Some((true, Some(0), Frames(7))));
+    assert_eq!(known("frames_tx_pripause"), Some((false, None, Frames(7))));
+    let time = Time(std::time::Duration::from_micros(7));
+    assert_eq!(known("rx_prio3_pause_duration"), Some((true, Some(3), time)));
+    let others = ["rx_global_pause_duration", "rx_prio3_bytes", "rx_pause", "frames_rx_pause"];
+    assert_eq!(others.map(known), [None; 4]);
 }

@@ -1,6 +1,7 @@
 //! The metrics of one device's control loop.
 
 use rocecc::cc::Signal;
+use rocecc::client::status::FlowHealth;
 use rocecc::units::Rate;
 
 use super::page::Page;
@@ -25,8 +26,10 @@ pub fn write(page: &mut Page, device: &Device, snapshot: Option<&Snapshot>) {
     }
 }
 
-fn settings(page: &mut Page, device: &str, Setup { settings, link_rate, .. }: &Setup) {
+fn settings(page: &mut Page, device: &str, Setup { settings, link_rate, overrides, .. }: &Setup) {
     let labels = &[("device", device)];
+    let help = "Lasting changes by `rocecc set` that differ from the config.";
+    page.gauge("overridden_settings", help, labels, overrides.len() as f64);
     let algorithm = [labels[0], ("algorithm", settings.cc.as_str())];
     page.gauge("device_info", "The device's algorithm.", &algorithm, 1.0);
     let help = "1 while the daemon decides but delays nothing.";
@@ -50,6 +53,10 @@ fn flows(page: &mut Page, device: &str, snapshot: &Snapshot) {
     page.gauge("fallback_flows", help, labels, snapshot.fallback_flows as f64);
     let help = "Flows left unpaced for a bad registration or a user's limit.";
     page.counter("refused_flows_total", help, labels, snapshot.stats.refused_flows as f64);
+    let help = "Times that a connected QP was moved to another path.";
+    page.counter("path_moves_total", help, labels, snapshot.stats.moves as f64);
+    let help = "1 if the driver has turned out unable to move a connected QP.";
+    page.gauge("paths_only_placed", help, labels, snapshot.stats.only_places.into());
     for signal in Signal::ALL {
         let labels = &[labels[0], ("signal", signal.as_str())];
         let present = snapshot.signals.present.contains_key(&signal);
@@ -82,10 +89,19 @@ fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
         page.counter("acked_bytes_total", "Payload completed.", labels, totals.acked.as_f64());
         let help = "Time that flows waited on their limits, summed over flows.";
         page.counter("throttled_seconds_total", help, labels, totals.throttled.as_secs_f64());
+        let help = "What RTT samples took beyond their base RTTs. Divide by rtt_samples_total.";
+        page.counter("queueing_delay_seconds_total", help, labels, totals.queued_seconds);
+        page.counter("rtt_samples_total", "RTT samples taken.", labels, totals.rtt_samples as f64);
         let help = "Flows that reported in the last second.";
         page.gauge("active_flows", help, labels, activity.flows as f64);
         let help = "The active flows' rates, summed. When only observing, those that would be set.";
         page.gauge("rate_bytes_per_second", help, labels, activity.rate.bytes_per_second());
+        for harm in FlowHealth::HARMS {
+            let (name, count) = (harm.to_string(), activity.harms.iter().filter(|it| *it == harm));
+            let help = "Flows that are starved, competing, or slowed by their own host.";
+            let labels = &[labels[0], labels[1], ("condition", &name)];
+            page.gauge("harmed_flows", help, labels, count.count() as f64);
+        }
         if let Some(rhythm) = activity.rhythm {
             let help = "The length of a periodic job's iterations.";
             page.gauge("period_seconds", help, labels, rhythm.period.as_secs_f64());
@@ -109,12 +125,20 @@ fn timing(page: &mut Page, device: &str, stats: &Stats) {
     page.histogram("rtt_seconds", "Round-trip times, from completions.", labels, &stats.rtt);
     let help = "RTT samples dropped because the application polled late.";
     page.counter("late_rtt_samples_total", help, labels, stats.late_samples as f64);
-    let help = "From a doorbell to its new grants, and from a timer's deadline to the loop.";
+    let help = "How long reports and timers waited for the control loop.";
     page.histogram("loop_delay_seconds", help, labels, &stats.loop_delay);
+    let help = "The moving mean of the reports' wait, for which the algorithms allow.";
+    page.gauge("typical_loop_delay_seconds", help, labels, stats.typical_delay.as_secs_f64());
+    let help = "Time for which a spinning thread served the device.";
+    page.counter("spin_seconds_total", help, labels, stats.spun.as_secs_f64());
+    let help = "Times that a sleeping process was woken for new limits.";
+    page.counter("client_wakeups_total", help, labels, stats.client_wakeups as f64);
 }
 
 fn feedback(page: &mut Page, device: &str, stats: &Stats) {
     let labels = &[("device", device)];
+    let help = "CPU time spent on sending and answering probes.";
+    page.counter("probe_cpu_seconds_total", help, labels, stats.probe_time.as_secs_f64());
     let cnp = Kind::Cnp as usize;
     for (name, help, count) in [
         (

@@ -15,10 +15,11 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 
+use crate::device::Device;
 use crate::engine::Command;
+use crate::exposure::StatusPage;
 use crate::service::Roster;
 use page::Page;
-use ports::PortCounters;
 
 const INDEX: &str = "<h1>roceccd</h1><p><a href=\"/metrics\">Metrics</a></p>\n";
 
@@ -26,37 +27,44 @@ const INDEX: &str = "<h1>roceccd</h1><p><a href=\"/metrics\">Metrics</a></p>\n";
 struct Exporter {
     roster: Roster,
     /// Held for a whole scrape, so that a flood of them reaches the control loops one at a time.
-    counters: Arc<Mutex<PortCounters>>,
+    scraping: Arc<Mutex<()>>,
+    status: Arc<StatusPage>,
 }
 
 pub async fn serve(listener: TcpListener, roster: Roster) {
+    let status = StatusPage::new(roster.clone()).into();
     let routes = Router::new()
         .route("/", get(Html(INDEX)))
         .route("/healthz", get("ok\n"))
         .route("/metrics", get(scrape))
-        .with_state(Exporter { roster, counters: Arc::default() });
+        .route("/status", get(show_status))
+        .with_state(Exporter { roster, scraping: Arc::default(), status });
     if let Err(error) = axum::serve(listener, routes).await {
         tracing::error!("no longer serving metrics: {error}");
     }
 }
 
+async fn show_status(State(exporter): State<Exporter>) -> impl IntoResponse {
+    exporter.status.json().await.map(|json| ([(CONTENT_TYPE, "application/json")], json))
+}
+
 async fn scrape(State(exporter): State<Exporter>) -> impl IntoResponse {
-    let mut counters = exporter.counters.lock_owned().await;
+    let _one_at_a_time = exporter.scraping.lock().await;
     let devices = exporter.roster.borrow().clone();
+    let read = |device: Arc<Device>| async move {
+        (device.engine.ask(Command::Snapshot).await.ok(), device.read_ports().await, device)
+    };
     // All at once, so that several hung loops take no longer than one.
-    let asked: JoinSet<_> = (devices.iter().cloned())
-        .map(|device| async move { (device.engine.ask(Command::Snapshot).await.ok(), device) })
-        .collect();
-    let mut snapshots = asked.join_all().await;
-    snapshots.sort_by(|a, b| a.1.name.cmp(&b.1.name));
+    let mut snapshots = JoinSet::from_iter(devices.into_iter().map(read)).join_all().await;
+    snapshots.sort_by(|a, b| a.2.name.cmp(&b.2.name));
     let text = spawn_blocking(move || {
         let mut page = Page::default();
         let version = [("version", env!("CARGO_PKG_VERSION"))];
         page.gauge("build_info", "The daemon's version.", &version, 1.0);
-        for (snapshot, device) in &snapshots {
+        for (snapshot, readings, device) in &snapshots {
             control::write(&mut page, device, snapshot.as_deref());
+            readings.iter().for_each(|reading| ports::write(&mut page, &device.name, reading));
         }
-        counters.write(&mut page, &devices);
         page.into_text()
     });
     ([(CONTENT_TYPE, prometheus::TEXT_FORMAT)], text.await.unwrap_or_default())

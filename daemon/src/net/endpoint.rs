@@ -9,17 +9,19 @@ use std::time::Duration;
 use anyhow::Context;
 use nix::net::if_::if_nametoindex;
 use rocecc::clock::monotonic;
-use rocecc::verbs::{self, Datagrams, GidEntry, GidPreference, Port, Route};
+use rocecc::verbs::{self, Datagrams, GidEntry, GidPreference, Port, Route, Sysfs};
 use rocecc::wire::{
-    CONTROL_PORT, Datagram, Envelope, MAX_ANNOUNCEMENT, Message, QKEY, TrafficClass,
+    CONTROL_PORT, Datagram, Envelope, MAX_ANNOUNCEMENT, Message, QKEY, TrafficClass, Trailer,
 };
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::{Domain, Socket, Type};
 
 use super::packet_socket;
+use super::tracer::{Tracer, raw_socket};
 
-/// With full-sized buffers, this locks 1 MiB of memory.
+/// With full-sized buffers, these lock 1.5 MiB of memory.
 const QUEUE_DEPTH: u16 = 120;
-/// A probe with room for the longest path. The rest of a datagram is padding.
+const DATA_QUEUE_DEPTH: u16 = 60;
+/// A probe with room for the longest path, and its trailer. The rest of a datagram is padding.
 const UNPADDED_LEN: usize = 128;
 /// A flood on one socket must leave the loop time for the others.
 const RECEIVE_BATCH: usize = 64;
@@ -33,7 +35,11 @@ const PORT_ENTROPY: u16 = 0x3fff;
 pub enum Source {
     Control,
     Datagrams,
+    /// Replies to the probes that went in a data class.
+    DataDatagrams,
     Packets,
+    /// ICMP errors about traces.
+    Expiries,
 }
 
 /// A packet as it came in, not yet trusted.
@@ -54,6 +60,12 @@ pub enum Arrival {
     },
     /// A CNP or the start of a marked packet, from its IP header on.
     Packet(Vec<u8>),
+    /// A trace to `peer` from this source port expired at a switch.
+    Expiry {
+        at: IpAddr,
+        peer: IpAddr,
+        port: u16,
+    },
 }
 
 /// What decides a packet's queue and its way through the fabric.
@@ -61,13 +73,16 @@ pub enum Arrival {
 pub struct Path {
     pub peer: IpAddr,
     pub class: TrafficClass,
+    pub service_level: u8,
     pub source_port: u16,
 }
 
 impl Path {
     /// Any way to `peer`, in the control class.
     pub fn control(peer: IpAddr) -> Self {
-        Self { peer, class: TrafficClass::CONTROL, source_port: !PORT_ENTROPY }
+        // Where a fabric goes by VLAN priority, the service level picks the queue.
+        let class = TrafficClass::CONTROL;
+        Self { peer, class, service_level: class.priority(), source_port: !PORT_ENTROPY }
     }
 }
 
@@ -84,21 +99,30 @@ pub struct Endpoint {
     interface: String,
     /// The file of the GID table that held the address.
     gid_file: PathBuf,
+    sysfs: Sysfs,
+    interface_mtu: Option<u32>,
     mtu: usize,
+    is_soft_roce: bool,
     control: UdpSocket,
+    /// The queue pair that peers know, which sends in the control class.
     datagrams: Datagrams,
+    /// A queue pair sends in order, so a probe that PFC holds up must not be ahead of a reply.
+    data_datagrams: Datagrams,
     packets: Result<PacketAccess, String>,
+    /// `None` without `CAP_NET_RAW`.
+    tracer: Option<Tracer>,
 }
 
 impl Endpoint {
     /// With `tap`, it also tries to see the port's packets.
-    pub fn open(port: &Port, gid: &GidEntry, tap: bool) -> anyhow::Result<Self> {
+    pub fn open(sysfs: &Sysfs, port: &Port, gid: &GidEntry, tap: bool) -> anyhow::Result<Self> {
         let address = gid.gid.ip();
         let interface = gid.interface.clone().unwrap_or_default();
         let scope = if_nametoindex(interface.as_str()).unwrap_or(0);
+        let interface_mtu = sysfs.interface_mtu(&interface);
         let wish = GidPreference { index: Some(gid.index), ..GidPreference::default() };
         let device = verbs::Device::open(port, &wish)?;
-        let control = control_socket(scoped(address, CONTROL_PORT, scope))
+        let control = control_socket(gid, CONTROL_PORT)
             .with_context(|| format!("cannot use UDP port {CONTROL_PORT} of {address}"))?;
         let packets = match (tap, port.is_soft_roce()) {
             (_, false) => Err("the NIC hides its packets from the kernel".into()),
@@ -106,16 +130,30 @@ impl Endpoint {
             _ => PacketAccess::open(&interface, address, scope)
                 .map_err(|error| format!("a packet socket needs CAP_NET_RAW ({error})")),
         };
-        let datagrams = Datagrams::new(&device, QKEY, QUEUE_DEPTH, verbs::Mtu::MAX.get())?;
-        let (gid_file, mtu) = (port.path.join(format!("gids/{}", gid.index)), device.mtu().get());
-        Ok(Self { address, scope, interface, gid_file, mtu, control, datagrams, packets })
+        let queue_pair = |depth| Datagrams::new(&device, QKEY, depth, verbs::Mtu::MAX.get());
+        Ok(Self {
+            tracer: Tracer::open(&interface, scoped(address, 0, scope)).ok(),
+            address,
+            scope,
+            interface,
+            gid_file: port.path.join(format!("gids/{}", gid.index)),
+            sysfs: sysfs.clone(),
+            interface_mtu,
+            mtu: device.mtu().get(),
+            is_soft_roce: port.is_soft_roce(),
+            control,
+            datagrams: queue_pair(QUEUE_DEPTH)?,
+            data_datagrams: queue_pair(DATA_QUEUE_DEPTH)?,
+            packets,
+        })
     }
 
-    /// Whether the address still has the same GID index and interface.
+    /// Whether the address still has the same GID index and interface, and that the same MTU.
     pub fn is_current(&self) -> bool {
         let gid = std::fs::read_to_string(&self.gid_file).unwrap_or_default();
         gid.trim().parse().is_ok_and(|gid: IpAddr| gid.to_canonical() == self.address)
             && if_nametoindex(self.interface.as_str()).unwrap_or(0) == self.scope
+            && self.sysfs.interface_mtu(&self.interface) == self.interface_mtu
     }
 
     pub fn address(&self) -> IpAddr {
@@ -139,17 +177,19 @@ impl Endpoint {
         let tap = self.packets.iter().map(|packets| (Source::Packets, packets.tap.as_fd()));
         [(Source::Control, self.control.as_fd()), (Source::Datagrams, self.datagrams.as_fd())]
             .into_iter()
+            .chain([(Source::DataDatagrams, self.data_datagrams.as_fd())])
             .chain(tap)
+            .chain(self.tracer.iter().map(|tracer| (Source::Expiries, tracer.as_fd())))
     }
 
     /// Sends a message as plain UDP in the control class.
     pub fn send_control(&self, peer: IpAddr, message: &Message<'_>) -> io::Result<()> {
-        self.send_to_port(peer, CONTROL_PORT, message)
+        self.send_to_port(peer, CONTROL_PORT, &message.to_bytes())
     }
 
-    pub fn send_to_port(&self, peer: IpAddr, port: u16, message: &Message<'_>) -> io::Result<()> {
+    pub fn send_to_port(&self, peer: IpAddr, port: u16, message: &[u8]) -> io::Result<()> {
         let to = scoped(peer, port, self.scope);
-        self.control.send_to(&message.to_bytes(), to).map(drop)
+        self.control.send_to(message, to).map(drop)
     }
 
     /// Sends a message to a daemon's UD queue pair along `path`, padded to at least `len` bytes.
@@ -160,24 +200,36 @@ impl Endpoint {
         &mut self,
         path: Path,
         qpn: u32,
-        message: &Message<'_>,
+        (message, trailer): (Message<'_>, Trailer),
         len: usize,
     ) -> io::Result<()> {
-        let mut payload = message.to_bytes();
+        let mut payload = message.to_bytes_with(trailer);
         payload.resize(payload.len().max(len.min(self.mtu)), 0);
         if self.packets.is_ok() && path.peer != self.address {
             let datagram = Datagram { source_qpn: self.qpn(), destination_qpn: qpn, qkey: QKEY };
             return self.send_raw(path, &self.envelope(path).ud_send(datagram, &payload));
         }
+        // mlx5 makes RC packets ECN-capable whatever their class, but not datagrams.
+        let class = if self.is_soft_roce { path.class } else { path.class.with_ect() };
         let route = Route {
             flow_label: flow_label_for(path.source_port),
-            ..Route::new(path.peer.into(), path.class)
+            service_level: path.service_level,
+            ..Route::new(path.peer.into(), class)
         };
-        match self.datagrams.send(&route, qpn, &payload) {
+        let is_control = path.class == TrafficClass::CONTROL;
+        let queue_pair = if is_control { &mut self.datagrams } else { &mut self.data_datagrams };
+        match queue_pair.send(&route, qpn, &payload) {
             Ok(true) => Ok(()),
             Ok(false) => Err(io::ErrorKind::WouldBlock.into()),
             Err(error) => Err(io::Error::other(error)),
         }
+    }
+
+    /// Sends an empty datagram along `path` that expires at the second switch.
+    pub fn send_trace(&self, path: Path, qpn: u32) -> io::Result<()> {
+        let tracer = self.tracer.as_ref().ok_or(io::ErrorKind::PermissionDenied)?;
+        let datagram = Datagram { source_qpn: self.qpn(), destination_qpn: qpn, qkey: QKEY };
+        tracer.send(self.envelope(path).ud_send(datagram, &[]), scoped(path.peer, 0, self.scope))
     }
 
     pub fn send_cnp(&self, path: Path, sender_qpn: u32) -> io::Result<()> {
@@ -222,32 +274,40 @@ impl Endpoint {
                 into.extend(std::iter::from_fn(next).take(RECEIVE_BATCH));
             }
             (Source::Packets, Err(_)) => {}
-            (Source::Datagrams, _) => self.datagrams.receive(|datagram| {
-                into.push(Arrival::Datagram {
-                    from: datagram.from.ip(),
-                    qpn: datagram.from_qp,
-                    class: datagram.class,
-                    at: monotonic().saturating_sub(datagram.age.unwrap_or_default()),
-                    bytes: datagram.payload[..datagram.payload.len().min(UNPADDED_LEN)].to_vec(),
-                });
-            })?,
+            (Source::Expiries, _) => {
+                let errors = std::iter::from_fn(|| self.tracer.as_ref()?.receive());
+                into.extend(errors.take(RECEIVE_BATCH).flatten());
+            }
+            (Source::Datagrams, _) => receive_datagrams(&mut self.datagrams, into)?,
+            (Source::DataDatagrams, _) => receive_datagrams(&mut self.data_datagrams, into)?,
         }
         Ok(())
     }
 }
 
+fn receive_datagrams(from: &mut Datagrams, into: &mut Vec<Arrival>) -> Result<(), verbs::Error> {
+    from.receive(|datagram| {
+        into.push(Arrival::Datagram {
+            from: datagram.from.ip(),
+            qpn: datagram.from_qp,
+            class: datagram.class,
+            at: monotonic().saturating_sub(datagram.age.unwrap_or_default()),
+            bytes: datagram.payload[..datagram.payload.len().min(UNPADDED_LEN)].to_vec(),
+        });
+    })
+}
+
 impl PacketAccess {
     fn open(interface: &str, address: IpAddr, scope: u32) -> io::Result<Self> {
-        let local = scoped(address, 0, scope);
-        let whole_packets = Some(Protocol::from(libc::IPPROTO_RAW));
-        let raw = Socket::new(Domain::for_address(local), Type::RAW.nonblocking(), whole_packets)?;
-        // The kernel routes by the bound address, not by the one in the packet.
-        raw.bind(&local.into())?;
+        let raw = raw_socket(interface, scoped(address, 0, scope), libc::IPPROTO_RAW.into())?;
         Ok(Self { tap: packet_socket::open(interface, address)?, raw })
     }
 }
 
-fn control_socket(local: SocketAddr) -> io::Result<UdpSocket> {
+/// A UDP socket that sends in the control class, from the GID's address and through its interface.
+/// With several rails in one subnet, the address alone would leave the NIC to the routing table.
+pub fn control_socket(gid: &GidEntry, port: u16) -> io::Result<UdpSocket> {
+    let local = SocketAddr::new(gid.gid.ip(), port);
     let socket = Socket::new(Domain::for_address(local), Type::DGRAM.nonblocking(), None)?;
     let class = TrafficClass::CONTROL.0.into();
     if local.is_ipv4() {
@@ -255,6 +315,7 @@ fn control_socket(local: SocketAddr) -> io::Result<UdpSocket> {
     } else {
         socket.set_tclass_v6(class)?
     }
+    socket.bind_device(gid.interface.as_deref().map(str::as_bytes))?;
     socket.bind(&local.into())?;
     Ok(socket.into())
 }

@@ -3,6 +3,7 @@
 mod endpoint;
 mod packet_socket;
 mod sites;
+mod tracer;
 
-pub use endpoint::{Arrival, Endpoint, Path, Source};
+pub use endpoint::{Arrival, Endpoint, Path, Source, control_socket};
 pub use sites::{SiteId, Sites};

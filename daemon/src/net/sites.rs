@@ -32,7 +32,7 @@ struct Site {
 pub struct Sites {
     device: String,
     sysfs: Sysfs,
-    /// Whether to look at packets, where the device allows it.
+    /// Whether to capture packets, where the device allows it.
     tap: bool,
     ports: Vec<Port>,
     reread_at: Duration,
@@ -145,7 +145,7 @@ impl Sites {
         let opened =
             self.lookup(port, address).ok_or_else(|| anyhow::anyhow!("the address is gone"));
         let watched = opened.and_then(|(port, gid)| {
-            let endpoint = Endpoint::open(port, gid, self.tap)?;
+            let endpoint = Endpoint::open(&self.sysfs, port, gid, self.tap)?;
             anyhow::ensure!(endpoint.is_current(), "the address is gone or has moved");
             for (source, descriptor) in endpoint.descriptors() {
                 let token = Token::Site(id, source).into();

@@ -86,12 +86,13 @@ fn what_a_client_overwrites_in_its_memory_is_put_right() {
     let mapping = maps.lines().find(|line| line.contains("memfd:rocecc")).unwrap();
     let start = u64::from_str_radix(mapping.split('-').next().unwrap(), 16).unwrap();
     let memory = File::options().write(true).open(format!("/proc/{}/mem", rig.daemon.id()));
-    // The cap, the first report's label, and the time before which the last flow may not send.
-    for (line, word) in [(0, 2), (8, 0), (1032 + 39, 5)] {
+    // The cap, the first report's label, and the last flow's window and gate.
+    for (line, word) in [(0, 2), (8, 0), (1032 + 39, 2), (1032 + 39, 5)] {
         memory.as_ref().unwrap().write_all_at(&[0x42; 8], start + line * 64 + word * 8).unwrap();
     }
     let wrong = limits(&mut client);
-    assert!(wrong.0 != right.0 && wrong.1 != right.1);
+    assert!(wrong.0.window != right.0.window && wrong.1 != right.1);
+    assert_eq!(wrong.0.not_before, right.0.not_before, "a gate years ahead is void");
     rig.signal(Signal::SIGCONT);
     eventually("the limits are right again", || limits(&mut client) == right);
     eventually("the next report counts", || rig.metric("rocecc_sent_bytes_total") == Some(200.0));

@@ -24,10 +24,16 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(config: &str) -> Self {
+        Self::with_devices(config, 1)
+    }
+
+    /// They are called `nic0`, `nic1` and so on.
+    pub fn with_devices(config: &str, count: usize) -> Self {
         let folder = tempfile::tempdir().unwrap();
         put(&folder.path().join("roceccd.toml"), config);
-        add_device(folder.path(), DEVICE);
+        (0..count).for_each(|index| add_device(folder.path(), &format!("nic{index}")));
         let rig = Self { daemon: command(folder.path()).spawn().unwrap(), folder };
+        eventually("every device is served", || admin::devices(&rig.path("run")).len() == count);
         rig.await_daemon();
         rig
     }
@@ -49,6 +55,13 @@ impl Rig {
         kill(Pid::from_raw(self.daemon.id() as i32), signal).unwrap();
     }
 
+    /// Returns once the daemon has stopped.
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+        let pid = Pid::from_raw(self.daemon.id() as i32);
+        nix::sys::wait::waitpid(pid, Some(nix::sys::wait::WaitPidFlag::WUNTRACED)).unwrap();
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(self.path("log")).unwrap()
     }
@@ -58,21 +71,29 @@ impl Rig {
     }
 
     pub fn client(&self, job: &str) -> Client {
-        let (job, run_dir) = (job.into(), self.path("run"));
-        let mut client =
-            Client::connect(Options { job, run_dir, ..Options::new(DEVICE, Clock::REAL) });
+        self.connect(Options { job: job.into(), ..Options::new(DEVICE, Clock::REAL) })
+    }
+
+    pub fn connect(&self, options: Options) -> Client {
+        let clock = options.clock;
+        let mut client = Client::connect(Options { run_dir: self.path("run"), ..options });
         eventually("the client is welcomed", || {
-            client.service(Clock::REAL.now());
+            client.service(clock.now());
             matches!(client.state(), rocecc::client::State::Paced { .. })
         });
         client
     }
 
     pub fn metrics(&self) -> String {
+        self.get("/metrics")
+    }
+
+    /// The body of one of its pages.
+    pub fn get(&self, path: &str) -> String {
         let log = self.log();
         let address = log.rsplit("http://").next().unwrap().split('/').next().unwrap();
         let mut stream = TcpStream::connect(address).unwrap();
-        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).unwrap();
         let mut response = String::new();
         stream.read_to_string(&mut response).unwrap();
         response.split_once("\r\n\r\n").unwrap().1.into()
@@ -87,7 +108,7 @@ impl Rig {
     /// Services the client until the daemon holds exactly `count` flows.
     pub fn await_flows(&self, client: &mut Client, count: usize) {
         eventually("the flows are registered", || {
-            client.service(Clock::REAL.now());
+            client.service(client.options().clock.now());
             self.metric("rocecc_flows{") == Some(count as f64)
         });
     }

@@ -1,0 +1,64 @@
+//! Holds probing to its share of a core, by measuring what a probe costs on this host.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::Engine;
+use super::stats::Kind;
+use crate::spinning::thread_cpu_time;
+
+/// Until it is measured: an interrupt, three system calls and a post.
+const ASSUMED_COST: Duration = Duration::from_micros(5);
+/// The cost is the mean over so many probes, sent or answered.
+const SAMPLE: u64 = 32;
+
+/// The daemon's devices, which divide its share equally.
+static DEVICES: AtomicUsize = AtomicUsize::new(0);
+
+pub struct ProbeCost {
+    each: Duration,
+    /// The totals when the sample began.
+    time: Duration,
+    probes: u64,
+}
+
+impl ProbeCost {
+    pub fn new() -> Self {
+        DEVICES.fetch_add(1, Relaxed);
+        Self { each: ASSUMED_COST, time: Duration::ZERO, probes: 0 }
+    }
+
+    /// A device may answer as many probes as it sends, so each direction has half of its share.
+    fn gap(&self, share: f64) -> Duration {
+        self.each.mul_f64(2.0 * DEVICES.load(Relaxed) as f64 / share)
+    }
+}
+
+impl Drop for ProbeCost {
+    fn drop(&mut self) {
+        DEVICES.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Engine {
+    /// Does `work` that sends or receives probes, and counts the CPU time that it takes.
+    pub(super) fn probing(&mut self, work: impl FnOnce(&mut Self)) {
+        let before = thread_cpu_time();
+        work(self);
+        self.stats.probe_time += thread_cpu_time().saturating_sub(before);
+        let (cost, time) = (&mut self.probe_cost, self.stats.probe_time);
+        let probes = self.stats.sent[Kind::Probe as usize] + self.stats.sent[Kind::Reply as usize];
+        if probes >= cost.probes + SAMPLE {
+            // Time also goes to probes that never leave, and to strangers' packets.
+            let mean = (time - cost.time).div_f64((probes - cost.probes) as f64);
+            cost.each = mean.min(cost.each * 4);
+            (cost.time, cost.probes) = (time, probes);
+            self.space_probes();
+        }
+    }
+
+    pub(super) fn space_probes(&mut self) {
+        let gap = self.probe_cost.gap(self.setup.config.probe_cpu);
+        self.controller.set_probe_gap(self.clock.to_fabric(gap));
+    }
+}

@@ -1,0 +1,265 @@
+//! The loop itself: reports, timers, then whatever woke it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use nix::sys::epoll::EpollEvent;
+use rocecc::client::HEARTBEAT_INTERVAL;
+use rocecc::client::config::Polling;
+use rocecc::clock::monotonic;
+use rocecc::units::{Span, Time};
+use tokio::sync::mpsc::error::TryRecvError;
+
+use super::waiting::MAX_EVENTS;
+use super::{Command, Engine, Spinners, Token};
+use crate::net::{SiteId, Source};
+use crate::spinning::{Host, Loop, Need};
+
+/// Commands at a time, so that a flood of registrations leaves time for running flows.
+const COMMAND_BATCH: usize = 64;
+/// Heartbeats between two checks of the endpoints.
+const BEATS_PER_MENDING: u64 = 10;
+
+impl Loop for Box<Engine> {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.waiter.poller.0.as_fd()
+    }
+
+    fn serve_events(&mut self) {
+        self.await_events(false);
+        self.publish();
+        self.note_doorbell_delays();
+        self.due = self.deadline();
+    }
+
+    #[inline]
+    fn has_reports(&self) -> bool {
+        self.clients.have_reports()
+    }
+
+    #[inline]
+    fn poll(&mut self, reading: Duration, since_last: Duration) {
+        let now = self.clock.at(reading);
+        if self.has_reports() {
+            self.read_reports(now);
+            self.write_outputs();
+            self.note_delay(since_last.into());
+            self.due = self.deadline();
+        }
+        if now >= self.due {
+            self.run_timers(now);
+            self.publish();
+            self.due = self.deadline();
+        }
+        if self.commands_wait {
+            self.serve_events();
+        }
+    }
+
+    #[inline]
+    fn end_round(&mut self) {
+        self.stats.client_wakeups += self.clients.ring_doorbells();
+    }
+
+    fn review(&mut self, elapsed: Duration) -> Need {
+        self.stats.spun += elapsed;
+        self.share_delay();
+        match self.demand.sustained(elapsed) {
+            _ if self.is_stopped || self.is_reconfigured => Need::Leaving,
+            _ if self.must_spin() => Need::Spinning(0),
+            Some(reports) => Need::Spinning(reports),
+            None => Need::Nothing,
+        }
+    }
+}
+
+impl Engine {
+    pub(super) fn run(mut self: Box<Self>, host: &Host, spinners: &Spinners) -> Option<()> {
+        self.configure(self.setup.clone());
+        let (mut priority, mut may_spin) = (0, false);
+        while !self.is_stopped {
+            if std::mem::take(&mut self.is_reconfigured) {
+                priority = self.set_priority(priority);
+                may_spin = self.may_spin();
+            }
+            let now = self.clock.now();
+            self.read_reports(now);
+            self.run_timers(now);
+            self.publish();
+            self.note_doorbell_delays();
+            self.due = self.deadline();
+            if self.must_spin() {
+                self = host.spin_alone(self);
+            } else if may_spin && self.demand.is_high(monotonic()) && spinners.are_available() {
+                self = spinners.spin(host, self)?;
+            } else {
+                self.sleep();
+            }
+        }
+        Some(())
+    }
+
+    fn must_spin(&self) -> bool {
+        self.setup.config.polling == Polling::Busy && !self.clients.is_empty()
+    }
+
+    /// Returns at once if there is more to do.
+    fn sleep(&mut self) {
+        let nap = self.leisure.nap_until(monotonic()).inspect(|&until| self.waiter.wake_by(until));
+        let has_read_all = match nap {
+            Some(_) => !self.clients.have_reports(),
+            None => self.clients.prepare_to_sleep(),
+        };
+        let is_idle = has_read_all && !self.commands_wait;
+        if is_idle && self.due != Time::NEVER {
+            self.waiter.wake_by(self.clock.reading_at(self.due));
+        }
+        self.await_events(is_idle);
+    }
+
+    fn await_events(&mut self, block: bool) {
+        let mut events = [EpollEvent::empty(); MAX_EVENTS];
+        let count = self.waiter.wait(&mut events, block);
+        for event in &events[..count] {
+            match event.data().into() {
+                Token::Commands => self.commands_wait = true,
+                Token::Timer => self.note_timer(),
+                Token::Doorbell(key) => self.clients.wake(key),
+                Token::Site(id, source) => self.receive(id, source),
+            }
+        }
+        if self.commands_wait {
+            self.commands_wait = self.execute_batch();
+            self.send_budgets();
+        }
+    }
+
+    fn deadline(&mut self) -> Time {
+        self.controller
+            .deadline()
+            .min(self.steering.deadline())
+            .min(self.held.earliest())
+            .min(self.beat_at)
+    }
+
+    fn note_timer(&mut self) {
+        if let Some(due) = self.waiter.disarm() {
+            self.stats.loop_delay.observe(monotonic().saturating_sub(due).into());
+        }
+    }
+
+    fn note_doorbell_delays(&mut self) {
+        while let Some(rung_at) = self.clients.pop_ring() {
+            // The client wrote the time, so it is held to what a late loop could be.
+            let delay = Span::from(monotonic().saturating_sub(rung_at));
+            if !delay.is_zero() && delay < Span::secs(10) {
+                self.note_delay(delay);
+                self.share_delay();
+            }
+        }
+    }
+
+    #[inline]
+    fn note_delay(&mut self, delay: Span) {
+        self.stats.loop_delay.observe(delay);
+        self.typical_delay.observe(delay);
+    }
+
+    /// Tells the algorithms how late their decisions take effect.
+    fn share_delay(&mut self) {
+        self.stats.typical_delay = self.typical_delay.get();
+        self.controller.set_loop_delay(self.clock.to_fabric(self.stats.typical_delay.into()));
+    }
+
+    fn run_timers(&mut self, now: Time) {
+        if now >= self.controller.deadline() {
+            self.controller.on_timer(now);
+        }
+        if now >= self.steering.deadline() {
+            self.steering.on_timer(now);
+        }
+        while let Some(id) = self.held.pop_due(now) {
+            if let Some(mut sources) = self.sources(self.flows.get(id).and_then(|flow| flow.site)) {
+                sources.release_held(id);
+            }
+        }
+        if now >= self.beat_at {
+            self.beat(now);
+        }
+    }
+
+    /// With no client there is no heartbeat, and the thread never wakes.
+    fn beat(&mut self, now: Time) {
+        self.beats += 1;
+        self.clients.beat(self.beats);
+        self.mend_memories();
+        self.share_ports(now);
+        self.beat_at = match self.clients.is_empty() {
+            true => Time::NEVER,
+            false => now + self.clock.to_fabric(HEARTBEAT_INTERVAL),
+        };
+        if self.beats.is_multiple_of(BEATS_PER_MENDING) {
+            self.mend_sites();
+        }
+    }
+
+    fn receive(&mut self, site: SiteId, source: Source) {
+        match source {
+            Source::Datagrams | Source::DataDatagrams => {
+                self.probing(|engine| engine.take_arrivals(site, source));
+            }
+            Source::Control | Source::Packets | Source::Expiries => {
+                self.take_arrivals(site, source)
+            }
+        }
+    }
+
+    fn take_arrivals(&mut self, site: SiteId, source: Source) {
+        let mut arrivals = std::mem::take(&mut self.arrivals);
+        if let Some(mut sources) = self.sources(Some(site)) {
+            let outcome = sources.endpoint.receive(source, &mut arrivals);
+            arrivals.drain(..).for_each(|arrival| sources.receive(&arrival));
+            if let Err(error) = outcome {
+                self.sites.close(site, error.to_string());
+            }
+        }
+        self.arrivals = arrivals;
+    }
+
+    /// True if more commands may wait.
+    fn execute_batch(&mut self) -> bool {
+        for _ in 0..COMMAND_BATCH {
+            match self.commands.try_recv() {
+                Ok(command) => self.execute(command),
+                Err(error) => {
+                    self.is_stopped = error == TryRecvError::Disconnected;
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn execute(&mut self, command: Command) {
+        // A caller that has stopped waiting for its answer needs none.
+        match command {
+            Command::Join(newcomer, answer) => self.join(*newcomer, answer),
+            Command::Update(client, update) => self.update(client, update),
+            Command::Leave(client) => self.leave(client),
+            Command::Configure(setup) => self.configure(setup),
+            Command::PortCnps(cnps, answer) => {
+                self.controller.on_port_cnps(cnps, self.clock.now());
+                let _ = answer.send(self.controller.port_limit().is_some());
+            }
+            Command::Mend => self.mend_sites(),
+            Command::Ping(answer) => drop(answer.send(())),
+            Command::Signals(answer) => {
+                self.mend_sites();
+                let _ = answer.send(self.available());
+            }
+            Command::Jobs(only, answer) => drop(answer.send(self.jobs(only))),
+            Command::Snapshot(answer) => drop(answer.send(Box::new(self.snapshot()))),
+        }
+        self.publish();
+    }
+}

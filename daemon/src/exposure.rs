@@ -1,0 +1,89 @@
+//! The `/status` page, which `rocecc --hosts` reads. It shows only what the key `expose` allows.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use axum::http::StatusCode;
+use rocecc::client::config::Exposure;
+use rocecc::client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
+
+use crate::device::Device;
+use crate::service::Roster;
+
+/// A status takes the control loops' time, so however many ask, they make one in this time.
+const REUSED_FOR: Duration = Duration::from_millis(50);
+const REFUSAL: &str = "its roceccd does not expose its flows; set expose = \"flows\" in its config";
+
+pub struct StatusPage {
+    roster: Roster,
+    latest: Mutex<Option<(Instant, Exposure, Bytes)>>,
+}
+
+impl StatusPage {
+    pub fn new(roster: Roster) -> Self {
+        Self { roster, latest: Mutex::default() }
+    }
+
+    pub async fn json(&self) -> Result<Bytes, (StatusCode, &'static str)> {
+        let mut latest = self.latest.lock().await;
+        let devices = self.roster.borrow().clone();
+        let exposure = match devices.first().map(|device| device.config().expose) {
+            None => return Err((StatusCode::SERVICE_UNAVAILABLE, "it has no RoCE device")),
+            Some(Exposure::None) => return Err((StatusCode::FORBIDDEN, REFUSAL)),
+            Some(exposure) => exposure,
+        };
+        let is_fresh = |(made_at, under, _): &&(Instant, Exposure, Bytes)| {
+            made_at.elapsed() < REUSED_FOR && *under == exposure
+        };
+        if let Some((.., json)) = latest.as_ref().filter(is_fresh) {
+            return Ok(json.clone());
+        }
+        let mut host = gather(devices).await;
+        if exposure != Exposure::All {
+            host.devices.iter_mut().for_each(hide_users);
+        }
+        let json = Bytes::from(rocecc::client::protocol::line(&host));
+        *latest = Some((Instant::now(), exposure, json.clone()));
+        Ok(json)
+    }
+}
+
+/// Asks all at once, so that several hung loops take no longer than one.
+async fn gather(devices: Vec<Arc<Device>>) -> HostStatus {
+    let ask = |device: Arc<Device>| async move { (device.status(None).await, device) };
+    let mut answers = JoinSet::from_iter(devices.into_iter().map(ask)).join_all().await;
+    answers.sort_by(|a, b| a.1.name.cmp(&b.1.name));
+    let mut host = HostStatus::default();
+    for (answer, device) in answers {
+        match answer {
+            Ok(status) => host.devices.push(status),
+            Err(reason) => drop(host.failures.insert(device.name.clone(), reason)),
+        }
+    }
+    host
+}
+
+fn hide_users(status: &mut FullStatus) {
+    let hide = |user: &mut Option<String>| *user = user.take().map(|_| "(hidden)".into());
+    status.job_rules.iter_mut().for_each(|rule| hide(&mut rule.user));
+    let base = &mut status.base;
+    base.settings
+        .policy
+        .iter_mut()
+        .chain(&mut base.configured.policy)
+        .for_each(|rule| hide(&mut rule.user));
+    for process in &mut base.jobs {
+        (process.uid, process.pid) = (HIDDEN_UID, None);
+    }
+    for health in status.health.values_mut() {
+        if let Some(CapStatus::Rule(rule)) = &mut health.cap {
+            hide(&mut rule.user);
+        }
+    }
+    // These are sentences, which may name a user.
+    status.overrides.clear();
+    status.warnings.clear();
+}

@@ -1,0 +1,62 @@
+//! The page `/status`, which other hosts read.
+
+use nix::sys::signal::Signal;
+use rocecc::client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
+use rocecc::clock::Clock;
+
+use crate::rig::{Rig, eventually, put, qp};
+
+fn device(rig: &Rig) -> Option<FullStatus> {
+    serde_json::from_str::<HostStatus>(&rig.get("/status")).ok()?.devices.pop()
+}
+
+#[test]
+fn it_shows_no_more_than_the_config_exposes() {
+    let uid = nix::unistd::Uid::current().as_raw();
+    let config = format!("[[policy]]\nuser = '{uid}'\nmax_rate = '1G'");
+    let rig = Rig::start(&config);
+    let mut client = rig.client("train");
+    client.register(qp(1));
+    rig.await_flows(&mut client, 1);
+    assert!(rig.get("/status").ends_with("set expose = \"flows\" in its config"));
+
+    let expose = |level: &str, uid| {
+        put(&rig.path("roceccd.toml"), &format!("expose = '{level}'\n{config}"));
+        rig.signal(Signal::SIGHUP);
+        eventually(level, || device(&rig).is_some_and(|status| status.jobs[0].uid == uid));
+        let status = device(&rig).unwrap();
+        let Some(CapStatus::Rule(rule)) = &status.health[&1].cap else {
+            panic!("no cap in {status:?}");
+        };
+        assert_eq!([rule, rule], [&status.settings.policy[0], &status.configured.policy[0]]);
+        (status.jobs[0].pid, rule.user.clone().unwrap())
+    };
+    assert_eq!(expose("flows", HIDDEN_UID), (None, "(hidden)".into()));
+    assert_eq!(expose("all", uid), (Some(std::process::id() as i32), uid.to_string()));
+}
+
+#[test]
+fn it_has_the_ports_totals_and_tells_a_silent_process_from_one_that_runs() {
+    let rig = Rig::start("expose = 'flows'");
+    for (file, count) in [
+        ("counters/port_xmit_data", 10),
+        ("hw_counters/packet_seq_err", 2),
+        ("hw_counters/roce_adp_retrans", 3),
+    ] {
+        put(&rig.path(&format!("sys/class/infiniband/nic0/ports/1/{file}")), &count.to_string());
+    }
+    let mut client = rig.client("train");
+    client.register(qp(1));
+    rig.await_flows(&mut client, 1);
+    let port = device(&rig).unwrap().port;
+    assert_eq!((port.sent_bytes, port.received_bytes, port.retransmits), (Some(40), None, Some(5)));
+
+    let silence = || device(&rig).unwrap().health[&1].silent_s.unwrap_or(f64::NAN);
+    for _ in 0..2 {
+        eventually("it is heard", || {
+            client.service(Clock::REAL.now());
+            silence() < 0.3
+        });
+        eventually("it is missed", || silence() >= 0.5);
+    }
+}
