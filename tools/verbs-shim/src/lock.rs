@@ -1,21 +1,25 @@
-//! The lock of every post and poll. `std`'s also unlocks with an atomic exchange, which waits for
-//! all that the call has written; this one unlocks with a plain store.
+//! The lock of every post and poll. Unlike `std`'s it knows its holder, and it unlocks with a plain
+//! store, where an atomic exchange would wait for all that the call has written.
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 /// A holder may read the count of sleepers before its store is seen, and so miss one that has
-/// just arrived. That one looks again after this long.
+/// just arrived. That one tries again after this long.
 const LONGEST_SLEEP: libc::timespec = libc::timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 const SPINS: usize = 100;
+const NOBODY: usize = 0;
 
 pub struct Lock<T> {
-    held: AtomicU32,
+    holder: AtomicUsize,
     sleepers: AtomicU32,
+    /// What they sleep on: it changes when one is woken.
+    wakings: AtomicU32,
+    is_abandoned: AtomicBool,
     value: UnsafeCell<T>,
 }
 
@@ -24,46 +28,89 @@ pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
 // SAFETY: only the holder of the one guard reaches the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
+/// The thread pointer. A thread-local in a shared library would cost a call.
+#[inline(always)]
+fn this_thread() -> usize {
+    let pointer: usize;
+    // SAFETY: it reads what the ABI keeps there for every thread.
+    unsafe {
+        cfg_select! {
+            target_arch = "x86_64" => {
+                std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, pure, readonly))
+            }
+            target_arch = "aarch64" => {
+                std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, pure, nomem))
+            }
+        }
+    }
+    pointer
+}
+
 impl<T> Lock<T> {
     pub fn new(value: T) -> Self {
-        Self { held: AtomicU32::new(0), sleepers: AtomicU32::new(0), value: UnsafeCell::new(value) }
+        let (holder, sleepers, wakings, is_abandoned) = Default::default();
+        Self { holder, sleepers, wakings, is_abandoned, value: UnsafeCell::new(value) }
     }
 
+    /// `None` if it would wait for ever: this thread holds it already, or it is abandoned.
     #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, T> {
-        if !self.try_take() {
-            self.wait();
+    pub fn lock(&self) -> Option<Guard<'_, T>> {
+        (self.try_take() || self.wait()).then(|| Guard(self, PhantomData))
+    }
+
+    /// It stays locked for good, and nobody is to wait.
+    pub fn abandon_if_held_here(&self) {
+        if self.holder.load(Relaxed) == this_thread() {
+            self.is_abandoned.store(true, Relaxed);
         }
-        Guard(self, PhantomData)
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.is_abandoned.load(Relaxed)
     }
 
     #[inline(always)]
     fn try_take(&self) -> bool {
-        self.held.swap(1, Acquire) == 0
+        self.holder.compare_exchange(NOBODY, this_thread(), Acquire, Relaxed).is_ok()
     }
 
     #[cold]
-    fn wait(&self) {
+    fn wait(&self) -> bool {
+        if self.holder.load(Relaxed) == this_thread() {
+            return false;
+        }
         for _ in 0..SPINS {
-            if self.held.load(Relaxed) == 0 && self.try_take() {
-                return;
+            if self.holder.load(Relaxed) == NOBODY && self.try_take() {
+                return true;
             }
             std::hint::spin_loop();
         }
         self.sleepers.fetch_add(1, SeqCst);
-        while !self.try_take() {
-            self.futex(libc::FUTEX_WAIT);
-        }
+        let is_taken = loop {
+            let wakings = self.wakings.load(SeqCst);
+            match self.try_take() {
+                false if !self.is_abandoned() => self.futex(libc::FUTEX_WAIT, wakings),
+                is_taken => break is_taken,
+            }
+        };
         self.sleepers.fetch_sub(1, Relaxed);
+        is_taken
     }
 
-    /// Sleeps while the lock is held, or wakes one sleeper. The program's `errno` is kept.
     #[cold]
-    fn futex(&self, operation: libc::c_int) {
+    fn wake_one(&self) {
+        self.wakings.fetch_add(1, SeqCst);
+        self.futex(libc::FUTEX_WAKE, 1);
+    }
+
+    /// The program's `errno` is kept.
+    fn futex(&self, operation: libc::c_int, value: u32) {
         let (errno, timeout) = (nix::errno::Errno::last_raw(), LONGEST_SLEEP);
         let operation = operation | libc::FUTEX_PRIVATE_FLAG;
         // SAFETY: the word and the timeout are valid throughout the call.
-        unsafe { libc::syscall(libc::SYS_futex, self.held.as_ptr(), operation, 1, &timeout) };
+        unsafe {
+            libc::syscall(libc::SYS_futex, self.wakings.as_ptr(), operation, value, &timeout)
+        };
         nix::errno::Errno::set_raw(errno);
     }
 }
@@ -96,26 +143,45 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.held.store(0, Release);
+        if !self.0.is_abandoned() {
+            self.0.holder.store(NOBODY, Release);
+        }
         if self.0.sleepers.load(Relaxed) > 0 {
-            self.0.futex(libc::FUTEX_WAKE);
+            self.0.wake_one();
         }
     }
 }
 
-#[test]
-fn no_update_is_lost_and_every_sleeper_gets_its_turn() {
-    let lock = Lock::new(0);
-    let count = || {
-        for turn in 0..20_000 {
-            let mut guard = lock.lock();
-            let seen = std::hint::black_box(*guard);
-            if turn % 1000 == 0 {
-                std::thread::yield_now();
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_update_is_lost_and_every_sleeper_gets_in() {
+        let lock = Lock::new(0);
+        let count = || {
+            for round in 0..20_000 {
+                let mut guard = lock.lock().unwrap();
+                let seen = std::hint::black_box(*guard);
+                if round % 1000 == 0 {
+                    std::thread::yield_now();
+                }
+                *guard = seen + 1;
             }
-            *guard = seen + 1;
-        }
-    };
-    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(count))));
-    assert_eq!(*lock.lock(), 80_000);
+        };
+        std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(count))));
+        assert_eq!(*lock.lock().unwrap(), 80_000);
+    }
+
+    #[test]
+    fn nobody_waits_for_a_holder_that_will_not_unlock() {
+        let lock = Lock::new(());
+        let _held = lock.lock().unwrap();
+        assert!(lock.lock().is_none());
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| lock.lock().is_none());
+            lock.abandon_if_held_here();
+            assert!(waiter.join().unwrap());
+        });
+    }
 }

@@ -9,6 +9,15 @@ use std::sync::{Mutex, Once};
 const SPLIT_VARIABLE: &str = "ROCECC_SPLIT_IMM";
 /// A file of `rocecc run`, which stays empty if no QP is ever connected through the library.
 const WITNESS_VARIABLE: &str = "ROCECC_WITNESS";
+/// Set to 0 to leave a program's CQs without the NIC's timestamps.
+const TIMESTAMPS_VARIABLE: &str = "ROCECC_TIMESTAMPS";
+
+/// The reason that is given after a panic.
+pub const BUG: &str = "the library has met a bug of its own, which we would like to hear of";
+
+pub fn uses_timestamps() -> bool {
+    std::env::var_os(TIMESTAMPS_VARIABLE).is_none_or(|value| value != "0")
+}
 
 pub fn splits_immediate() -> bool {
     std::env::var_os(SPLIT_VARIABLE).is_some_and(|value| !value.is_empty() && value != "0")

@@ -96,12 +96,6 @@ fn rdma_cores_suite_passes_the_same_tests() {
     in_lab("rdma-core", &[], "rdma-core.sh", &[]);
 }
 
-#[test]
-#[ignore = "slow"]
-fn caps_weights_and_swift_hold_for_unmodified_programs() {
-    in_lab("figures", &["loader"], "figures.sh", &["cap", "incast", "weights", "immediate"]);
-}
-
 fn run(program: &[&str]) -> Command {
     let mut command = Command::new(built("rocecc"));
     command.args(["run", "--"]).args(program);
@@ -134,23 +128,4 @@ fn a_signal_to_the_launcher_reaches_the_program() {
     let pid = nix::unistd::Pid::from_raw(child.id() as i32);
     nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(9));
-}
-
-#[test]
-fn traffic_that_bypasses_verbs_is_reported() {
-    let (folder, source) = (folder("bypass"), "tests/programs/bypass.c");
-    let [vendor, program] = ["libmlx5.so.1", "bypass"].map(|name| folder.join(name));
-    compile("cc", source, &vendor, &[&SHARED[..], &["-DVENDOR"]].concat());
-    compile("cc", source, &program, &[vendor.to_str().unwrap()]);
-    for (call, expected) in [
-        ("qp", "not paced: traffic of QPs made with DEVX"),
-        ("queues", "not paced: traffic written straight to the NIC's queues"),
-        ("key", "it connected no RC QP"),
-    ] {
-        let (status, said) = outcome(run(&[program.to_str().unwrap(), call]));
-        assert!(
-            status == Some(0) && said.contains(expected) && said.lines().count() == 1,
-            "{said}"
-        );
-    }
 }

@@ -1,130 +1,126 @@
-//! What the library adds to a post and its poll, on a provider that does no work.
+//! What the library adds to a program's posts and polls, on a provider that does no work.
 //!
-//! The program is C and the library is the one that users preload. A thread here plays a daemon that
-//! polls: it grants limits that are never reached, and reads every report.
+//! The programs are C, and the library is the one that users preload.
 
+mod generous;
+#[path = "../../tests/mock/mod.rs"]
+mod mock;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-use nix::sys::eventfd::EventFd;
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use mock::Host;
 use rocecc::bench::Row;
-use rocecc::client::memory::DaemonMemory;
-use rocecc::client::protocol::{Answer, RUN_DIR_VARIABLE, line, socket_path};
-use rocecc::pacer::Grant;
-use rocecc::units::{Bytes, Rate, Time};
-use std::io::IoSlice;
-use std::os::fd::AsRawFd;
+use rocecc::client::protocol::{RUN_DIR_VARIABLE, socket_path};
+use rocecc::units::Bytes;
 use std::os::unix::net::UnixListener;
-use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// Finite, so that all of the pacer's arithmetic is done.
-const GRANT: Grant = Grant {
-    rate: Rate::gbps(100_000.0),
-    window: Bytes::mib(1),
-    chunk: Bytes::kib(32),
-    link_rate: Rate::gbps(100_000.0),
-    not_before: Time::ZERO,
-};
+const STAMPS: [(&str, &str); 1] = [("MOCK_STAMPS", "all")];
 
-struct Run {
-    allocations_and_calls: f64,
-    nanos_per_write: Vec<f64>,
+type Variables<'a> = &'a [(&'a str, &'a str)];
+
+fn numbers(command: &mut Command) -> Vec<f64> {
+    support::output(command).split_whitespace().map(|word| word.parse().unwrap()).collect()
 }
 
-fn run(folder: &Path, library: Option<&Path>, size: Bytes) -> Run {
-    let mut command = Command::new(folder.join("loop"));
-    command
-        .arg(size.get().to_string())
-        .env("LD_LIBRARY_PATH", folder)
-        .env(RUN_DIR_VARIABLE, folder)
-        .envs(library.map(|library| ("LD_PRELOAD", library)));
-    let output = support::output(&mut command);
-    let numbers: Vec<f64> = (output.split_whitespace().map(|word| word.parse().unwrap())).collect();
-    Run { allocations_and_calls: numbers[0] + numbers[1], nanos_per_write: numbers[2..].to_vec() }
+fn print(
+    name: &str,
+    unit: &str,
+    samples: (&[f64], &[f64]),
+    target: &str,
+    is_met: fn(f64, f64) -> bool,
+) {
+    println!(
+        "{}",
+        Row::from_samples(format!("{name} (native)"), unit, samples, target, is_met).line()
+    );
 }
 
-/// Returns how many bytes were reported as acknowledged.
-fn play_daemon(listener: &UnixListener, is_done: &AtomicBool) -> Bytes {
-    let (stream, _) = listener.accept().unwrap();
-    let ((mut memory, file), doorbell) = (DaemonMemory::create().unwrap(), EventFd::new().unwrap());
-    memory.set_starting_grant(GRANT);
-    memory.beat(1);
-    let welcome = line(&Answer::Welcome { cc: "swift".parse().unwrap(), observe_only: false });
-    let descriptors = [file.as_raw_fd(), doorbell.as_raw_fd()];
-    let (text, rights) = ([IoSlice::new(&welcome)], [ControlMessage::ScmRights(&descriptors)]);
-    sendmsg::<()>(stream.as_raw_fd(), &text, &rights, MsgFlags::empty(), None).unwrap();
-    let (mut acked, mut beats, start) = (Bytes::ZERO, 1, std::time::Instant::now());
-    while !is_done.load(Relaxed) {
-        while let Some((flow, progress)) = memory.next_report() {
-            if acked.is_zero() {
-                memory.set_grant(flow, GRANT);
-            }
-            acked = progress.acked;
-        }
-        if start.elapsed() > rocecc::client::HEARTBEAT_INTERVAL * beats {
-            beats += 1;
-            memory.beat(beats.into());
-        }
-        std::thread::yield_now();
-    }
-    acked
-}
-
-fn paced(folder: &Path, listener: &UnixListener, size: Bytes) -> Run {
-    let (library, is_done) = (support::built("librocecc_verbs.so"), AtomicBool::new(false));
+/// The output of `loop.c`, under the library and a daemon that holds nothing back, and without.
+fn run_loop(host: &Host, size: Bytes, threads: u32, variables: Variables) -> [Vec<f64>; 2] {
+    let run_dir = tempfile::tempdir().unwrap();
+    let listener = UnixListener::bind(socket_path(run_dir.path(), mock::DEVICE)).unwrap();
+    let run = |is_paced| {
+        let mut command = host.command(is_paced, &host.folder.join("loop"));
+        command.args([size.get().to_string(), threads.to_string()]).envs(variables.to_vec());
+        numbers(command.env(RUN_DIR_VARIABLE, run_dir.path()))
+    };
+    let (direct, is_done) = (run(false), AtomicBool::new(false));
     std::thread::scope(|scope| {
-        let daemon = scope.spawn(|| play_daemon(listener, &is_done));
-        let run = run(folder, Some(&library), size);
+        let daemon = scope.spawn(|| generous::serve(&listener, &is_done));
+        let ours = run(true);
         is_done.store(true, Relaxed);
         assert!(!daemon.join().unwrap().is_zero(), "the writes were not paced");
-        run
+        [ours, direct]
     })
 }
 
-fn main() {
-    let folder = support::folder("idle");
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/idle");
-    let versions = format!("-Wl,-soname,libibverbs.so.1,--version-script={source}/provider.map");
-    support::compile(
-        "cc",
-        "benches/idle/provider.c",
-        &folder.join("libibverbs.so.1"),
-        &["-shared", "-fPIC", &versions],
-    );
-    let provider = folder.join("libibverbs.so.1").display().to_string();
-    support::compile("cc", "benches/idle/loop.c", &folder.join("loop"), &[&provider, "-pthread"]);
-    let listener = UnixListener::bind(socket_path(&folder, "idle0")).unwrap();
-
-    let mut side_effects = Vec::new();
-    for size in [Bytes::new(64), Bytes::kib(4), GRANT.chunk] {
-        let (direct, ours) = (run(&folder, None, size), paced(&folder, &listener, size));
+fn single_writes(host: &Host) {
+    let mut side_effects = 0.0;
+    let sizes = [Bytes::new(64), Bytes::kib(4), generous::GRANT.chunk];
+    let plain = sizes.map(|size| (size, &[][..], ""));
+    for (size, variables, how) in
+        plain.into_iter().chain([(sizes[2], &STAMPS[..], ", with timestamps")])
+    {
+        let [ours, direct] = run_loop(host, size, 1, variables);
         let name = format!(
-            "a {size} write and its poll through librocecc_verbs.so, beside direct calls (native)"
+            "a {size} write and its poll through librocecc_verbs.so{how}, beside direct calls"
         );
-        let samples = (&ours.nanos_per_write[..], &direct.nanos_per_write[..]);
-        let row = Row::from_samples(name, "ns", samples, "at most 50 ns more", |ours, direct| {
+        print(&name, "ns", (&ours[1..], &direct[1..]), "at most 50 ns more", |ours, direct| {
             ours - direct <= 50.0
         });
-        println!("{}", row.line());
-        side_effects.push(ours.allocations_and_calls);
+        side_effects += ours[0];
     }
-    let name = "allocations and system calls in all of those posts and polls (native)";
-    let total = [side_effects.iter().sum()];
-    println!(
-        "{}",
-        Row::from_samples(name, "calls", (&total, &[]), "none", |ours, _| ours == 0.0).line()
+    let name = "allocations and system calls in all of those posts and polls";
+    print(name, "calls", (&[side_effects], &[]), "none", |ours, _| ours == 0.0);
+
+    let [ours, direct] = run_loop(host, sizes[2], 2, &[]);
+    let name = format!(
+        "a {} write and its poll while a second thread does the same on the device",
+        sizes[2]
     );
+    // 32 KiB take 655 ns at 400 Gb/s.
+    print(&name, "ns", (&ours[1..], &direct[1..]), "under 655 ns", |ours, _| ours < 655.0);
 
     let size = Bytes::mib(1);
-    let split = paced(&folder, &listener, size).nanos_per_write;
-    let rates: Vec<f64> = split.iter().map(|nanos| size.as_f64() * 8e-3 / nanos).collect();
-    let name = "1 MiB writes split into 32 KiB chunks by librocecc_verbs.so, on one core (native)";
-    println!(
-        "{}",
-        Row::from_samples(name, "Tb/s", (&rates, &[]), "at least 3.2", |ours, _| ours >= 3.2)
-            .line()
-    );
+    let [split, _] = run_loop(host, size, 1, &[]);
+    let rates: Vec<f64> = split[1..].iter().map(|nanos| size.as_f64() * 8e-3 / nanos).collect();
+    let name = "1 MiB writes split into 32 KiB chunks by librocecc_verbs.so, on one core";
+    print(name, "Tb/s", (&rates, &[]), "at least 3.2", |ours, _| ours >= 3.2);
+}
+
+/// Under the real daemon with its defaults, on a modelled link of 400 Gb/s and 5 us.
+fn nccls_shape(host: &Host) {
+    let mut system_calls = 0.0;
+    for (variables, how) in [(&[][..], ""), (&STAMPS[..], " with timestamps")] {
+        let [ours, direct] = [true, false].map(|is_paced| {
+            let mut command = host.command(is_paced, &host.folder.join("proxy"));
+            command.envs([("MOCK_GBPS", "400"), ("MOCK_RTT_NS", "5000")]).envs(variables.to_vec());
+            let mut numbers = numbers(&mut command);
+            system_calls += numbers.pop().unwrap();
+            [0, 1].map(|column| numbers.iter().skip(column).step_by(2).copied().collect::<Vec<_>>())
+        });
+        let name = format!("NCCL's shape{how}: the thread's time in verbs, beside direct calls");
+        print(&name, "%", (&ours[0], &direct[0]), "at most 10 points more", |ours, direct| {
+            ours - direct <= 10.0
+        });
+        let name = format!("NCCL's shape{how}: its rate on a modelled link, beside direct calls");
+        print(&name, "Gb/s", (&ours[1], &direct[1]), "at least 97%", |ours, direct| {
+            ours >= 0.97 * direct
+        });
+    }
+    let name = "system calls in empty polls while work is held";
+    print(name, "calls", (&[system_calls], &[]), "none", |ours, _| ours == 0.0);
+}
+
+fn main() {
+    let host = Host::start("idle", "");
+    for program in ["loop", "proxy"] {
+        let (source, flags) =
+            (format!("benches/idle/{program}.c"), [&host.libraries[0], "-pthread"]);
+        support::compile("cc", &source, &host.folder.join(program), &flags);
+    }
+    single_writes(&host);
+    nccls_shape(&host);
 }

@@ -1,70 +1,53 @@
 //! QPs and CQs come, connect, fail and go.
 
-use super::{Cq, Device, Qp, QpId, Stage};
+use super::cq::Cq;
+use super::qp::{Asked, Connection, Stage};
+use super::{Device, Qp, QpId};
+use crate::abi::Posted;
 use crate::notes;
-use crate::provider::{RawCq, RawQp};
-use crate::queue::{Notifier, Promise, SendQueue};
-use rocecc::client::{Registration, State};
-use rocecc::pacer;
+use crate::provider::RawCq;
+use crate::queue::{Immediates, Promise, Request, SendQueue};
+use rocecc::client::protocol::PathState;
+use rocecc::client::{self, Client, Registration, State};
+use rocecc::pacer::{self, scheduler::FlowKey};
+use rocecc::paths::Label;
 use rocecc::units::Time;
-use std::collections::VecDeque;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::time::Duration;
 
-/// A shallower send queue is made this deep, to hold a window of chunks.
-pub const MIN_SLOTS: u32 = 120;
-/// Every slot may need a place in the CQ, so a deeper queue is used only this far.
-const MAX_SLOTS: u32 = 512;
-/// Added to every CQ, for the first QPs and for providers that cannot resize one.
-pub const SPARE_COMPLETIONS: u32 = 1024;
 /// Most programs spin, and then post on time. This much lead covers their loop.
 const WAKE_SLACK: Duration = Duration::from_micros(2);
 
 impl Device {
-    pub fn add_cq(&mut self, handle: u32, raw: RawCq, asked: u32, channel: Option<i32>) {
-        let cq = Cq {
-            raw,
-            channel,
-            asked,
-            reserved: 0,
-            stash: VecDeque::new(),
-            current: None,
-            notifier: Notifier::default(),
-            is_routed: false,
-            hidden: 0,
-            awaited: 0,
-            holders: 0,
-            watched_at: Time::ZERO,
-            is_attended: false,
-        };
-        self.cqs.insert(handle, Box::new(cq));
+    pub fn add_cq(
+        &mut self,
+        handle: u32,
+        raw: RawCq,
+        asked: u32,
+        channel: Option<i32>,
+        immediates: Immediates,
+    ) {
+        self.nic.cqs.insert(handle, Box::new(Cq::new(raw, asked, channel, immediates)));
     }
 
     /// `None` if the CQ is not the library's.
     pub fn resize_cq(&mut self, handle: u32, size: u32) -> Option<c_int> {
-        let now = self.ticker.now();
-        self.drain(handle, now);
-        let (cq, most) = (self.cqs.get(handle)?, self.traits.max_cq_size);
+        self.nic.cqs.find(handle)?;
+        self.drain(handle);
+        let (cq, most) = (&mut self.nic.cqs[handle], self.traits.max_cq_size);
         if (size as usize) < cq.stash.len() {
             return Some(libc::EINVAL);
         }
-        let padded = size.saturating_add(cq.reserved);
-        let is_valid = (1..=most).contains(&size);
-        let errno = cq.raw.resize(if is_valid { padded.min(most) } else { size });
-        if errno == 0 {
-            cq.asked = size;
-        }
-        Some(errno)
+        // The program sees the size. A CQ that can be resized gets more when a QP needs it.
+        let padded = size.saturating_add(cq.room.reserved);
+        Some(cq.resize(size, if (1..=most).contains(&size) { padded.min(most) } else { size }))
     }
 
     /// Whether a new RC QP that completes to this CQ can be paced.
     pub fn can_pace(&mut self, send_cq: u32) -> Result<(), &'static str> {
-        if self.is_inherited {
-            return Err("the device was opened before a fork");
-        }
-        let cq = self.cqs.get(send_cq);
-        cq.map(drop).ok_or("their CQ was not made through libibverbs")
+        self.ended.map_or(Ok(()), Err)?;
+        self.nic.cqs.find(send_cq).map(drop).ok_or("their CQ was not made through libibverbs")
     }
 
     /// Tells the user of a QP that is left to the provider.
@@ -77,159 +60,187 @@ impl Device {
         self.has_refused
     }
 
-    /// `depth` is that of the provider's queue.
-    pub fn add_qp(
-        &mut self,
-        id: QpId,
-        raw: RawQp,
-        promise: Promise,
-        depth: u32,
-        cqs: (u32, Option<u32>),
-    ) {
+    /// Its send CQ is the library's.
+    pub fn add_qp(&mut self, qp: Qp) {
         // The handle's last owner is gone, but the thread that destroyed it has yet to say so.
-        if let Some(old) = self.qps.get(id.handle).map(|qp| qp.id) {
+        if let Some(old) = self.nic.qps.find(qp.id.handle).map(|old| old.id) {
             self.remove_qp(old);
         }
-        let qp = Qp {
-            id,
-            raw,
-            promise,
-            slots: depth.min(MAX_SLOTS),
-            send_cq: cqs.0,
-            recv_cq: cqs.1,
-            own_class: None,
-            flow: None,
-            stage: Stage::Unpaced,
-            is_paused: false,
-            is_in_line: false,
-            reported_at: Time::ZERO,
-            hidden: 0,
-            awaited: 0,
-        };
-        self.qps.insert(id.handle, Box::new(qp));
+        self.nic.cqs[qp.send_cq].senders += 1;
+        self.nic.qps.insert(qp.id.handle, Box::new(qp));
     }
 
-    /// What the program was promised, and the class that it asked for.
-    pub fn describe(&mut self, id: QpId) -> Option<(Promise, Option<u8>)> {
-        self.qps.find(id).map(|qp| (qp.promise, qp.own_class))
+    /// What the program was promised, and the route that it asked for.
+    pub fn describe(&mut self, id: QpId) -> Option<(Promise, Option<Asked>)> {
+        let qp = self.nic.qps.identify(id)?;
+        Some((qp.promise, qp.connection.map(|connection| connection.asked)))
     }
 
     /// The class to connect with, in place of the program's `own`.
     pub fn traffic_class(&self, own: u8) -> u8 {
-        (self.service.as_ref()).map_or(own, |service| service.client.traffic_class(own))
+        self.nic.daemon.as_ref().map_or(own, |daemon| daemon.traffic_class(own))
     }
 
-    /// The QP has reached RTR.
-    pub fn connect(&mut self, id: QpId, registration: Registration, own_class: u8) {
-        let (Some(qp), Some(service)) = (self.qps.find(id), &mut self.service) else {
-            return;
+    /// The QP is about to reach RTR. True if it is to wait for its [`Device::first_label`].
+    pub fn connect(&mut self, id: QpId, registration: Registration, asked: Asked) -> bool {
+        let (Some(qp), Some(daemon)) = (self.nic.qps.identify(id), &mut self.nic.daemon) else {
+            return false;
         };
-        if let State::Unpaced(reason) = service.client.state() {
+        if let State::Unpaced(reason) = daemon.state() {
             notes::unpaced(&self.traits.name, reason);
         }
-        qp.flow = Some((service.client.register(registration), registration.mtu));
-        qp.own_class = Some(own_class);
-        service.wake_by(service.client.deadline());
+        let mut traits = client::Traits::new(asked.service_level, false);
+        traits.path = daemon.first_path_state(asked.flow_label != 0);
+        let flow = daemon.register_with(registration, traits);
+        qp.connection = Some(Connection { flow, mtu: registration.mtu, asked, traits });
+        self.wake_for_daemon();
+        traits.path == PathState::Placing
+    }
+
+    /// As [`Client::order`].
+    pub fn first_label(&mut self, id: QpId) -> Option<Option<Label>> {
+        self.nic.daemon.as_ref()?.order(self.nic.qps.identify(id)?.connection?.flow)
+    }
+
+    /// The QP has reached RTR, with the daemon's `label` if it waited for one.
+    pub fn confirm_connection(&mut self, id: QpId, label: Option<Label>) {
+        if let Some(connection) = self.nic.qps.identify(id).and_then(|qp| qp.connection.as_mut())
+            && let Some(daemon) = &mut self.nic.daemon
+            && connection.traits.path != PathState::Own
+        {
+            let path = if self.cannot_move { PathState::Immovable } else { PathState::Movable };
+            (connection.traits.path, connection.traits.label) = (path, label);
+            daemon.describe(connection.flow, connection.traits);
+        }
+    }
+
+    fn wake_for_daemon(&mut self) {
+        if let (Some(thread), Some(at)) =
+            (&mut self.thread, self.nic.daemon.as_ref().map(Client::deadline))
+        {
+            thread.wake_by(at);
+        }
     }
 
     /// The QP has reached RTS.
-    pub fn make_ready(&mut self, id: QpId) {
-        if let Some(qp) = self.qps.find(id)
-            && let (Stage::Unpaced, Some(_)) = (&qp.stage, qp.flow)
+    pub fn make_ready(&mut self, id: QpId, max_rd_atomic: u8) {
+        if let Some(qp) = self.nic.qps.identify(id)
+            && let (Stage::Unpaced, Some(_)) = (&qp.stage, qp.connection)
         {
-            qp.stage = Stage::Ready;
+            qp.stage = Stage::Ready { max_rd_atomic };
         }
     }
 
-    /// The first post: the CQ must have room for the completions that the library adds.
+    /// The `first` post. `None` if the QP is left to the provider after all.
     #[cold]
-    pub(super) fn begin_pacing(&mut self, id: QpId) -> Option<()> {
-        let wake_slack = self.clock().to_fabric(WAKE_SLACK);
-        let qp = self.qps.find(id)?;
+    pub(super) fn begin_pacing(
+        &mut self,
+        handle: u32,
+        max_rd_atomic: u8,
+        first: Option<Posted>,
+    ) -> Option<FlowKey> {
+        let qp = &mut self.nic.qps[handle];
         qp.stage = Stage::Unpaced;
-        let ((_, mtu), cq, slots) = (qp.flow?, self.cqs.get(qp.send_cq)?, qp.slots);
-        let needed = cq.asked + cq.reserved + slots;
-        let ample = (needed + cq.reserved).min(self.traits.max_cq_size);
-        if needed > cq.raw.size() && (ample < needed || cq.raw.resize(ample) != 0) {
-            self.refuse("their CQ cannot grow to hold the pacer's completions");
+        let cq = &mut self.nic.cqs[qp.send_cq];
+        if self.ended.is_some() {
             return None;
         }
-        cq.reserved += slots;
-        let config = pacer::Config { mtu, slots, wake_slack };
-        let queue = SendQueue::new(id.handle, qp.promise, config, notes::splits_immediate());
-        qp.stage = Stage::Paced(queue);
-        Some(())
+        if !cq.reserve(qp.slots, self.traits.max_cq_size) {
+            self.refuse(
+                "their CQ is as large as any can be, with no room for the pacer's completions",
+            );
+            return None;
+        }
+        let mut queue = SendQueue::new(handle, qp.promise, cq.immediates, max_rd_atomic);
+        if let Some(posted) = first.filter(|posted| posted.next().is_none()) {
+            queue.immediates.observe(posted);
+        }
+        let key = self.add_flow(handle);
+        self.nic.qps[handle].stage = Stage::Paced(key, queue);
+        Some(key)
     }
 
-    /// The program has moved the QP to the error state.
+    fn add_flow(&mut self, handle: u32) -> FlowKey {
+        let qp = &self.nic.qps[handle];
+        let mtu = qp.connection.expect("a QP is paced only while it is connected").mtu;
+        let wake_slack = self.clock().to_fabric(WAKE_SLACK);
+        self.scheduler.add(handle as usize, pacer::Config { mtu, slots: qp.slots, wake_slack })
+    }
+
+    /// Takes what a paced QP holds, and leaves the QP exempt.
+    pub(super) fn take_held(&mut self, handle: u32, now: Time) -> Vec<Request> {
+        let exempt = self.add_flow(handle);
+        let Stage::Paced(key, _) = &mut self.nic.qps[handle].stage else {
+            unreachable!("only a paced QP holds work");
+        };
+        let held = self.scheduler.remove(std::mem::replace(key, exempt));
+        let cq = &mut self.nic.cqs[self.nic.qps[handle].send_cq];
+        cq.held = cq.held.saturating_sub(held.len());
+        self.scheduler.exempt(exempt, now, &mut self.nic);
+        held
+    }
+
+    /// The program has moved the QP to the error state. What is held goes to the provider, which
+    /// flushes it in order.
     pub fn fail(&mut self, id: QpId) {
-        let Some(qp) = self.qps.find(id) else { return };
-        match qp.queue() {
-            Some(queue) => queue.fail(),
+        let now = self.now();
+        let Some(qp) = self.nic.qps.identify(id) else { return };
+        match qp.key() {
+            Some(key) => self.scheduler.exempt(key, now, &mut self.nic),
             None => qp.stage = Stage::Unpaced,
         }
-        let now = self.ticker.now();
-        self.pump(id.handle, now);
+        self.settle(now);
     }
 
     /// Keeps the thread off a QP while the program resets or destroys it, which may take long.
     pub fn pause(&mut self, id: QpId, is_paused: bool) {
-        if let Some(qp) = self.qps.find(id) {
-            qp.is_paused = is_paused;
-            let now = self.ticker.now();
-            self.pump(id.handle, now);
+        let now = self.now();
+        let Some(qp) = self.nic.qps.identify(id) else { return };
+        qp.is_paused = is_paused;
+        if let (Some(key), false) = (qp.key(), is_paused) {
+            self.scheduler.reconsider(key, now, &mut self.nic);
+            self.settle(now);
         }
     }
 
     /// The provider has reset or destroyed the QP. Work that is pending goes without completions.
-    pub fn disconnect(&mut self, id: QpId) -> Option<()> {
-        let qp = self.qps.find(id)?;
-        let (cqs, now) = ([Some(qp.send_cq), qp.recv_cq], self.ticker.now());
-        if qp.queue().is_some() {
+    pub fn disconnect(&mut self, id: QpId) {
+        let Some(qp) = self.nic.qps.identify(id) else { return };
+        let (send_cq, recv_cq) = (qp.send_cq, qp.recv_cq);
+        qp.is_paused = true;
+        self.draining.retain(|&other| other != id);
+        if qp.key().is_some() {
             // Tags mean nothing once the ledger is gone.
-            self.drain(cqs[0]?, now);
+            self.drain(send_cq);
         }
-        self.set_holding(id.handle, false);
-        let qp = self.qps.find(id)?;
-        let was_paced = matches!(std::mem::replace(&mut qp.stage, Stage::Unpaced), Stage::Paced(_));
+        let (qp, cq) = (&mut self.nic.qps[id.handle], &mut self.nic.cqs[send_cq]);
+        if let Stage::Paced(key, queue) = std::mem::replace(&mut qp.stage, Stage::Unpaced) {
+            cq.held = cq.held.saturating_sub(self.scheduler.remove(key).len());
+            cq.room.reserved -= qp.slots;
+            cq.forget(queue.pending());
+        }
         qp.is_paused = false;
-        if let (Some((flow, _)), Some(service)) = (qp.flow.take(), &mut self.service) {
-            service.client.deregister(flow);
-            service.wake_by(service.client.deadline());
+        if let (Some(connection), Some(daemon)) = (qp.connection.take(), &mut self.nic.daemon) {
+            daemon.deregister(connection.flow);
         }
-        if was_paced && let Some(cq) = self.cqs.get(qp.send_cq) {
-            cq.reserved -= qp.slots;
-            qp.count_pending(cq);
+        if std::mem::take(&mut cq.room.is_awaited) {
+            let now = self.now();
+            self.offer_room(now);
+            self.settle(now);
         }
-        for handle in cqs.into_iter().flatten() {
-            if let (Some(cq), false) = (self.cqs.get(handle), self.traits.keeps_completions) {
+        self.wake_for_daemon();
+        for handle in [Some(send_cq), recv_cq].into_iter().flatten() {
+            if let (Some(cq), false) = (self.nic.cqs.find(handle), self.traits.is_software) {
                 cq.stash.retain(|(wc, _)| wc.qpn != id.number);
             }
         }
-        Some(())
     }
 
     pub fn remove_qp(&mut self, id: QpId) {
-        if self.disconnect(id).is_some() {
-            self.qps.remove(id.handle);
-        }
-    }
-
-    /// In the child of a fork: the parent goes on with the flows and with all that is held.
-    pub fn inherit(&mut self) {
-        self.is_inherited = true;
-        if let Some(service) = self.service.take() {
-            service.leave_to_parent();
-        }
-        for handle in self.holding.clone() {
-            self.set_holding(handle, false);
-        }
-        for qp in self.qps.values() {
-            qp.flow = None;
-            if let Some(queue) = qp.queue() {
-                queue.discard_held();
-                queue.fail();
-            }
+        self.disconnect(id);
+        if let Some(send_cq) = self.nic.qps.identify(id).map(|qp| qp.send_cq) {
+            self.nic.qps.remove(id.handle);
+            self.nic.cqs[send_cq].senders -= 1;
         }
     }
 }

@@ -1,5 +1,10 @@
 //! Objects by their kernel handle. A context's handles are small and dense, so a post finds its
 //! QP by one index.
+//!
+//! A handle from the program is looked up with [`Table::find`], as its object may not be ours. One
+//! that the library has stored is an index: a miss is a bug, which panics and so ends the pacing.
+
+use std::ops::{Index, IndexMut};
 
 /// Far more objects than a context can hold. An object beyond it is left to the provider.
 pub const MAX_HANDLE: u32 = 1 << 22;
@@ -13,8 +18,8 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    #[inline]
-    pub fn get(&mut self, handle: u32) -> Option<&mut T> {
+    #[inline(always)]
+    pub fn find(&mut self, handle: u32) -> Option<&mut T> {
         self.0.get_mut(handle as usize)?.as_deref_mut()
     }
 
@@ -32,5 +37,21 @@ impl<T> Table<T> {
 
     pub fn values(&mut self) -> impl Iterator<Item = &mut T> {
         self.0.iter_mut().filter_map(|slot| slot.as_deref_mut())
+    }
+}
+
+impl<T> Index<u32> for Table<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, handle: u32) -> &T {
+        self.0[handle as usize].as_deref().expect("a stored handle names a live object")
+    }
+}
+
+impl<T> IndexMut<u32> for Table<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, handle: u32) -> &mut T {
+        self.0[handle as usize].as_deref_mut().expect("a stored handle names a live object")
     }
 }

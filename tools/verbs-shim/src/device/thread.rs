@@ -1,81 +1,93 @@
 //! The thread that releases held work while the program sleeps, and keeps in touch with the daemon.
 
-use super::Device;
-use crate::lock::Guard;
+use super::channels::OWN_CHANNEL;
+use super::{Device, Guarded};
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::epoll::{EpollEvent, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use rocecc::client::Client;
-use rocecc::units::Time;
+use rocecc::client::descriptor::{Poller, Private};
+use rocecc::client::{Client, HEARTBEAT_INTERVAL};
+use rocecc::units::{Span, Time};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-/// While the program polls it releases its own work, and the thread only looks in this often.
-pub const NAP: Duration = Duration::from_micros(100);
-
-/// In the set of channels, the library's own. The others go by their descriptors.
-const OWN_CHANNEL: u64 = u64::MAX;
+/// While the program polls it releases its own work, and the thread only checks on it this often.
+const NAP: Duration = Duration::from_micros(100);
+/// Each check keeps the program waiting, so after this many in vain they are as many times rarer.
+const NAPS_BEFORE_TRUST: u32 = 10;
 
 /// What the thread sleeps on.
 struct Alarms {
-    doorbell: EventFd,
-    daemon: OwnedFd,
-    channels: Epoll,
+    doorbell: Private<EventFd>,
+    daemon: Private<OwnedFd>,
+    channels: Arc<Private<Poller>>,
 }
 
-pub struct Service {
-    pub(super) client: Client,
-    alarms: Arc<Alarms>,
-    thread: Option<JoinHandle<()>>,
-    /// When the thread next looks, unless it is woken.
+pub struct Thread {
+    /// `None` once the program has closed them. The thread then only naps.
+    alarms: Option<Arc<Alarms>>,
+    handle: JoinHandle<()>,
+    nap: Span,
+    /// How many passes in a row have found the program at work.
+    idle_passes: u32,
+    /// When it next runs, unless it is woken.
     wakes_at: Time,
+    /// Work has been held since its last pass. More is likely, and a nap costs less than a doorbell.
+    has_seen_work: bool,
 }
 
-impl Service {
-    pub fn new(client: Client) -> io::Result<Self> {
-        let alarms = Alarms {
-            doorbell: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            daemon: client.fd().ok_or(nix::Error::EMFILE)?.try_clone_to_owned()?,
-            channels: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
-        };
-        Ok(Self { client, alarms: Arc::new(alarms), thread: None, wakes_at: Time::ZERO })
-    }
-
-    pub(super) fn channels(&self) -> &Epoll {
-        &self.alarms.channels
-    }
-
-    /// Makes sure that the thread looks no later than `time`.
+impl Thread {
+    /// Makes sure that it runs no later than `time`.
     #[inline]
     pub(super) fn wake_by(&mut self, time: Time) {
         if time < self.wakes_at {
-            self.wakes_at = Time::ZERO;
+            self.ring();
+        }
+    }
+
+    /// For held work that is due at `deadline`, in case the program does not poll by then.
+    #[inline]
+    pub(super) fn wake_for(&mut self, deadline: Time, now: Time) {
+        self.wake_by(deadline.max(now + self.nap));
+    }
+
+    /// For work that it does not know of yet.
+    #[inline]
+    pub(super) fn wake_soon(&mut self, now: Time) {
+        self.has_seen_work = true;
+        self.wake_for(now, now);
+    }
+
+    #[cold]
+    fn ring(&mut self) {
+        self.wakes_at = Time::ZERO;
+        if let Some(doorbell) = self.alarms.as_ref().and_then(|alarms| alarms.doorbell.get()) {
             // It refuses only when full, and then it has rung already.
-            let _ = self.alarms.doorbell.write(1);
+            let _ = doorbell.write(1);
         }
     }
 
     /// Closes a forked child's copies. The thread is not there to be detached.
-    pub(super) fn leave_to_parent(mut self) {
-        std::mem::forget(self.thread.take());
+    pub(super) fn leave_to_parent(self) {
+        std::mem::forget(self.handle);
     }
 
-    /// Ends the thread. The device must be unlocked.
+    /// The device must be unlocked.
     pub fn stop(mut self) {
-        self.wake_by(Time::ZERO);
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
+        self.ring();
+        let _ = self.handle.join();
     }
 }
 
 /// One sleep of the thread.
 struct Sleep {
-    alarms: Arc<Alarms>,
+    alarms: Option<Arc<Alarms>>,
     length: Duration,
+    /// A move comes first.
+    has_move: bool,
 }
 
 /// Which alarms rang.
@@ -83,122 +95,166 @@ struct Sleep {
 struct Woken {
     daemon: bool,
     channels: bool,
+    has_lost_descriptors: bool,
 }
 
-/// The thread's body. It ends when the device has no service.
-pub fn serve<'a>(lock: impl Fn() -> Guard<'a, Device>) {
+/// The thread's body. It ends when the device has given up its [`Thread`].
+pub fn serve(device: &Guarded) {
     // The default would make every deadline 50 us late.
     let _ = nix::sys::prctl::set_timerslack(1);
     let mut woken = Woken::default();
-    loop {
-        let Some(sleep) = lock().look(woken) else {
-            return;
-        };
+    while let Some(Some(sleep)) = device.with(|device| device.run_thread(woken)) {
+        if sleep.has_move {
+            device.make_moves();
+        }
         woken = sleep.take();
     }
 }
 
 impl Sleep {
     fn take(self) -> Woken {
-        let alarms = &*self.alarms;
-        let fds = [alarms.doorbell.as_fd(), alarms.daemon.as_fd(), alarms.channels.0.as_fd()];
+        let Some(alarms) = &self.alarms else {
+            std::thread::sleep(self.length);
+            return Woken::default();
+        };
+        alarms.wait(self.length).unwrap_or(Woken { has_lost_descriptors: true, ..Woken::default() })
+    }
+}
+
+impl Alarms {
+    fn wait(&self, length: Duration) -> Option<Woken> {
+        let fds = [
+            self.doorbell.get()?.as_fd(),
+            self.daemon.get()?.as_fd(),
+            self.channels.get()?.as_fd(),
+        ];
         let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = ppoll(&mut fds, Some(self.length.into()), None);
-        let [doorbell, daemon, channels] = fds.map(|fd| fd.any() == Some(true));
-        if doorbell {
-            let _ = alarms.doorbell.read();
+        let _ = ppoll(&mut fds, Some(length.into()), None);
+        let [has_rung, daemon, channels] = fds.map(|fd| fd.any() == Some(true));
+        // It may have been closed during the sleep.
+        let doorbell = self.doorbell.get()?;
+        if has_rung {
+            let _ = doorbell.read();
         }
-        Woken { daemon, channels }
+        Some(Woken { daemon, channels, has_lost_descriptors: false })
     }
 }
 
 impl Device {
-    pub fn has_service(&self) -> bool {
-        self.service.is_some()
+    pub fn has_thread(&self) -> bool {
+        self.thread.is_some()
     }
 
     /// `spawn` starts a thread that runs [`serve`] on this device.
     pub fn start(
         &mut self,
-        mut service: Service,
+        daemon: Client,
         spawn: impl FnOnce() -> io::Result<JoinHandle<()>>,
     ) -> io::Result<()> {
-        if self.service.is_none() {
-            let readable = EpollEvent::new(EpollFlags::EPOLLIN, OWN_CHANNEL);
-            service.channels().add(&self.own_channel, readable)?;
-            service.thread = Some(spawn()?);
-            self.service = Some(service);
+        if self.thread.is_none() {
+            let doorbell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+            let alarms = Alarms {
+                doorbell: Private::new(doorbell),
+                daemon: Private::new(daemon.fd().ok_or(nix::Error::EMFILE)?.try_clone_to_owned()?),
+                channels: self.nic.channels.begin_watching()?,
+            };
+            self.thread = Some(Thread {
+                alarms: Some(Arc::new(alarms)),
+                handle: spawn()?,
+                nap: self.clock().to_fabric(NAP),
+                idle_passes: 0,
+                wakes_at: Time::ZERO,
+                has_seen_work: false,
+            });
+            self.nic.daemon = Some(daemon);
         }
         Ok(())
     }
 
-    pub fn take_service(&mut self) -> Option<Service> {
-        self.service.take()
+    pub fn take_thread(&mut self) -> Option<Thread> {
+        self.thread.take()
     }
 
     /// One pass of the thread.
-    fn look(&mut self, woken: Woken) -> Option<Sleep> {
-        let (service, now) = (self.service.as_mut()?, self.ticker.now());
-        service.wakes_at = Time::ZERO;
-        service.client.wake(now, woken.daemon);
+    fn run_thread(&mut self, woken: Woken) -> Option<Sleep> {
+        let (now, thread) = (self.now(), self.thread.as_mut()?);
+        thread.wakes_at = Time::ZERO;
+        if woken.has_lost_descriptors && thread.alarms.take().is_some() {
+            self.lose_descriptors();
+        }
+        if let Some(daemon) = &mut self.nic.daemon {
+            daemon.wake(now, woken.daemon);
+        }
+        self.take_orders();
         if woken.channels {
             self.take_events();
         }
-        let now = self.ticker.now();
-        let (wakes_at, is_throttled) = self.tend_held_work(now);
-        let service = self.service.as_mut()?;
-        service.wakes_at = match service.client.sleep(is_throttled) {
-            true => wakes_at.min(service.client.deadline()),
-            false => now,
+        let (must_nap, is_alone) = self.tend_held_work();
+        let (now, clock, has_move) = (self.now(), self.clock(), self.next_drained().is_some());
+        // What a move lets go needs the thread's care too.
+        let must_nap = must_nap || has_move;
+        let thread = self.thread.as_mut()?;
+        thread.idle_passes =
+            if must_nap && !is_alone { thread.idle_passes.saturating_add(1) } else { 0 };
+        let is_trusted = thread.idle_passes >= NAPS_BEFORE_TRUST && thread.alarms.is_some();
+        thread.nap = clock.to_fabric(if is_trusted { NAP * NAPS_BEFORE_TRUST } else { NAP });
+        let must_nap = std::mem::take(&mut thread.has_seen_work) || must_nap;
+        let for_daemon = match &mut self.nic.daemon {
+            Some(daemon) => {
+                Some(daemon.deadline()).filter(|_| daemon.sleep(is_alone)).unwrap_or(now)
+            }
+            None => now + clock.to_fabric(HEARTBEAT_INTERVAL),
         };
+        let for_work = if is_alone { self.scheduler.deadline() } else { Time::NEVER };
+        let for_nap = if must_nap { now + thread.nap } else { Time::NEVER };
+        thread.wakes_at = for_daemon.min(for_work).min(for_nap);
         Some(Sleep {
-            alarms: Arc::clone(&service.alarms),
-            length: (self.ticker.clock()).to_wall(service.wakes_at - self.ticker.now()),
+            alarms: thread.alarms.clone(),
+            length: clock.to_wall(thread.wakes_at - now),
+            has_move,
         })
     }
 
-    fn take_events(&mut self) -> Option<()> {
+    fn take_events(&mut self) {
         let mut ready = [EpollEvent::empty(); 16];
-        let set = self.service.as_ref()?.channels();
-        let count = set.wait(&mut ready, EpollTimeout::ZERO).ok()?;
-        for key in ready[..count].iter().map(EpollEvent::data) {
+        let alarms = self.thread.as_ref().and_then(|thread| thread.alarms.as_ref());
+        let set = alarms.and_then(|alarms| alarms.channels.get());
+        let count = set.and_then(|set| set.0.wait(&mut ready, EpollTimeout::ZERO).ok());
+        for key in ready[..count.unwrap_or(0)].iter().map(EpollEvent::data) {
             if key != OWN_CHANNEL {
                 self.relay(key as i32);
-            } else if let Ok(event) = self.own_channel.read()
-                && self.on_event(event, Time::ZERO).is_none()
-            {
-                event.acknowledge();
+            } else if let Some(event) = self.nic.channels.own().and_then(|own| own.read()) {
+                self.on_event(event, Time::ZERO);
             }
         }
-        Some(())
     }
 
-    /// Returns when to look again, and whether any work waits on the thread alone.
-    fn tend_held_work(&mut self, now: Time) -> (Time, bool) {
-        let holding: Vec<u32> = self.holding.iter().copied().collect();
-        let mut cqs = Vec::new();
-        for handle in holding {
-            // Limits may have changed.
-            self.pump(handle, now);
-            cqs.extend(self.qps.get(handle).map(|qp| qp.send_cq));
-        }
-        self.run_timers_and_line(now);
+    /// Returns whether to come back after a nap, and whether any work waits on the thread alone.
+    fn tend_held_work(&mut self) -> (bool, bool) {
+        let can_watch = self.thread.as_ref().is_some_and(|thread| thread.alarms.is_some());
+        let holders = self.scheduler.holders();
+        let mut cqs: Vec<u32> =
+            holders.map(|qp| self.nic.qps[qp as u32].send_cq).chain(self.draining_cqs()).collect();
         cqs.sort_unstable();
         cqs.dedup();
+        let (now, period) = (self.now(), self.clock().to_fabric(NAP));
         let (mut must_nap, mut is_alone) = (false, false);
         for handle in cqs {
-            let cq = self.cqs.get(handle);
-            if cq
-                .is_some_and(|cq| std::mem::take(&mut cq.is_attended) && !cq.notifier.is_watching())
-            {
+            let cq = &mut self.nic.cqs[handle];
+            if cq.attendance.is_kept(cq.notifier.is_watching(), period, now) {
                 must_nap = true;
-            } else {
+            } else if can_watch {
                 is_alone = true;
-                must_nap |= self.watch(handle, now) != Some(true);
+                must_nap |= !self.watch(handle);
+            } else {
+                must_nap = true;
+                self.drain(handle);
             }
         }
-        let wakes_at = if must_nap { now + self.nap } else { Time::NEVER };
-        let due_at = if is_alone { self.due_at } else { Time::NEVER };
-        (wakes_at.min(due_at), is_alone)
+        // Limits may have changed.
+        let now = self.now();
+        self.scheduler.reconsider_all(now, &mut self.nic);
+        self.settle(now);
+        (must_nap, is_alone)
     }
 }

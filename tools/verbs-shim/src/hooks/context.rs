@@ -1,23 +1,24 @@
-//! Opening and closing a device, and forks.
+//! Opening and closing a device.
 
-use super::{cq, cq_ex, qp};
-use crate::device::{self, Device, Service, Traits};
-use crate::lock::{Guard, Lock};
+use super::{cq, cq_ex, post, process, qp};
+use crate::cancellation::Deferred;
+use crate::device::{self, Device, Guarded, Traits};
 use crate::notes;
-use crate::provider::{Operations, RawChannel, real};
+use crate::provider::{CommandFile, Operations, RawChannel, Verbs};
 use ibverbs_sys::{self as ffi, ibv_context};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rocecc::client::{Client, Options};
 use rocecc::clock::Clock;
 use rocecc::verbs::extensions::{CreateCqEx, CreateQpEx, Extensions};
-use std::cell::RefCell;
 use std::error::Error;
 use std::ffi::{CStr, c_int, c_void};
+use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// The vendor ids of the kernel's software devices: rxe, as older kernels have it too, and siw.
 const SOFTWARE_VENDORS: [u32; 3] = [0xff_ffff, 0, 0x62_6d74];
+const MELLANOX: u32 = 0x02c9;
 
 pub type BindMw =
     unsafe extern "C" fn(*mut ffi::ibv_qp, *mut ffi::ibv_mw, *mut ffi::ibv_mw_bind) -> c_int;
@@ -28,21 +29,22 @@ pub struct Shared {
     pub bind_mw: Option<BindMw>,
     pub create_qp_ex: Option<CreateQpEx>,
     pub create_cq_ex: Option<CreateCqEx>,
-    device: Lock<Device>,
+    pub is_software: bool,
+    /// The host has one processor.
+    pub is_cramped: bool,
+    pub device: Guarded,
 }
 
 // SAFETY: the device's pointers are to verbs objects, which any thread may use, and to requests
 // that it owns. The lock keeps it to one thread at a time.
 unsafe impl Sync for Shared {}
 
-/// Every open context, for forks.
-static OPEN: Mutex<Vec<&'static Shared>> = Mutex::new(Vec::new());
-
 /// Marks a context as the library's. libibverbs keeps two entries of its table only so that the
 /// others stay in place: one takes this, and the other the address of the [`Shared`].
 /// It is a static's address, because the compiler may copy a function and give it several.
 fn mark() -> *const () {
-    (&raw const OPEN).cast()
+    static MARK: u8 = 0;
+    (&raw const MARK).cast()
 }
 
 type Entry = Option<unsafe extern "C" fn() -> *mut c_void>;
@@ -72,67 +74,82 @@ impl Shared {
         unsafe { &**(&raw const (*context).ops._compat_cq_event).cast::<*const Self>() }
     }
 
-    #[inline(always)]
-    pub fn lock(&self) -> Guard<'_, Device> {
-        self.device.lock()
+    /// [`Shared::of`] for a call that destroys something. If a signal handler has made it, the
+    /// device cannot be told, and so must never be used again.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Shared::of`].
+    pub unsafe fn to_destroy_in(context: *mut ibv_context) -> Option<&'static Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::of(context) }.inspect(|shared| shared.device.abandon_if_inside())
     }
 
-    /// Reaches the daemon and starts the thread, unless that is done. A context that only looks
-    /// at a device, as many do, costs neither.
-    pub fn start(&'static self) -> std::io::Result<()> {
-        let options = match self.lock() {
-            device if device.has_service() => return Ok(()),
-            device => Options::new(&device.traits().name, device.clock()),
-        };
-        let service = Service::new(Client::connect(options))?;
-        self.lock().start(service, || {
+    /// Reaches the daemon and starts the thread, unless that is done. A context that only asks
+    /// about a device, as many do, costs neither.
+    pub fn start(&'static self) -> io::Result<()> {
+        let options = self.device.with(|device| {
+            (!device.has_thread()).then(|| Options::new(&device.traits().name, device.clock()))
+        });
+        let Some(Some(options)) = options else { return Ok(()) };
+        let spawn = || {
             // The program's signals are for the program's threads.
             let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
             let builder = std::thread::Builder::new().name("rocecc-pacer".into());
-            let thread = builder.spawn(|| device::serve(|| self.lock()));
+            let thread = builder.spawn(move || self.serve());
             let _ = mask.thread_set_mask();
             thread
-        })
+        };
+        let started = catch_unwind(|| Client::connect(options))
+            .ok()
+            .and_then(|client| self.device.once(|device| device.start(client, spawn)));
+        started.unwrap_or_else(|| Err(io::Error::other(notes::BUG)))
+    }
+
+    /// A closure would borrow only the device, which is not `Sync` by itself.
+    fn serve(&self) {
+        device::serve(&self.device);
     }
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub unsafe extern "C" fn ibv_open_device(device: *mut ffi::ibv_device) -> *mut ibv_context {
-    // SAFETY: the program's arguments, and then a context that nobody else has yet.
-    unsafe { adopt(real::ibv_open_device(device)) }
+    // SAFETY: the program's argument.
+    unsafe { open(|| Verbs::of(device).ibv_open_device(device)) }
 }
 
 pub unsafe extern "C" fn ibv_import_device(fd: c_int) -> *mut ibv_context {
-    // SAFETY: as above.
-    unsafe { adopt(real::ibv_import_device(fd)) }
+    // SAFETY: the program's argument.
+    unsafe { open(|| Verbs::any(|verbs| verbs.ibv_import_device.is_some()).ibv_import_device(fd)) }
 }
 
 pub unsafe extern "C" fn ibv_close_device(context: *mut ibv_context) -> c_int {
+    let _deferred = Deferred::new();
     // SAFETY: the program has done with the context, and so has the thread once it is stopped.
     unsafe {
-        if let Some(shared) = Shared::of(context) {
-            let service = shared.lock().take_service();
-            service.into_iter().for_each(Service::stop);
-            lock(&OPEN).retain(|&open| !std::ptr::eq(open, shared));
+        if let Some(shared) = Shared::to_destroy_in(context)
+            && let Some(thread) = shared.device.with(Device::take_thread)
+        {
+            thread.into_iter().for_each(device::Thread::stop);
+            process::remove(shared);
             drop(Box::from_raw(std::ptr::from_ref(shared).cast_mut()));
             (*context).ops._compat_async_event = None;
         }
-        real::ibv_close_device(context)
+        Verbs::of_context(context).ibv_close_device(context)
     }
 }
 
 /// # Safety
 ///
-/// `context` is null, or newly opened.
-unsafe fn adopt(context: *mut ibv_context) -> *mut ibv_context {
+/// `make` returns null, or a newly opened context.
+pub unsafe fn open(make: impl FnOnce() -> *mut ibv_context) -> *mut ibv_context {
+    let _deferred = Deferred::new();
+    let context = make();
     if !context.is_null() {
         // SAFETY: the caller's promise; a device's name ends in NUL.
         unsafe {
             let name = CStr::from_ptr((*(*context).device).name.as_ptr()).to_string_lossy();
-            if let Err(why) = hook(context, &name) {
+            let outcome = catch_unwind(AssertUnwindSafe(|| adopt(context, &name)));
+            if let Err(why) = outcome.unwrap_or_else(|_| Err(notes::BUG.into())) {
                 notes::unpaced(name, why);
             }
         }
@@ -143,96 +160,93 @@ unsafe fn adopt(context: *mut ibv_context) -> *mut ibv_context {
 /// # Safety
 ///
 /// `context` is newly opened.
-unsafe fn hook(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Error>> {
-    static FORKS: Once = Once::new();
-    // SAFETY: the caller's promise, so nobody else reads the tables yet.
+unsafe fn adopt(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Error>> {
+    // SAFETY: the caller's promise, so nobody else reads the tables yet. A hook that may unwind
+    // has the same C type as one that may not.
     unsafe {
-        let ops = (*context).ops;
+        let (ops, verbs) = ((*context).ops, Verbs::of_context(context));
         let (Some(mut extensions), Some(post_send), Some(poll_cq), Some(req_notify_cq)) =
             (Extensions::locate(context), ops.post_send, ops.poll_cq, ops.req_notify_cq)
         else {
             return Err("its provider is too old".into());
         };
-        let clock = Clock::from_env()?;
-        let device = Device::new(traits(context, name)?, clock, own_channel(context)?);
-        let extensions = extensions.as_mut();
+        let (extensions, clock) = (extensions.as_mut(), Clock::from_env()?);
+        let traits = traits(context, verbs, name)?;
+        let nic_clock = (notes::uses_timestamps() && is_ethernet(context, verbs))
+            .then(|| extensions.nic_clock(context, clock.dilation()))
+            .flatten();
         let shared: &'static Shared = Box::leak(Box::new(Shared {
-            operations: Operations { post_send, poll_cq, req_notify_cq },
+            operations: Operations { verbs, post_send, poll_cq, req_notify_cq },
             bind_mw: ops.bind_mw,
             create_qp_ex: extensions.create_qp_ex,
             create_cq_ex: extensions.create_cq_ex,
-            device: Lock::new(device),
+            is_software: traits.is_software,
+            is_cramped: libc::sysconf(libc::_SC_NPROCESSORS_ONLN) == 1,
+            device: Guarded::new(Device::new(
+                traits,
+                clock,
+                nic_clock,
+                own_channel(context, verbs)?,
+            )),
         }));
+        process::add(shared);
         let ops = &mut (*context).ops;
         ops._compat_cq_event = std::mem::transmute::<&Shared, Entry>(shared);
         ops._compat_async_event = std::mem::transmute::<*const (), Entry>(mark());
-        ops.post_send = Some(qp::post_send);
+        *(&raw mut ops.post_send).cast::<post::PostSend>() = post::post_send;
         ops.poll_cq = Some(cq::poll_cq);
         ops.req_notify_cq = Some(cq::req_notify_cq);
-        ops.bind_mw = ops.bind_mw.and(Some(qp::bind_mw));
+        ops.bind_mw = ops.bind_mw.and(Some(post::bind_mw));
         extensions.create_qp_ex = extensions.create_qp_ex.and(Some(qp::create_qp_ex));
         extensions.create_cq_ex = extensions.create_cq_ex.and(Some(cq_ex::create_cq_ex));
-        FORKS.call_once(|| {
-            libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
-        });
-        lock(&OPEN).push(shared);
     }
     Ok(())
 }
 
 /// # Safety
 ///
-/// `context` is open.
-unsafe fn traits(context: *mut ibv_context, name: &str) -> std::io::Result<Traits> {
+/// `context` is open, and of `verbs`.
+unsafe fn traits(context: *mut ibv_context, verbs: &Verbs, name: &str) -> io::Result<Traits> {
     let mut attr = ffi::ibv_device_attr::default();
     // SAFETY: the caller's promise, and `attr` is valid for writing.
-    match unsafe { ffi::ibv_query_device(context, &mut attr) } {
-        0 => Ok(Traits {
-            name: name.to_owned(),
-            max_cq_size: attr.max_cqe as u32,
-            keeps_completions: SOFTWARE_VENDORS.contains(&attr.vendor_id),
-        }),
-        errno => Err(std::io::Error::from_raw_os_error(errno)),
+    let (errno, fd) = unsafe { (verbs.ibv_query_device(context, &mut attr), (*context).cmd_fd) };
+    if errno != 0 {
+        return Err(io::Error::from_raw_os_error(errno));
     }
+    if attr.vendor_id == MELLANOX && std::env::var_os("MLX5_SINGLE_THREADED") == Some("1".into()) {
+        return Err(io::Error::other(
+            "MLX5_SINGLE_THREADED=1 forbids the pacer's thread. Unset it",
+        ));
+    }
+    Ok(Traits {
+        name: name.to_owned(),
+        max_cq_size: attr.max_cqe as u32,
+        is_software: SOFTWARE_VENDORS.contains(&attr.vendor_id),
+        commands: CommandFile::new(fd),
+    })
 }
 
 /// # Safety
 ///
-/// `context` is open, and outlives the channel.
-unsafe fn own_channel(context: *mut ibv_context) -> std::io::Result<RawChannel> {
+/// `context` is open, and of `verbs`.
+unsafe fn is_ethernet(context: *mut ibv_context, verbs: &Verbs) -> bool {
+    let mut port = ffi::ibv_port_attr::default();
+    // SAFETY: the caller's promise, and `port` is valid for writing.
+    let errno = unsafe { verbs.ibv_query_port(context, 1, &mut port) };
+    errno == 0 && u32::from(port.link_layer) == ffi::IBV_LINK_LAYER_ETHERNET
+}
+
+/// # Safety
+///
+/// `context` is open and of `verbs`, and outlives the channel.
+unsafe fn own_channel(context: *mut ibv_context, verbs: &'static Verbs) -> io::Result<RawChannel> {
     // SAFETY: libibverbs allocates a channel with malloc, and owns nothing else but its
     // descriptor, which passes to the result.
     unsafe {
-        let channel = real::ibv_create_comp_channel(context);
-        let fd = channel.as_ref().ok_or_else(std::io::Error::last_os_error)?.fd;
+        let channel = verbs.ibv_create_comp_channel(context);
+        let fd = channel.as_ref().ok_or_else(io::Error::last_os_error)?.fd;
         libc::free(channel.cast());
         libc::fcntl(fd, libc::F_SETFL, libc::O_NONBLOCK);
-        Ok(RawChannel::new(context, OwnedFd::from_raw_fd(fd)))
-    }
-}
-
-type Held = (MutexGuard<'static, Vec<&'static Shared>>, Vec<Guard<'static, Device>>);
-
-thread_local! {
-    /// Every lock, across a fork, so that the child finds none taken by a thread that it lacks.
-    static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
-}
-
-extern "C" fn before_fork() {
-    let open = lock(&OPEN);
-    let devices = open.iter().map(|shared| shared.lock()).collect();
-    let _ = HELD.try_with(|held| held.replace(Some((open, devices))));
-}
-
-extern "C" fn in_parent() {
-    let _ = HELD.try_with(RefCell::take);
-}
-
-extern "C" fn in_child() {
-    if let Ok(Some((_open, devices))) = HELD.try_with(RefCell::take) {
-        for mut device in devices {
-            device.forget_sleepers();
-            device.inherit();
-        }
+        Ok(RawChannel::new(context, verbs, OwnedFd::from_raw_fd(fd)))
     }
 }

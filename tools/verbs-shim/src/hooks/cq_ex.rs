@@ -1,43 +1,96 @@
-//! Extended CQs, whose completions the program reads field by field.
+//! Extended CQs, whose completions are read field by field. Only they carry the NIC's timestamps.
 
+use super::caller;
 use super::context::Shared;
 use super::cq::{Plan, make_way};
 use crate::abi::{Extras, Wc};
+use crate::cancellation::Deferred;
 use crate::device::Device;
-use crate::lock::Guard;
-use ibverbs_sys::{self as ffi, ibv_context, ibv_cq_ex};
+use crate::provider::ExtendedPoll;
+use ibverbs_sys::{self as ffi, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex};
 use std::ffi::c_int;
+use std::ptr::{null, null_mut};
 
+const TIMESTAMP: u64 = ffi::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP as u64;
+const WALLCLOCK: u64 = ffi::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK as u64;
 /// The fields that `ibv_wc` has too.
-const STANDARD_FIELDS: u64 = ffi::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP as u64 - 1;
+const STANDARD_FIELDS: u64 = TIMESTAMP - 1;
+/// Those of them that mean nothing on Ethernet, and which some providers refuse.
+const INFINIBAND_FIELDS: u64 =
+    (ffi::IBV_WC_EX_WITH_SLID | ffi::IBV_WC_EX_WITH_SL | ffi::IBV_WC_EX_WITH_DLID_PATH_BITS) as u64;
+
+/// Makes the planned CQ with `fields`. The attributes may be of an older and shorter kind than the
+/// bindings', so they are changed in place and put back.
+///
+/// # Safety
+///
+/// `attr` is as for `ibv_create_cq_ex` on the plan's context.
+unsafe fn create(
+    context: *mut ibv_context,
+    plan: &mut Plan,
+    attr: *mut ibv_cq_init_attr_ex,
+    fields: u64,
+) -> Option<(*mut ibv_cq_ex, Box<ExtendedPoll>)> {
+    // SAFETY: the caller's promise, with a channel of the same context in place of the program's.
+    unsafe {
+        let make = plan.shared.create_cq_ex?;
+        let asked = ((*attr).cqe, (*attr).channel, (*attr).wc_flags);
+        ((*attr).cqe, (*attr).channel, (*attr).wc_flags) = (plan.size, &mut plan.channel, fields);
+        let cq = make(context, attr);
+        ((*attr).cqe, (*attr).channel, (*attr).wc_flags) = asked;
+        Some((cq, Box::new(ExtendedPoll { entries: *cq.as_ref()?, fields })))
+    }
+}
+
+/// `None` if the device does not stamp completions, or will not for this CQ.
+///
+/// # Safety
+///
+/// As for [`create`].
+pub unsafe fn create_stamped(
+    context: *mut ibv_context,
+    plan: &mut Plan,
+    attr: *mut ibv_cq_init_attr_ex,
+) -> Option<(*mut ibv_cq_ex, Box<ExtendedPoll>)> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let asked = (*attr).wc_flags;
+        // Asking for both would change how mlx5 finds the wall clock's time.
+        if !plan.is_stamped || asked & WALLCLOCK != 0 {
+            return None;
+        }
+        [STANDARD_FIELDS, STANDARD_FIELDS & !INFINIBAND_FIELDS]
+            .into_iter()
+            .find_map(|standard| create(context, plan, attr, asked | standard | TIMESTAMP))
+    }
+}
 
 pub unsafe extern "C" fn create_cq_ex(
     context: *mut ibv_context,
-    attr: *mut ffi::ibv_cq_init_attr_ex,
+    attr: *mut ibv_cq_init_attr_ex,
 ) -> *mut ibv_cq_ex {
-    // SAFETY: the program's arguments. Its attributes may be of an older and shorter kind than
-    // the bindings', so they are changed in place and put back.
+    let _deferred = Deferred::new();
+    // SAFETY: the program's arguments.
     unsafe {
-        let Some(create) = Shared::of_hooked(context).create_cq_ex else {
-            return std::ptr::null_mut();
-        };
-        let asked = ((*attr).cqe, (*attr).channel, (*attr).wc_flags);
-        let Some(mut plan) = Plan::new(context, asked.0, asked.1) else {
-            return create(context, attr);
+        let Some(mut plan) = Plan::new(context, (*attr).cqe, (*attr).channel) else {
+            let make = Shared::of_hooked(context).create_cq_ex;
+            return make.map_or(null_mut(), |make| make(context, attr));
         };
         // With more than `ibv_wc` holds, the library must poll field by field, and needs them all.
-        let has_extras = asked.2 & !STANDARD_FIELDS != 0;
-        let fields = asked.2 | if has_extras { STANDARD_FIELDS } else { 0 };
-        ((*attr).cqe, (*attr).channel, (*attr).wc_flags) = (plan.size, &mut plan.channel, fields);
-        let mut cq = create(context, attr);
-        if cq.is_null() {
-            ((*attr).cqe, (*attr).wc_flags) = (asked.0, asked.2);
-            cq = create(context, attr);
+        let asked = (*attr).wc_flags;
+        let fields = asked | if asked & !STANDARD_FIELDS != 0 { STANDARD_FIELDS } else { 0 };
+        let made = create_stamped(context, &mut plan, attr)
+            .or_else(|| create(context, &mut plan, attr, fields));
+        let Some((cq, poll)) = made else {
+            plan.size = (*attr).cqe;
+            let cq = create(context, &mut plan, attr, asked).map_or(null_mut(), |(cq, _)| cq);
             plan.attach(cq.cast());
-        } else if plan.adopt(cq.cast(), has_extras.then(|| Box::new((*cq, fields)))) {
+            return cq;
+        };
+        let poll = Some(poll).filter(|poll| poll.fields & !STANDARD_FIELDS != 0);
+        if plan.adopt(cq.cast(), poll, caller::immediates(null())) {
             hook(&mut *cq);
         }
-        ((*attr).cqe, (*attr).channel, (*attr).wc_flags) = asked;
         cq
     }
 }
@@ -48,8 +101,7 @@ macro_rules! readers {
         $(unsafe extern "C" fn $name(cq: *mut ibv_cq_ex) -> $type {
             let read: fn(&Wc, &Extras) -> $type = $read;
             // SAFETY: the program's argument.
-            let (mut device, handle) = unsafe { device_of(cq) };
-            device.current(handle).map_or(0, |(wc, extras)| read(wc, extras))
+            unsafe { read_current(cq, read) }.unwrap_or(0)
         })*
 
         fn hook(cq: &mut ibv_cq_ex) {
@@ -82,49 +134,54 @@ readers! {
 /// # Safety
 ///
 /// `cq` is live, and hooked.
-unsafe fn device_of(cq: *mut ibv_cq_ex) -> (Guard<'static, Device>, u32) {
+unsafe fn enter<T>(cq: *mut ibv_cq_ex, mut work: impl FnMut(&mut Device, u32) -> T) -> Option<T> {
     // SAFETY: the caller's promise.
-    unsafe { (Shared::of_hooked((*cq).context).lock(), (*cq).handle) }
+    let (shared, handle) = unsafe { (Shared::of_hooked((*cq).context), (*cq).handle) };
+    shared.device.with(|device| work(device, handle))
+}
+
+/// # Safety
+///
+/// `cq` is live, and hooked.
+unsafe fn read_current<T>(cq: *mut ibv_cq_ex, read: fn(&Wc, &Extras) -> T) -> Option<T> {
+    // SAFETY: the caller's promise.
+    unsafe { enter(cq, |device, handle| device.current(handle).map(|it| read(&it.0, &it.1)))? }
 }
 
 unsafe extern "C" fn read_tm_info(cq: *mut ibv_cq_ex, into: *mut ffi::ibv_wc_tm_info) {
     // SAFETY: the program's arguments.
-    unsafe {
-        let (mut device, handle) = device_of(cq);
-        if let Some((_, extras)) = device.current(handle) {
-            *into = extras.tag_matching;
-        }
-    }
+    unsafe { *into = read_current(cq, |_, extras| extras.tag_matching).unwrap_or_default() }
 }
 
 unsafe extern "C" fn start_poll(cq: *mut ibv_cq_ex, _: *mut ffi::ibv_poll_cq_attr) -> c_int {
-    loop {
-        // SAFETY: the program's argument.
-        unsafe {
-            let (mut device, handle) = device_of(cq);
+    // SAFETY: the program's argument.
+    unsafe {
+        loop {
             // As under the provider's lock, one thread at a time has the CQ until its poll ends.
-            if !device.is_being_polled(handle) {
-                let errno = advance(&mut device, cq);
-                if errno != 0 && device.is_holding() {
-                    drop(device);
-                    make_way();
+            let begin = |device: &mut Device, handle| {
+                device.current(handle).is_none().then(|| advance(device, cq))
+            };
+            match enter(cq, begin) {
+                Some(Some(0)) => return 0,
+                Some(Some(errno)) => {
+                    make_way(Shared::of_hooked((*cq).context));
+                    return errno;
                 }
-                return errno;
+                Some(None) => std::thread::yield_now(),
+                None => return libc::EIO,
             }
         }
-        make_way();
     }
 }
 
 unsafe extern "C" fn next_poll(cq: *mut ibv_cq_ex) -> c_int {
     // SAFETY: the program's argument.
-    unsafe { advance(&mut device_of(cq).0, cq) }
+    unsafe { enter(cq, |device, _| advance(device, cq)).unwrap_or(libc::EIO) }
 }
 
 unsafe extern "C" fn end_poll(cq: *mut ibv_cq_ex) {
     // SAFETY: the program's argument.
-    let (mut device, handle) = unsafe { device_of(cq) };
-    device.end_poll(handle);
+    unsafe { enter(cq, Device::end_poll) };
 }
 
 /// # Safety

@@ -1,8 +1,10 @@
 //! The `ibv_wr_*` calls. They are gathered into a list, which takes the way of `ibv_post_send`.
 
-use super::qp::post;
+use super::context::Shared;
+use super::post::{end_post, post};
 use crate::abi::{INLINE, Sge, Wr, key_operand, opcode::*};
 use crate::device::Acceptance;
+use crate::provider::Verbs;
 use ibverbs_sys::{self as ffi, ibv_qp, ibv_qp_ex};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
@@ -68,11 +70,11 @@ impl Builder {
 
     /// # Safety
     ///
-    /// `qp` is live.
-    pub unsafe fn of(qp: *mut ibv_qp) -> Option<NonNull<Self>> {
+    /// `qp` is live, and of `verbs`.
+    pub unsafe fn of(qp: *mut ibv_qp, verbs: &Verbs) -> Option<NonNull<Self>> {
         // SAFETY: the caller's promise.
         unsafe {
-            let qp = NonNull::new(ffi::ibv_qp_to_qp_ex(qp))?.as_ptr();
+            let qp = NonNull::new(verbs.ibv_qp_to_qp_ex(qp))?.as_ptr();
             let is_hooked = (*qp).wr_start? as usize == START as usize;
             NonNull::new(*Self::slot(qp)).filter(|_| is_hooked)
         }
@@ -84,11 +86,11 @@ impl Builder {
 /// # Safety
 ///
 /// `qp` is a live RC QP of a hooked context.
-pub unsafe fn hook(qp: *mut ibv_qp) {
+pub unsafe fn hook(qp: *mut ibv_qp, verbs: &Verbs) {
     // SAFETY: the caller's promise. Only entries that every version of the table has are written.
     unsafe {
-        let is_hooked = Builder::of(qp).is_some();
-        let qp = ffi::ibv_qp_to_qp_ex(qp);
+        let is_hooked = Builder::of(qp, verbs).is_some();
+        let qp = verbs.ibv_qp_to_qp_ex(qp);
         if qp.is_null() {
             return;
         }
@@ -96,7 +98,7 @@ pub unsafe fn hook(qp: *mut ibv_qp) {
             *Builder::slot(qp) = Box::into_raw(Box::default());
         }
         (*qp).wr_start = Some(START);
-        (*qp).wr_complete = Some(complete);
+        *(&raw mut (*qp).wr_complete).cast::<Complete>() = complete;
         (*qp).wr_abort = Some(abort);
         (*qp).wr_atomic_cmp_swp = Some(compare_swap);
         (*qp).wr_atomic_fetch_add = Some(fetch_add);
@@ -146,16 +148,23 @@ unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
     unsafe { (**Builder::slot(qp)).is_taken.store(false, Release) }
 }
 
-unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
+/// It has the same C type as the table's entry, but a cancelled thread may unwind through it.
+type Complete = unsafe extern "C-unwind" fn(*mut ibv_qp_ex) -> c_int;
+
+unsafe extern "C-unwind" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the program's argument, and a list that points only into the builder and at the
     // program's own objects.
     unsafe {
+        let shared = Shared::of_hooked((*qp).qp_base.context);
         let errno = match list(qp) {
             list if list.is_invalid => libc::EINVAL,
             list if list.wrs.is_empty() => 0,
-            list => post(qp.cast(), list.link(), &mut ptr::null_mut(), Acceptance::AllOrNone),
+            list => {
+                post(shared, qp.cast(), list.link(), &mut ptr::null_mut(), Acceptance::AllOrNone)
+            }
         };
         abort(qp);
+        end_post(shared);
         errno
     }
 }

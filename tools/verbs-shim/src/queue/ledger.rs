@@ -39,7 +39,7 @@ impl Entry {
     }
 }
 
-/// What one completion ended.
+/// What one completion ended, or some other run of posts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Retired {
     pub requests: u32,
@@ -113,7 +113,7 @@ impl Ledger {
     }
 
     /// [`Ledger::retire`] if `wc` is the success of the oldest post, an untimed and wanted one.
-    /// The pacer times every piece that is wanted, so that is a whole request.
+    /// The scheduler times every piece that is wanted, so that is a whole request.
     #[inline(always)]
     pub fn retire_untimed(&mut self, wc: &mut Wc) -> bool {
         let is_next = wc.id as u32 == self.first && self.len() > 0 && !wc.failed();
@@ -124,6 +124,14 @@ impl Ledger {
         wc.id = entry.id;
         self.first = self.first.wrapping_add(1);
         true
+    }
+
+    /// What is still to complete.
+    pub fn pending(&self) -> Retired {
+        let mut pending = Retired::default();
+        let index = |position: u32| position as usize & (self.entries.len() - 1);
+        self.oldest(self.len()).for_each(|position| pending.count(&self.entries[index(position)]));
+        pending
     }
 
     /// Ends every post up to the one that `wc` completes, and makes `wc` the program's.

@@ -8,7 +8,7 @@ use std::ptr;
 /// A request that outlives the call that posted it.
 #[derive(Debug)]
 pub struct Request {
-    pub wr: Wr,
+    wr: Wr,
     sges: Sges,
     attachment: Option<Box<Attachment>>,
 }
@@ -28,6 +28,7 @@ enum Attachment {
 }
 
 impl Request {
+    #[inline]
     pub fn copy(posted: Posted) -> Self {
         let mut wr = *posted.wr();
         let mut sges = match posted.sges() {
@@ -54,6 +55,12 @@ impl Request {
         Self { wr, sges, attachment }
     }
 
+    #[inline]
+    pub fn wr(&self) -> &Wr {
+        &self.wr
+    }
+
+    #[inline]
     fn sges(&self) -> &[Sge] {
         match &self.sges {
             Sges::One(one) => one,
@@ -62,7 +69,8 @@ impl Request {
     }
 }
 
-/// One list for the provider, so that it rings the NIC once. Its buffers are used again.
+/// One list for the provider, so that it rings the NIC once. It owns all that its requests point to,
+/// and its buffers are used again.
 #[derive(Debug, Default)]
 pub struct Batch {
     wrs: Vec<Wr>,
@@ -85,26 +93,21 @@ impl Batch {
         self.wrs.len()
     }
 
-    /// Adds a request of the call under way, which keeps its own scatter list.
     #[inline]
-    pub fn add_posted(&mut self, posted: Posted, tag: u64, signalled: bool) {
-        let wr = self.wrs.push_mut(*posted.wr());
-        wr.id = tag;
-        wr.flags |= if signalled { SIGNALLED } else { 0 };
-    }
-
-    #[inline]
-    pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64) {
+    pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64, immediate: u32) {
         let wr = self.wrs.push_mut(request.wr);
         let (offset, start) = (chunk.offset.get(), self.sges.len());
         if offset == 0 && chunk.last {
             self.sges.extend(request.sges());
             self.attachments.extend(request.attachment.take());
+        } else if let Sges::One([sge]) = request.sges {
+            let (addr, length) = (sge.addr.wrapping_add(offset), chunk.len.get() as u32);
+            self.sges.push(Sge { addr, length, ..sge });
         } else {
             slice(request.sges(), offset, chunk.len.get()).for_each(|sge| self.sges.push(sge));
-            wr.remote_address = request.wr.remote_address.wrapping_add(offset);
         }
-        (wr.id, wr.sges, wr.sge_count) = (tag, ptr::null(), (self.sges.len() - start) as i32);
+        wr.remote_address = request.wr.remote_address.wrapping_add(offset);
+        (wr.id, wr.immediate, wr.sge_count) = (tag, immediate, (self.sges.len() - start) as i32);
         let not_first = if offset > 0 { FENCE } else { 0 };
         let not_last = if chunk.last { 0 } else { SIGNALLED | SOLICITED };
         let signal = if chunk.signalled { SIGNALLED } else { 0 };
@@ -119,21 +122,11 @@ impl Batch {
     pub fn link(&mut self) -> &[Wr] {
         let (mut next, mut sges) = (ptr::null(), self.sges.as_ptr_range().end);
         for wr in self.wrs.iter_mut().rev() {
-            if wr.sges.is_null() {
-                sges = sges.wrapping_sub(wr.sge_count as usize);
-                wr.sges = sges;
-            }
-            wr.next = next;
+            sges = sges.wrapping_sub(wr.sge_count as usize);
+            (wr.sges, wr.next) = (sges, next);
             next = wr;
         }
         &self.wrs
-    }
-
-    #[cfg(test)]
-    pub fn lists(&self) -> impl Iterator<Item = (Wr, Vec<Sge>)> {
-        let mut sges = self.sges.iter().copied();
-        let own = |wr: &Wr| if wr.sges.is_null() { wr.sge_count } else { 0 };
-        (self.wrs.iter()).map(move |wr| (*wr, sges.by_ref().take(own(wr) as usize).collect()))
     }
 }
 

@@ -22,6 +22,9 @@ holds() {
 # counter PATH: one of the switch's counters.
 counter() { rocecc-lab counters | jq "$1"; }
 
+# moves HOST: how many QPs its daemon has moved.
+moves() { curl -s "http://10.77.0.$(($1 + 1)):14791/metrics" | awk '/^rocecc_path_moves_total/ { print $2 }'; }
+
 # await_listener PORT: perftest's and the ping-pongs' servers listen on TCP.
 await_listener() {
     local port

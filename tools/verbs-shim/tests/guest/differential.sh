@@ -29,6 +29,10 @@ rocecc set --reset >/dev/null
 compare 'under swift'
 ROCECC_RUN_DIR=$scratch compare 'with no daemon'
 
+rocecc-lab up --set paths.mode=move --set paths.shuffle_every=2ms &>/dev/null
+compare 'moved at random'
+holds 'QPs were moved' "$(moves 1) > 0"
+
 # On a slowed clock the posts come close enough together to go on credit.
 rocecc-lab up --dilation 1000 --set fabric.link_rate=25Gbps --set fabric.link_delay=1us &>/dev/null
 ROCECC_DILATION=1000 compare 'on credit'

@@ -1,6 +1,6 @@
 #!/bin/bash
-# programs.sh {paced,absent,killed}... -- PROGRAM...: Debian's verbs programs, from rxe1 to rxe0,
-# with a daemon, with none, and with one that is killed in mid-run.
+# programs.sh {paced,capped,absent,killed}... -- PROGRAM...: verbs programs, from rxe1 to rxe0,
+# with a daemon, under a low cap (one program only), with no daemon, and with one that is killed in mid-run.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
@@ -17,6 +17,15 @@ describe() {
             server="${1% connectx} $options -d rxe0" client="${1% connectx} $options -d rxe1 10.77.0.1" ;;
         ibv_*) server="$1 $pingpong -d rxe0" client="$1 $pingpong -d rxe1 10.77.0.1" ;;
         rping) port='' server="rping -s $ping" client="rping -c $ping -a 10.77.0.1 -I 10.77.0.2" ;;
+        ucx_perftest)
+            local ucx='ucx_perftest -t tag_bw -s 65536 -n 8 -w 1 -p 18515' rc='env UCX_TLS=rc_v UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n'
+            server="$rc UCX_NET_DEVICES=rxe0:1 $ucx" client="$rc UCX_NET_DEVICES=rxe1:1 $ucx 127.0.0.1" ;;
+        fi_pingpong)
+            local fabric='fi_pingpong -p verbs -e msg -S 65536 -I 4 -c'
+            server="$fabric -d rxe0 -B 18515" client="$fabric -d rxe1 -P 18515 10.77.0.1" ;;
+        mooncake)
+            export PYTHONPATH=$WHEELS/mooncake-transfer-engine-non-cuda MC_GID_INDEX=1
+            server='' client="/usr/bin/python3 $(dirname "$0")/../programs/mooncake_transfer.py rxe1 rxe0 524288" ;;
         loader*) server='' client="$1 65536 4 rxe1" ;;
         mpi)
             local rank="rocecc run -- allreduce 16384 4" job=(
@@ -68,7 +77,9 @@ check() {
     [[ -z $preload ]] || grep -qE 'ibv_wr\* API *: ON' "$scratch/client" || fail 'perftest kept to ibv_post_send'
     if [[ $mode == absent ]]; then
         grep -q 'not paced: rxe1: no daemon' "$scratch/client" || fail 'it was not said to be unpaced'
-    elif [[ $mode == paced ]]; then
+    elif [[ $mode == paced || $mode == capped ]]; then
+        # The cap is 0.2 of the link, and the first of as few as four messages is free. Unpaced, a ping-pong takes 0.45.
+        [[ $mode == paced ]] || holds 'the cap holds' "$(counter .utilisation) <= 0.3"
         ! grep 'not paced' "$scratch"/{server,client} || fail 'it was said to be unpaced'
     else
         for host in 0 1; do rocecc-lab daemon $host start; done
@@ -91,6 +102,7 @@ ip rule add pref 300 to 10.77.0.1 lookup 900
 # Slow enough to be seen at work, and to have work held when the daemon dies.
 rocecc set --max-rate 10Mbps >/dev/null
 for mode in "${modes[@]}"; do
+    [[ $mode != capped ]] || rocecc set --max-rate 4Mbps >/dev/null
     [[ $mode != absent ]] || for host in 0 1; do rocecc-lab daemon $host stop; done
     for program in "$@"; do check "$mode" "$program"; done
     [[ $mode != absent ]] || for host in 0 1; do rocecc-lab daemon $host start; done

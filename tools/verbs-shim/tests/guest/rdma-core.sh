@@ -5,7 +5,8 @@ source "$(dirname "$0")/common.sh"
 
 # outcomes [LAUNCHER...]: a line for each test.
 outcomes() {
-    "$@" /usr/bin/python3 tests/run_tests.py --dev rxe0 --gid 1 -v >log 2>&1 || tail -n 60 log >&2
+    # test_resize_cq counts on completions that it does not wait for, so the kernel must go first.
+    chrt --idle 0 "$@" /usr/bin/python3 tests/run_tests.py --dev rxe0 --gid 1 -v >log 2>&1 || tail -n 60 log >&2
     grep -oE '^test_\w+ \(\S+\)|(\.\.\. |^)(ok|skipped|FAIL|ERROR)' log | tr '\n' ' ' | sed 's/\.\.\. //g; s/ test_/\ntest_/g'
 }
 

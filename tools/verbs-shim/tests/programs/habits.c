@@ -159,6 +159,25 @@ static void a_waiting_thread_can_be_cancelled(void)
     held_work_leaves_while_the_program_sleeps();
 }
 
+static void *post_until_cancelled(void *unused)
+{
+    pthread_cancel(pthread_self());
+    for (;;)
+        ibv_poll_cq(cq, 1, &(struct ibv_wc){0}), write_to(first.near, 1, 0, 8 * KIB, 0);
+    return unused;
+}
+
+/* A post to rxe is a write(2), and so a cancellation point. */
+static void a_pending_cancel_ends_the_thread_and_nothing_else(void)
+{
+    pthread_t thread;
+    void *result;
+    write_to(first.near, 1, 0, LONG, 0);
+    CHECK(!pthread_create(&thread, NULL, post_until_cancelled, NULL));
+    CHECK(!pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+    await_memory(LONG);
+}
+
 static void *post_many(void *number)
 {
     for (uint64_t id = (uintptr_t)number * POSTS, end = id + POSTS; id < end; id++, usleep(300))
@@ -245,6 +264,20 @@ static void a_reset_qp_starts_afresh(void)
     CHECK(!memcmp(sender.memory, receiver.memory, LONG));
 }
 
+/* Under the library its QP may be moved meanwhile, which the kernel reports as a drained queue. */
+static void a_busy_qp_raises_no_event_and_keeps_its_attributes(void)
+{
+    struct ibv_qp_attr attr;
+    struct ibv_async_event event;
+    CHECK(!fcntl(sender.context->async_fd, F_SETFL, O_NONBLOCK));
+    write_to(first.near, 1, 0, LONG, IBV_SEND_SIGNALED);
+    for (int polls = 0; !ibv_poll_cq(cq, 1, &(struct ibv_wc){0}); polls++, usleep(2000)) {
+        CHECK(polls < 5000 && !ibv_query_qp(first.near, &attr, IBV_QP_STATE | IBV_QP_AV, &(struct ibv_qp_init_attr){0}));
+        CHECK(attr.qp_state == IBV_QPS_RTS && !attr.ah_attr.grh.flow_label);
+    }
+    CHECK(ibv_get_async_event(sender.context, &event) == -1 && errno == EAGAIN);
+}
+
 static void binds_keep_their_place_in_the_queue(void)
 {
     struct ibv_mw *one = ibv_alloc_mw(sender.pd, IBV_MW_TYPE_1), *two = ibv_alloc_mw(sender.pd, IBV_MW_TYPE_2);
@@ -293,11 +326,13 @@ int main(void)
     RUN(only_a_solicited_message_raises_a_solicited_event);
     RUN(signals_end_or_restart_a_wait_as_asked);
     RUN(a_waiting_thread_can_be_cancelled);
+    RUN(a_pending_cancel_ends_the_thread_and_nothing_else);
     RUN(threads_share_a_queue);
     RUN(many_queues_share_a_small_cq);
     RUN(a_forked_child_leaves_the_parents_work_alone);
     RUN(pending_work_goes_with_its_qp);
     RUN(a_reset_qp_starts_afresh);
+    RUN(a_busy_qp_raises_no_event_and_keeps_its_attributes);
     RUN(binds_keep_their_place_in_the_queue);
     RUN(the_error_state_flushes_each_request_once);
     close_host(&sender), close_host(&receiver);

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// A product of `cargo build --release --workspace`.
+/// A product of `cargo build --workspace`, in the profile of this program.
 pub fn built(name: &str) -> PathBuf {
     let test = std::env::current_exe().unwrap();
     let path = test.ancestors().nth(2).unwrap().join(name);
-    assert!(path.exists(), "{} is missing: run make build", path.display());
+    assert!(path.exists(), "{} is missing: run make build or make build-checked", path.display());
     path
 }
 

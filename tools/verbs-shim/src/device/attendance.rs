@@ -1,0 +1,56 @@
+//! Whether the program polls a CQ often enough to release its own held work.
+
+use rocecc::units::{Span, Time};
+
+/// A program that may be sleeping on events is spinning if it polls so often between two counts.
+/// Any other needs one poll.
+const SPINNING_POLLS: u32 = 4;
+
+#[derive(Debug, Default)]
+pub struct Attendance {
+    has_events: bool,
+    polls: u32,
+    polls_at_pass: u32,
+    polls_at_count: u32,
+    counted_at: Time,
+    is_spinning: bool,
+}
+
+impl Attendance {
+    pub fn new(has_events: bool) -> Self {
+        Self { has_events, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn note_poll(&mut self) {
+        self.polls = self.polls.wrapping_add(1);
+    }
+
+    /// For each pass of the thread. While that `is_watching` the CQ, a poll may only follow its event.
+    ///
+    /// Spinning is judged over a `period`, and not pass by pass. A thread that has taken over wakes
+    /// so often that no pass would find the program back, and the two would fight for the lock.
+    pub fn is_kept(&mut self, is_watching: bool, period: Span, now: Time) -> bool {
+        if now >= self.counted_at + period {
+            let needed = if self.has_events { SPINNING_POLLS } else { 1 };
+            let before = std::mem::replace(&mut self.polls_at_count, self.polls);
+            (self.is_spinning, self.counted_at) = (self.polls.wrapping_sub(before) >= needed, now);
+        }
+        let was_polled = std::mem::replace(&mut self.polls_at_pass, self.polls) != self.polls;
+        self.is_spinning || (was_polled && !is_watching)
+    }
+}
+
+#[test]
+fn a_program_that_spins_again_gets_its_work_back_from_a_busy_thread() {
+    let (mut attendance, period) = (Attendance::new(true), Span::micros(100));
+    let mut pass = |micros: u64, polls: bool| {
+        polls.then(|| attendance.note_poll());
+        attendance.is_kept(true, period, Time::ZERO + Span::micros(micros))
+    };
+    assert!((0..200).all(|micros| !pass(micros, false)));
+    assert!(
+        (200..400).map(|micros| pass(micros, micros % 3 == 0)).skip(100).all(|is_kept| is_kept)
+    );
+    assert!(!(400..700).map(|micros| pass(micros, false)).skip(200).any(|is_kept| is_kept));
+}

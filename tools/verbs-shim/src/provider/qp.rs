@@ -1,0 +1,144 @@
+//! Posting to the provider.
+
+use super::Operations;
+use crate::abi::{Posted, SIGNALLED, Wr};
+use crate::queue::Batch;
+use ibverbs_sys::{self as ffi, ibv_qp, ibv_qp_attr_mask as Mask};
+use rocecc::paths::Label;
+use rocecc::verbs::repath::{self, Outcome};
+use std::ffi::c_int;
+use std::marker::PhantomData;
+use std::ptr;
+
+/// The provider would not take the last `posts` of a list.
+pub struct Refusal {
+    pub errno: c_int,
+    pub posts: usize,
+}
+
+/// What differs between a request that goes whole and the provider's copy of it.
+#[derive(Clone, Copy)]
+pub struct Changes {
+    pub tag: u64,
+    pub immediate: u32,
+    pub adds_signal: bool,
+}
+
+impl Changes {
+    #[inline(always)]
+    fn applied_to(self, posted: Posted) -> Wr {
+        let flags = posted.wr().flags | if self.adds_signal { SIGNALLED } else { 0 };
+        Wr { id: self.tag, next: ptr::null(), immediate: self.immediate, flags, ..*posted.wr() }
+    }
+}
+
+/// Requests that go on within the program's call `'call`. They still point into its memory.
+pub struct Passing<'room, 'call>(&'room mut Vec<Wr>, PhantomData<Posted<'call>>);
+
+impl<'room, 'call> Passing<'room, 'call> {
+    #[inline]
+    pub fn new(room: &'room mut Vec<Wr>) -> Self {
+        room.clear();
+        Self(room, PhantomData)
+    }
+
+    #[inline]
+    pub fn push(&mut self, posted: Posted<'call>, changes: Changes) {
+        self.0.push(changes.applied_to(posted));
+    }
+}
+
+#[derive(Clone)]
+pub struct RawQp {
+    qp: *mut ibv_qp,
+    operations: Operations,
+}
+
+impl RawQp {
+    /// # Safety
+    ///
+    /// `qp` is of the provider of `operations`, and is not destroyed while the handle is used.
+    pub unsafe fn new(qp: *mut ibv_qp, operations: Operations) -> Self {
+        Self { qp, operations }
+    }
+
+    #[inline(always)]
+    pub fn post_one(&self, posted: Posted, changes: Changes) -> Result<(), Refusal> {
+        // SAFETY: a copy of a valid request.
+        unsafe { self.post(&[changes.applied_to(posted)]) }
+    }
+
+    #[inline]
+    pub fn post_passing(&self, passing: Passing) -> Result<(), Refusal> {
+        let mut next = ptr::null();
+        for wr in passing.0.iter_mut().rev() {
+            wr.next = next;
+            next = wr;
+        }
+        // SAFETY: copies of requests whose call has not returned, linked just now.
+        unsafe { self.post(passing.0) }
+    }
+
+    #[inline]
+    pub fn post_batch(&self, batch: &mut Batch) -> Result<(), Refusal> {
+        // SAFETY: a batch owns all that its requests point to.
+        unsafe { self.post(batch.link()) }
+    }
+
+    /// # Safety
+    ///
+    /// `list` is linked in order, and meets the contract of `ibv_post_send`.
+    #[inline(always)]
+    unsafe fn post(&self, list: &[Wr]) -> Result<(), Refusal> {
+        if list.is_empty() {
+            return Ok(());
+        }
+        let (first, mut bad) = (list.as_ptr().cast_mut().cast(), ptr::null_mut());
+        // SAFETY: the caller's promise, and the QP is live.
+        match unsafe { (self.operations.post_send)(self.qp, first, &mut bad) } {
+            0 => Ok(()),
+            errno => {
+                let taken = list.iter().take_while(|&wr| !ptr::eq(wr, bad.cast()));
+                Err(Refusal { errno, posts: list.len() - taken.count() })
+            }
+        }
+    }
+
+    /// For a QP with nothing in flight. Drivers other than mlx5 and Soft-RoCE are not tried, as
+    /// none is known to take a new path safely.
+    pub fn move_to(&self, label: Label, is_software: bool) -> Outcome {
+        let (qp, verbs, mask) =
+            (self.qp, self.operations.verbs, Mask::IBV_QP_STATE | Mask::IBV_QP_AV);
+        let query = || {
+            let mut attr = ffi::ibv_qp_attr::default();
+            // SAFETY: the QP is live, and both structures are valid for writing.
+            let errno = unsafe {
+                verbs.ibv_query_qp(qp, &mut attr, mask.0 as c_int, &mut Default::default())
+            };
+            (errno == 0).then_some(attr)
+        };
+        // SAFETY: the QP is live, and the attributes hold what the mask names.
+        let modify = |mut attr, mask: Mask| unsafe {
+            verbs.ibv_modify_qp(qp, &mut attr, mask.0 as c_int) == 0
+        };
+        if is_software {
+            return repath::relabel(label, query, modify);
+        }
+        // SAFETY: the QP is live, and libmlx5 refuses one of another provider.
+        match unsafe { verbs.mlx5dv_modify_qp_udp_sport(qp, label.source_port()) } {
+            0 => Outcome::Moved,
+            _ if query().is_some_and(|attr| attr.qp_state != ffi::ibv_qp_state::IBV_QPS_RTS) => {
+                Outcome::Skipped
+            }
+            _ => Outcome::Unsupported,
+        }
+    }
+
+    pub fn move_to_error(&self) {
+        let mut attr =
+            ffi::ibv_qp_attr { qp_state: ffi::ibv_qp_state::IBV_QPS_ERR, ..Default::default() };
+        let mask = Mask::IBV_QP_STATE.0 as c_int;
+        // SAFETY: the QP is live, and `attr` holds what the mask names.
+        unsafe { self.operations.verbs.ibv_modify_qp(self.qp, &mut attr, mask) };
+    }
+}
