@@ -1,6 +1,6 @@
 //! The command line. Short flags are those of nccl-tests; device flags are perftest's long ones.
 
-use crate::{jobs, local};
+use crate::{gpu_flags::GpuFlags, jobs, local};
 use clap::builder::TypedValueParser;
 use clap::{Parser, ValueEnum, value_parser};
 use rocecc::cc;
@@ -16,6 +16,7 @@ use std::path::PathBuf;
 /// --devices. Buffers are host memory.
 #[derive(Debug, Parser)]
 #[command(name = "rocecc-allreduce", version, rename_all = "snake_case", args_override_self = true)]
+#[command(disable_version_flag = true)]
 #[command(after_help = "Examples:
   rocecc-allreduce -b 8 -e 64M -f 2 -n 20 --devices rxe0,rxe1,rxe2,rxe3
   srun -N 8 rocecc-allreduce -b 8 -e 128M -f 2 -g 1
@@ -71,6 +72,9 @@ pub struct Args {
     #[arg(short = 'I', long, value_name = "0|1", default_value = "0", value_parser = switch())]
     #[arg(action = clap::ArgAction::Set)]
     pub per_iter_timing: bool,
+    /// How many of the first iterations -I leaves out
+    #[arg(short = 'K', long, value_name = "N", default_value_t = 0)]
+    pub per_iter_skip: u32,
     /// With 1, add the Unix time to each result
     #[arg(short = 'S', long, value_name = "0|1", default_value = "0", value_parser = switch())]
     #[arg(action = clap::ArgAction::Set)]
@@ -84,6 +88,9 @@ pub struct Args {
     /// Every call blocks anyway.
     #[arg(short = 'z', long, hide = true)]
     blocking: Option<u8>,
+    /// Print version
+    #[arg(long, action = clap::ArgAction::Version)]
+    version: Option<bool>,
 
     /// Start a rank on each of these devices; under a launcher, each local rank takes one
     #[arg(long, value_name = "DEVICE,...", value_delimiter = ',', help_heading = "Ranks")]
@@ -113,8 +120,11 @@ pub struct Args {
     #[arg(long = "ib-port", value_name = "N", help_heading = "Device")]
     pub ib_port: Option<u8>,
     /// The GID [default: a routable RoCE v2 one]
-    #[arg(short = 'x', long = "gid-index", value_name = "N", help_heading = "Device")]
+    #[arg(long = "gid-index", value_name = "N", help_heading = "Device")]
     pub gid_index: Option<u8>,
+    /// --gid-index, as in perftest; not nccl-tests' --cta_policy
+    #[arg(short = 'x', value_name = "N", overrides_with = "gid_index", help_heading = "Device")]
+    pub short_gid_index: Option<u8>,
     /// 256, 512, 1024, 2048 or 4096 [default: the port's, lowered to the peer's]
     #[arg(long, help_heading = "Device")]
     pub mtu: Option<Mtu>,
@@ -163,6 +173,8 @@ pub struct Args {
     pub jobs: jobs::Args,
     #[command(flatten)]
     pub convergence: jobs::convergence::Args,
+    #[command(flatten)]
+    pub gpu: GpuFlags,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -18,8 +18,8 @@ pub struct Host {
     pub launcher: &'static str,
     /// Where each device setting came from, if it is not the automatic one.
     pub sources: BTreeMap<String, String>,
-    /// Variables that are set, and have no effect.
-    pub ignored: Vec<String>,
+    /// About flags and variables that were not taken as the user may expect.
+    pub warnings: Vec<String>,
 }
 
 impl Host {
@@ -36,6 +36,10 @@ impl Host {
             0 => Duration::MAX,
             seconds => Duration::from_secs(seconds.into()),
         };
+        if args.jobs.rank_per_member {
+            // The usual token holds the job's name, and these ranks are of several jobs.
+            meeting.token = "members of a scenario".into();
+        }
         local::adopt(&mut meeting, args, variables);
         let opened = Site::read(args, variables, launch.local_rank)
             .and_then(|site| Ok((site.open(launch.local_rank)?, site)));
@@ -46,14 +50,14 @@ impl Host {
         meeting.place += &format!(", {}", device.port());
         let settings = settings.into_iter().chain([("--qp", site.options.qps.to_string())]);
         meeting.settings.extend(settings.map(|(name, value)| (name.to_owned(), value)));
-        let Site { options, sources, ignored, .. } = site;
+        let Site { options, sources, warnings, .. } = site;
         Ok(Self {
             group: Group::meet(meeting)?,
             device,
             options,
             launcher: launch.source,
             sources,
-            ignored,
+            warnings,
         })
     }
 }

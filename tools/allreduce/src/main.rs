@@ -3,6 +3,7 @@
 mod args;
 mod benchmark;
 mod check;
+mod gpu_flags;
 mod host;
 mod jobs;
 mod local;
@@ -14,7 +15,7 @@ mod output;
 mod site;
 
 use args::{Algorithm, Args};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use host::Host;
 use rocecc::communicator::{Error, Variables};
 use std::io::Write;
@@ -31,6 +32,10 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if args.gpu.asks_for_version() {
+        std::io::stdout().write_all(Args::command().render_version().as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let variables = Variables::from_env();
     let sweep = benchmark::Sweep::new(args, &variables)?;
     let launch = args.launch(&variables)?;
@@ -42,6 +47,13 @@ fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let mut settings = sweep.settings();
     settings.extend(scenario.iter().flat_map(|scenario| jobs::settings(args, scenario)));
     let host = Host::join(args, &launch, &variables, settings)?;
+    // The benchmark prints them in its header.
+    if launch.rank == 0 && (scenario.is_some() || args.algorithm == Algorithm::Conditional) {
+        let split = sweep.split.map(|_| "NCCL_TESTS_SPLIT has no effect in this mode".to_owned());
+        for warning in host.warnings.iter().chain(&split) {
+            eprintln!("rocecc-allreduce: warning: {warning}");
+        }
+    }
     match scenario {
         Some(scenario) => jobs::run(args, &scenario, host)?,
         None if args.algorithm == Algorithm::Conditional => jobs::convergence::run(args, host)?,

@@ -2,18 +2,24 @@
 
 use crate::args::Args;
 use rocecc::communicator::{Error, MAX_QPS, Options, Sources, Variables};
-use rocecc::verbs::{Device, DeviceFilter, GidPreference, Retry, Sysfs};
+use rocecc::verbs::{self, Device, DeviceFilter, GidPreference, Retry, Sysfs};
 use std::collections::BTreeMap;
 
 /// Variables that matter to NCCL, and that a user may expect to matter here.
-const UNUSED: [&str; 3] = ["NCCL_IB_FIFO_TC", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY"];
+const UNUSED: [&str; 4] =
+    ["NCCL_IB_FIFO_TC", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "NCCL_TESTS_DEVICE"];
+/// What a QP's two fields hold. NCCL takes larger values too, and sites export them.
+const MAX_TIMEOUT: u64 = 31;
+const MAX_RETRIES: u64 = 7;
 
 /// What the user and the site have asked of the device.
 pub struct Site {
     pub options: Options,
     /// Where each setting came from, if it is not the automatic one.
     pub sources: BTreeMap<String, String>,
-    pub ignored: Vec<String>,
+    pub warnings: Vec<String>,
+    /// Says what `-x` was taken for.
+    gid_note: Option<String>,
     filter: DeviceFilter,
     port: Option<u8>,
     gid: GidPreference,
@@ -31,11 +37,15 @@ impl Site {
             }
             None => from.filter()?,
         };
-        let gid = from.gid(args.gid_index)?;
+        let gid = from.gid(args.gid_index.or(args.short_gid_index))?;
+        let gid_note = args.short_gid_index.map(|index| {
+            format!("-x {index} is taken as --gid-index, as in perftest, and not as nccl-tests' --cta_policy")
+        });
+        let mut warnings = args.gpu.warnings();
+        warnings.extend(gid_note.clone());
         let usual = Options::default();
         let qps = from.number("--qp", "IB_QPS_PER_CONNECTION", 1..=MAX_QPS as u8, args.qp)?;
-        let timeout = from.number("--qp-timeout", "IB_TIMEOUT", 0..=31, args.qp_timeout)?;
-        let retries = from.number("retries", "IB_RETRY_CNT", 0..=7, None)?;
+        let retry = retry(&mut from, args.qp_timeout, &mut warnings)?;
         let options = Options {
             qps: qps.map_or(usual.qps, usize::from),
             spread: args.spread,
@@ -44,17 +54,22 @@ impl Site {
             traffic_class: from.traffic_class(args.tclass)?,
             service_level: from.number("--sl", "IB_SL", 0..=15, args.sl)?.unwrap_or(0),
             mtu: args.mtu,
-            retry: Retry {
-                timeout: timeout.unwrap_or(usual.retry.timeout),
-                count: retries.unwrap_or(usual.retry.count),
-                ..usual.retry
-            },
+            retry,
             paced: !args.unpaced,
             wait: args.wait,
             ..usual
         };
-        let ignored = UNUSED.iter().filter_map(|name| Some(from.lookup(name)?.1)).collect();
-        Ok(Self { options, sources: from.used, ignored, filter, port: args.ib_port, gid })
+        let unused = UNUSED.iter().filter_map(|name| Some(from.lookup(name)?.1));
+        warnings.extend(unused.map(|name| format!("{name} is set, and has no effect here")));
+        Ok(Self {
+            options,
+            sources: from.used,
+            warnings,
+            gid_note,
+            filter,
+            port: args.ib_port,
+            gid,
+        })
     }
 
     /// Local ranks take the allowed ports in turn.
@@ -68,8 +83,40 @@ impl Site {
                 return Err(Error::Usage(format!("--ib-port {number} is not among {usable}")));
             }
         }
-        Ok(Device::open(&ports[local_rank % ports.len()], &self.gid)?)
+        Device::open(&ports[local_rank % ports.len()], &self.gid).map_err(|error| {
+            match (&error, &self.gid_note) {
+                (verbs::Error::Gid { .. }, Some(note)) => Error::Usage(format!("{error}\n{note}")),
+                _ => error.into(),
+            }
+        })
     }
+}
+
+fn retry(from: &mut Sources, flag: Option<u8>, warnings: &mut Vec<String>) -> Result<Retry, Error> {
+    let mut retry = Retry::default();
+    if let Some(timeout) = flag {
+        from.used.insert("--qp-timeout".into(), "--qp-timeout".into());
+        retry.timeout = timeout;
+    } else if let Some(timeout) = from.any_number("--qp-timeout", "IB_TIMEOUT")? {
+        retry.timeout = if timeout > MAX_TIMEOUT { 0 } else { timeout as u8 };
+        warnings.extend((timeout > MAX_TIMEOUT).then(|| {
+            format!(
+                "{} is {timeout}, above {MAX_TIMEOUT}. As NCCL documents, a QP then never times out; \
+                 --timeout still ends a stalled run",
+                from.used["--qp-timeout"]
+            )
+        }));
+    }
+    if let Some(count) = from.any_number("retries", "IB_RETRY_CNT")? {
+        retry.count = count.min(MAX_RETRIES) as u8;
+        warnings.extend((count > MAX_RETRIES).then(|| {
+            format!(
+                "{} is {count}; taking {MAX_RETRIES}, the most that a QP has",
+                from.used["retries"]
+            )
+        }));
+    }
+    Ok(retry)
 }
 
 fn exact_filter(flag: &str, name: &str) -> Result<DeviceFilter, Error> {
@@ -108,6 +155,28 @@ mod tests {
             assert_eq!(site.options.traffic_class.0, class);
             assert!(site.sources["--tclass"].ends_with(source));
         }
+    }
+
+    #[test]
+    fn retry_settings_beyond_a_qps_fields_are_taken_with_a_warning() {
+        let beyond = site("", &[("NCCL_IB_RETRY_CNT", "13")], "NCCL_IB_TIMEOUT=1000").unwrap();
+        assert_eq!((beyond.options.retry.timeout, beyond.options.retry.count), (0, 7));
+        assert!(beyond.warnings[0].contains("line 1 is 1000"), "{:?}", beyond.warnings);
+        assert!(beyond.warnings[1].starts_with("NCCL_IB_RETRY_CNT is 13; taking 7"));
+        let within = site("", &[("NCCL_IB_RETRY_CNT", "3")], "NCCL_IB_TIMEOUT=31").unwrap();
+        assert_eq!((within.options.retry.timeout, within.options.retry.count), (31, 3));
+        assert_eq!(within.warnings, [""; 0]);
+    }
+
+    #[test]
+    fn flags_that_mean_something_else_to_nccl_tests_are_named() {
+        let pasted =
+            site("-G 10 -R 1 -p 1 -r all -C 1 -y 1 -u 4 -M 1 -D 0 -V 16 -x 3", &[], "").unwrap();
+        let flags: Vec<_> = pasted.warnings.iter().map(|warning| &warning[..2]).collect();
+        assert_eq!(flags, ["-G", "-R", "-p", "-r", "-C", "-y", "-u", "-M", "-V", "-x"]);
+        assert_eq!(pasted.gid.index, Some(3));
+        let plain = site("-G 0 -x 1 --gid-index 3", &[], "").unwrap();
+        assert_eq!((plain.gid.index, plain.warnings.len()), (Some(3), 0));
     }
 
     #[test]

@@ -3,11 +3,15 @@
 
 mod endpoint;
 mod jobs;
+mod memory;
 mod network;
 mod replay;
 mod scenario;
 mod trace;
 
+pub use memory::memory_needed;
 pub use replay::{Outcome, Replay};
+#[doc(hidden)]
+pub use scenario::simulate_sending;
 pub use scenario::{check, simulate};
 pub use trace::{Observer, Sample};

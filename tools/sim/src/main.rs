@@ -15,5 +15,6 @@ fn main() -> ExitCode {
     };
     eprintln!("rocecc-sim: {error:#}");
     let is_bad_input = error.is::<rocecc::scenario::Error>();
-    ExitCode::from(if is_bad_input { 2 } else { 1 })
+    let interrupted = error.downcast_ref().copied().map(cli::Interrupted::exit_status);
+    ExitCode::from(interrupted.unwrap_or(if is_bad_input { 2 } else { 1 }))
 }

@@ -10,14 +10,18 @@ use rocecc::cc;
 use rocecc::fabric::{self, PINT_BASE};
 use rocecc::report::Run;
 use rocecc::scenario::{self, Error, Invalid, Kind, Scenario};
+use rocecc::units::Bytes;
 use rocecc::workload::Workload;
 
-/// Each takes about 2 KiB.
 const MAX_CONNECTIONS: usize = 1 << 22;
 
 /// Refuses what is beyond the simulator.
 pub fn check(scenario: &Scenario) -> Result<(), Error> {
     scenario.require_jobs()?;
+    if scenario.control.endpoint == scenario::Endpoint::Nic && !scenario.policy.is_empty() {
+        let message = "rules need daemons; leave out control.endpoint = \"nic\"";
+        return Err(scenario.explain(Invalid::new("policy", message)));
+    }
     let connections = |job: &scenario::Job| {
         let peers = if matches!(job.kind, Kind::Alltoall) { job.hosts.len() } else { 2 };
         job.hosts.len() * peers * job.qps
@@ -38,13 +42,26 @@ pub fn simulate(
     seed: u64,
     observer: &mut dyn Observer,
 ) -> anyhow::Result<Run> {
+    simulate_sending(scenario, &[], cc, seed, observer)
+}
+
+/// [`simulate`], with the first jobs' messages going as SENDs of `send_sizes`.
+#[doc(hidden)]
+pub fn simulate_sending(
+    scenario: &Scenario,
+    send_sizes: &[Bytes],
+    cc: cc::Name,
+    seed: u64,
+    observer: &mut dyn Observer,
+) -> anyhow::Result<Run> {
     let control = &scenario.control;
     let fabric = fabric::Config::for_scenario(scenario, cc, seed);
     let rules = Rules::roce(control.transport, scenario.fabric.mtu);
     let (workloads, run) = (Workload::all(scenario, seed), Run::new(cc, seed));
     match control.endpoint {
         scenario::Endpoint::Userspace => drive(
-            Network::new(&fabric, rules, Userspace::new(scenario, seed), observer)?,
+            Network::new(&fabric, rules, Userspace::new(scenario, send_sizes, cc, seed), observer)?,
+            (scenario, &fabric),
             &workloads,
             run,
         ),
@@ -57,16 +74,23 @@ pub fn simulate(
                 hpcc_simulator: None,
             });
             let rules = Rules { ack_every: 1, ..rules };
-            drive(Network::new(&fabric, rules, nic, observer)?, &workloads, run)
+            drive(
+                Network::new(&fabric, rules, nic, observer)?,
+                (scenario, &fabric),
+                &workloads,
+                run,
+            )
         }
     }
 }
 
 fn drive(
-    mut network: Network<'_, impl Endpoint>,
+    network: Network<'_, impl Endpoint>,
+    (scenario, fabric): (&Scenario, &fabric::Config),
     workloads: &[Workload],
     run: Run,
 ) -> anyhow::Result<Run> {
-    let records = Jobs::new(&mut network, workloads, run.cc).run()?;
+    let mut network = network.equip(scenario, fabric, run.seed);
+    let records = Jobs::new(&mut network, workloads, run.cc, scenario.host.program).run()?;
     Ok(network.finish(run.with_jobs(workloads, &records)))
 }

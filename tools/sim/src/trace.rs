@@ -5,8 +5,8 @@ use rocecc::cc::Limits;
 use rocecc::fabric::{NodeId, Notice, PortStats};
 use rocecc::units::{Bytes, Rate, Span, Time};
 
-/// Progress is reported in steps of this much payload.
-const PROGRESS_STEP: Bytes = Bytes::mib(16);
+/// Progress is reported once in this many acknowledgements.
+const PROGRESS_STEP: u32 = 4096;
 /// A flow is sampled after at least this many base RTTs, and when it runs out of work.
 const SAMPLE_RTTS: u64 = 4;
 
@@ -51,6 +51,9 @@ pub trait Observer {
 
     /// Every switch port, after the run.
     fn port(&mut self, _port: &PortStats) {}
+
+    /// All of them together, after that.
+    fn ports(&mut self, _ports: &[&PortStats]) {}
 }
 
 /// Watches nothing.
@@ -66,6 +69,7 @@ struct Meter {
 pub struct Recorder<'a> {
     observer: &'a mut dyn Observer,
     unreported: Bytes,
+    acknowledgements: u32,
     interval: Span,
     /// Empty unless the observer wants flows.
     meters: Vec<Meter>,
@@ -75,7 +79,14 @@ pub struct Recorder<'a> {
 impl<'a> Recorder<'a> {
     pub fn new(observer: &'a mut dyn Observer, base_rtt: Span) -> Self {
         let interval = base_rtt * SAMPLE_RTTS;
-        Self { observer, unreported: Bytes::ZERO, interval, meters: Vec::new(), opened: 0 }
+        Self {
+            observer,
+            unreported: Bytes::ZERO,
+            acknowledgements: 0,
+            interval,
+            meters: Vec::new(),
+            opened: 0,
+        }
     }
 
     pub fn open(&mut self, qp: QpId, connection: &Connection) {
@@ -121,7 +132,8 @@ impl<'a> Recorder<'a> {
         limits: impl FnOnce() -> Limits,
     ) {
         self.unreported += bytes;
-        if self.unreported >= PROGRESS_STEP {
+        self.acknowledgements = (self.acknowledgements + 1) % PROGRESS_STEP;
+        if self.acknowledgements == 0 {
             self.observer.progress(std::mem::take(&mut self.unreported));
         }
         let Some(Meter { sample, outstanding, busy_since }) = self.meters.get_mut(qp) else {
@@ -144,6 +156,8 @@ impl<'a> Recorder<'a> {
 
     pub fn finish(self, ports: &mut dyn Iterator<Item = &PortStats>) {
         self.observer.progress(self.unreported);
-        ports.for_each(|port| self.observer.port(port));
+        let ports: Vec<_> = ports.collect();
+        ports.iter().for_each(|port| self.observer.port(port));
+        self.observer.ports(&ports);
     }
 }

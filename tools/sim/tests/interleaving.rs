@@ -3,7 +3,7 @@
 #[path = "../../../tests/lab/interleaving_claims.rs"]
 mod claims;
 
-use claims::{TWO_JOBS, remedies_speed_up_two_jobs, times_against_off};
+use claims::{TWO_JOBS, misses_of_two_jobs, remedies_speed_up_two_jobs, times_against_off};
 use rocecc::report::Report;
 use std::process::Command;
 
@@ -33,8 +33,15 @@ fn assert_times_at_most(limit: f64, arguments: &str, remedies: &[&str]) {
 
 #[test]
 fn every_remedy_speeds_up_two_jobs() {
-    remedies_speed_up_two_jobs(&simulate, "swift", &REMEDIES);
-    remedies_speed_up_two_jobs(&simulate, "dcqcn", &["priority", "schedule"]);
+    remedies_speed_up_two_jobs(&simulate);
+}
+
+#[test]
+fn that_claim_fails_with_interleaving_off() {
+    for cc in ["swift", "dcqcn"] {
+        let misses = misses_of_two_jobs(&simulate, cc, &[("off", 1.03)]);
+        assert!(misses.iter().any(|miss| miss.starts_with(&format!("{cc} off"))), "{misses:?}");
+    }
 }
 
 #[test]

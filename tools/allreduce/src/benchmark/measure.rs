@@ -60,7 +60,7 @@ impl<'a> Meter<'a> {
     }
 
     fn time(&mut self, reduction: &Reduction, in_place: bool) -> Result<Measurement, Error> {
-        let (clock, Args { iters, agg_iters, per_iter_timing, .. }) =
+        let (clock, Args { iters, agg_iters, per_iter_timing, per_iter_skip, .. }) =
             (self.communicator.clock(), self.args);
         let (mut times, start) = (Vec::new(), clock.now());
         let mut previous = start;
@@ -76,6 +76,7 @@ impl<'a> Meter<'a> {
             (clock.now() - start).as_micros_f64() / f64::from(*iters) / f64::from(*agg_iters);
         // A rank that went on to other work would hold up those that still wait for it.
         self.communicator.barrier()?;
+        times.drain(..times.len().min(*per_iter_skip as usize));
         Ok(Measurement { time_us, wrong: 0, iterations: Iterations::of(times) })
     }
 

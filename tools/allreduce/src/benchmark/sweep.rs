@@ -1,5 +1,6 @@
 //! The sizes, types and operations to go through.
 
+use super::split::Split;
 use crate::args::{Algorithm, Args};
 use rocecc::collective::Schedule;
 use rocecc::communicator::{Error, Variables};
@@ -14,6 +15,7 @@ pub struct Sweep<'a> {
     pub last: Bytes,
     /// The mean bus bandwidth, in GB/s, below 0.9 of which the run fails.
     pub min_bandwidth: Option<f64>,
+    pub split: Option<Split>,
 }
 
 impl<'a> Sweep<'a> {
@@ -27,6 +29,8 @@ impl<'a> Sweep<'a> {
             format!("--maxbytes {last} is above the limit of {MAX_SIZE}")
         } else if first < last && args.stepfactor.unwrap_or(1) == 1 && args.stepbytes.is_zero() {
             "--stepbytes must be above 0, or --stepfactor above 1".into()
+        } else if args.per_iter_timing && args.per_iter_skip >= args.iters {
+            "--per_iter_skip must be below --iters".into()
         } else if args.cc.len() > 1 && args.jobs.scenario.is_none() {
             "--cc takes one name, except with --scenario".into()
         } else if args.cluster_size.is_some()
@@ -34,11 +38,17 @@ impl<'a> Sweep<'a> {
         {
             "--cluster-size needs --algorithm hierarchical or conditional".into()
         } else if let Ok(min_bandwidth) = min_bandwidth {
-            return Ok(Self { args, first, last, min_bandwidth });
+            return Ok(Self { args, first, last, min_bandwidth, split: Split::read(variables)? });
         } else {
             "NCCL_TESTS_MIN_BW must be a number of GB/s".into()
         };
         Err(Error::Usage(problem))
+    }
+
+    /// The ranks, of so many, that reduce together with `rank`.
+    pub fn group_with(&self, rank: usize, ranks: usize) -> Vec<usize> {
+        let group_of = |rank| self.split.map(|split| split.group_of(rank));
+        (0..ranks).filter(|&other| group_of(other) == group_of(rank)).collect()
     }
 
     fn factor(&self) -> Option<u64> {
@@ -91,6 +101,7 @@ impl<'a> Sweep<'a> {
             ("--datatype", listed(args.datatype.iter().map(|it| it.name()).collect())),
             ("--op", listed(args.op.iter().map(|it| it.name()).collect())),
             ("--algorithm", format!("{:?}{clusters}", args.algorithm).to_lowercase()),
+            ("NCCL_TESTS_SPLIT", self.split.map_or("none".into(), |split| split.to_string())),
         ]
     }
 }

@@ -6,10 +6,11 @@ use std::path::Path;
 
 use rocecc::collective::conditional::{Condition, Fold};
 use rocecc::communicator::{Communicator, ConditionalAllreduce, Error, Options};
+use rocecc::report::check_outputs;
 use rocecc::units::Span;
 use serde::Serialize;
 
-use super::{check_output, write_output};
+use super::write_output;
 use crate::host::Host;
 
 const THRESHOLD: f64 = 1.0;
@@ -55,7 +56,8 @@ pub fn run(args: &crate::Args, host: Host) -> Result<(), Error> {
     let Host { group, device, options, .. } = host;
     let (rank, ranks) = (group.rank(), group.ranks());
     let json = args.json.as_deref().filter(|_| rank == 0);
-    json.map_or(Ok(()), |path| check_output(path, None)).map_err(|error| group.abort(&error))?;
+    check_outputs(&[("--json", json)], &[])
+        .map_err(|error| group.abort(&Error::Usage(error.to_string())))?;
     let cluster_size = args.cluster_size.map_or(ranks, usize::from);
     let clusters: Vec<_> = Vec::from_iter(0..ranks).chunks(cluster_size).map(Vec::from).collect();
     let peers = ConditionalAllreduce::peers(&clusters, rank, &condition(true))?;

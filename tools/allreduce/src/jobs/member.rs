@@ -5,6 +5,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use rocecc::cc;
 use rocecc::client::State;
+use rocecc::collective::Spread;
 use rocecc::communicator::{self, Communicator, Error, Group, Options};
 use rocecc::scenario::Job;
 use rocecc::units::Time;
@@ -37,6 +38,7 @@ impl Member {
         group: Group,
         device: &Device,
         shared: &Options,
+        is_unmodified: bool,
     ) -> Result<Self, Error> {
         let (job, rank) = (workload.job(), group.rank());
         let routes = Routes::new(workload, rank);
@@ -44,7 +46,8 @@ impl Member {
             schedules: workload.schedule().cloned().into_iter().collect(),
             peers: routes.peers(),
             qps: routes.paths,
-            spread: job.spread,
+            // NCCL divides each message evenly over its QPs.
+            spread: if is_unmodified { Spread::Even } else { job.spread },
             seed: shared.seed.wrapping_add((index as u64) << 16),
             paced: job.paced && shared.paced,
             job: Some(job.name.clone()),
@@ -54,7 +57,10 @@ impl Member {
         let wanted = options.cc.filter(|_| job.paced);
         let mut communicator = Communicator::connect(group, device, options)?;
         let mut warnings = communicator.warnings().to_vec();
-        let cc = pacing(job, wanted, communicator.pacing(), &mut warnings)?;
+        let cc = match is_unmodified {
+            true => None,
+            false => pacing(job, wanted, communicator.pacing(), &mut warnings)?,
+        };
         Ok(Self {
             job: index,
             rank: workload.rank(rank),

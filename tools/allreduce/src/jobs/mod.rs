@@ -3,6 +3,7 @@
 pub mod convergence;
 mod mailbox;
 mod member;
+mod placement;
 mod relay;
 mod slots;
 mod start;
@@ -14,15 +15,16 @@ use std::time::{Duration, Instant};
 use rocecc::cc;
 use rocecc::clock::DILATION_VARIABLE;
 use rocecc::communicator::{Error, Group, Options};
-use rocecc::report::{Engine, Report, Run};
+use rocecc::report::{Engine, Provenance, Report, Run, check_outputs};
 use rocecc::scenario::{Invalid, Override, Scenario};
-use rocecc::units::{Bytes, Time};
-use rocecc::verbs::{Device, Mtu};
+use rocecc::units::{Bytes, Span, Time};
+use rocecc::verbs::{Device, Mtu, Retry};
 use rocecc::workload::{RankRecord, Workload};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
 use member::Member;
+use placement::Placement;
 use relay::Relays;
 
 /// What a member may hold so that its data is checked after the run rather than during it.
@@ -44,16 +46,23 @@ pub struct Args {
     /// Writes the results as a web page
     #[arg(long, value_name = "FILE", requires = "scenario")]
     pub html: Option<PathBuf>,
+    /// For the lab: each member of each job is a rank, which `rocecc run` may pace
+    #[arg(long, hide = true, requires = "scenario", requires = "unpaced")]
+    pub rank_per_member: bool,
 }
 
 impl Args {
+    fn placement(&self, scenario: &Scenario) -> Placement {
+        let place = if self.rank_per_member { Placement::by_member } else { Placement::by_host };
+        place(&scenario.jobs)
+    }
+
     /// The scenario, if one is named, checked against the number of ranks that will run it.
     pub fn load(&self, ranks: usize) -> Result<Option<Scenario>, Error> {
         let load = |path: &Path| {
             let scenario = Scenario::load(path, &self.set)?;
             scenario.require_jobs()?;
-            let needed =
-                scenario.jobs.iter().flat_map(|job| &job.hosts).max().map_or(0, |last| last + 1);
+            let needed = self.placement(&scenario).ranks_needed();
             if ranks < needed {
                 let message = format!(
                     "the jobs use hosts 0 to {}, so start {needed} ranks, not {ranks}",
@@ -87,20 +96,27 @@ pub fn run(args: &crate::Args, scenario: &Scenario, host: Host) -> Result<(), Er
     let Host { group: world, ref device, options, .. } = host;
     let outputs =
         [&args.json, &args.jobs.html].map(|path| path.as_deref().filter(|_| world.rank() == 0));
-    let writable = outputs
-        .iter()
-        .flatten()
-        .try_for_each(|path| check_output(path, args.jobs.scenario.as_deref()));
-    writable.map_err(|error| world.abort(&error))?;
+    let mut provenance = Provenance::of_this_command();
+    if world.rank() == 0 {
+        provenance.add_scenario(scenario);
+        provenance.warnings.iter().for_each(|it| eprintln!("rocecc-allreduce: warning: {it}"));
+        check_outputs(&[("--json", outputs[0]), ("--html", outputs[1])], &provenance.inputs())
+            .map_err(|error| world.abort(&Error::Usage(error.to_string())))?;
+    }
     let options = Options {
         chunk: scenario.control.chunk.or(options.chunk),
         mtu: options.mtu.or(Mtu::try_from(scenario.fabric.mtu).ok()),
         // The lab's paths are sound, and its switch would count the checks as the jobs' traffic.
         checks_paths: options.checks_paths && std::env::var_os(DILATION_VARIABLE).is_none(),
+        retry: Retry {
+            timeout: scenario.host.qp_timeout.map_or(options.retry.timeout, timeout_code),
+            ..options.retry
+        },
         ..options
     };
     let workloads = Workload::all(scenario, options.seed);
-    let mut runner = Runner { scenario, workloads, world, device };
+    let (placement, is_unmodified) = (args.jobs.placement(scenario), args.jobs.rank_per_member);
+    let mut runner = Runner { scenario, workloads, placement, is_unmodified, world, device };
     let algorithms: Vec<_> =
         if args.cc.is_empty() { vec![None] } else { args.cc.iter().copied().map(Some).collect() };
     let mut runs = Vec::new();
@@ -108,29 +124,20 @@ pub fn run(args: &crate::Args, scenario: &Scenario, host: Host) -> Result<(), Er
         if let (0, Some(cc)) = (runner.world.rank(), cc) {
             eprintln!("run {} of {}: {cc}", number + 1, algorithms.len());
         }
-        runs.push(runner.run(number, &Options { cc, ..options.clone() })?);
+        runs.push(
+            runner.run(number, &Options { cc, ..options.clone() })?.with_ideal_times(scenario),
+        );
     }
     let report = Report::new(Engine::Verbs, scenario.document().name(), runs);
     if runner.world.rank() == 0 {
-        publish(&report, outputs).map_err(|error| runner.world.abort(&error))?;
+        publish(&report, &provenance, outputs).map_err(|error| runner.world.abort(&error))?;
     }
     runner.world.barrier()
 }
 
-/// Fails now rather than after the runs, and leaves an earlier result in place until then.
-fn check_output(path: &Path, scenario: Option<&Path>) -> Result<(), Error> {
-    let refuse = |cause: &dyn std::fmt::Display| {
-        Error::Usage(format!("cannot write {}: {cause}", path.display()))
-    };
-    let input = scenario.and_then(|path| path.canonicalize().ok());
-    if path.canonicalize().is_ok_and(|path| Some(path) == input) {
-        return Err(refuse(&"it is the scenario"));
-    }
-    let is_new = path.symlink_metadata().is_err();
-    let opened = std::fs::File::options().append(true).create(true).open(path);
-    opened
-        .and_then(|_| if is_new { std::fs::remove_file(path) } else { Ok(()) })
-        .map_err(|error| refuse(&error))
+/// The least code of a QP's timeout that waits as long. Code N waits 4.096 µs times 2^N.
+fn timeout_code(wait: Span) -> u8 {
+    (wait / Span::nanos(4096)).log2().ceil().clamp(1.0, 31.0) as u8
 }
 
 fn write_output(path: &Path, text: &str) -> Result<(), Error> {
@@ -138,9 +145,13 @@ fn write_output(path: &Path, text: &str) -> Result<(), Error> {
         .map_err(|error| Error::Failed(format!("cannot write {}: {error}", path.display())))
 }
 
-fn publish(report: &Report, [json, html]: [Option<&Path>; 2]) -> Result<(), Error> {
-    json.map_or(Ok(()), |path| write_output(path, &report.to_json()))?;
-    html.map_or(Ok(()), |path| write_output(path, &report.html()))?;
+fn publish(
+    report: &Report,
+    provenance: &Provenance,
+    [json, html]: [Option<&Path>; 2],
+) -> Result<(), Error> {
+    json.map_or(Ok(()), |path| write_output(path, &report.to_json_with(provenance)))?;
+    html.map_or(Ok(()), |path| write_output(path, &report.html_with(provenance)))?;
     print!("{}", report.table());
     match report.wrong() {
         0 => Ok(()),
@@ -162,6 +173,9 @@ struct Outcome {
 struct Runner<'a> {
     scenario: &'a Scenario,
     workloads: Vec<Workload>,
+    placement: Placement,
+    /// Whether this process plays a program that knows nothing of rocecc.
+    is_unmodified: bool,
     world: Group,
     device: &'a Device,
 }
@@ -180,13 +194,15 @@ impl Runner<'_> {
         // Every host connects its jobs in the same order, so none waits for one that waits for it.
         let mut members = Vec::new();
         for (job, workload) in self.workloads.iter().enumerate() {
-            if let Some(ranks) = group.subgroup(&format!("job {job}"), workload.hosts()) {
-                let member = Member::connect(job, workload, ranks, self.device, options);
+            let ranks = self.placement.ranks_of(job);
+            if let Some(ranks) = group.subgroup(&format!("job {job}"), ranks) {
+                let member =
+                    Member::connect(job, workload, ranks, self.device, options, self.is_unmodified);
                 members.push(member.map_err(|error| group.abort(&error))?);
             }
         }
         group.set_timeout(UNTIL_JOBS_END);
-        let relays = Relays::new(&self.scenario.jobs, &group);
+        let relays = Relays::new(&self.scenario.jobs, &self.placement, &group);
         let origin = start::agree(&mut group, clock, &self.scenario.fabric)?;
         work(&mut members, relays, origin)?;
         // Checking takes a core from jobs that are still being timed.

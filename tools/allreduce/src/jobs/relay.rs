@@ -8,6 +8,8 @@ use rocecc::communicator::{Error, Group};
 use rocecc::scenario::Job;
 use rocecc::workload::Chain;
 
+use super::placement::Placement;
+
 /// A member's ends of the relays.
 #[derive(Default)]
 pub struct Links {
@@ -30,15 +32,15 @@ pub struct Relays {
 }
 
 impl Relays {
-    pub fn new(jobs: &[Job], world: &Group) -> Self {
+    pub fn new(jobs: &[Job], placement: &Placement, world: &Group) -> Self {
         let chain = Chain::new(jobs);
-        let is_here = |job: &usize| jobs[*job].hosts.contains(&world.rank());
+        let is_here = |job: &usize| placement.ranks_of(*job).contains(&world.rank());
         let mut this = Self { links: BTreeMap::new(), relays: Vec::new() };
         for leader in (0..jobs.len()).filter(|&job| chain.is_followed(job)) {
             let followers = || (0..jobs.len()).filter(move |&job| jobs[job].after == Some(leader));
             let hosts: BTreeSet<_> = followers()
                 .chain([leader])
-                .flat_map(|job| jobs[job].hosts.iter().copied())
+                .flat_map(|job| placement.ranks_of(job).iter().copied())
                 .collect();
             let Some(group) = world.subgroup(&format!("after {leader}"), &Vec::from_iter(hosts))
             else {

@@ -8,12 +8,37 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use rocecc::units::Bytes;
+use rocecc::verbs::{Buffer, View, ViewMut};
 use rocecc::workload::{Channel, Load, Message};
 
 pub const ALIGNMENT: usize = 64;
 /// The checksum, the length of the data, the tag and the size.
 const HEADER: usize = 4 * WORD;
 const WORD: usize = 8;
+
+/// Filler is compared in copies of this size, which stay in the cache.
+const BLOCK: usize = 16 << 10;
+
+/// The receiver's ring, in which later messages land while earlier ones are read.
+pub trait Inbox {
+    fn len(&self) -> usize;
+    fn view(&self, range: Range<usize>) -> View<'_>;
+    fn view_mut(&mut self, range: Range<usize>) -> ViewMut<'_>;
+}
+
+impl Inbox for Buffer {
+    fn len(&self) -> usize {
+        self.len()
+    }
+
+    fn view(&self, range: Range<usize>) -> View<'_> {
+        self.view(range)
+    }
+
+    fn view_mut(&mut self, range: Range<usize>) -> ViewMut<'_> {
+        self.view_mut(range)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Ring {
@@ -48,11 +73,21 @@ impl Ring {
         tail.iter_mut().zip(filler.flatten()).for_each(|(byte, value)| *byte = value);
     }
 
-    fn wrong_bytes(self, memory: &[u8], range: Range<usize>) -> u64 {
+    fn wrong_bytes(self, inbox: &impl Inbox, range: Range<usize>) -> u64 {
+        let mut copy = vec![0; BLOCK.min(range.len())];
+        let check_block = |start: usize| {
+            let copy = &mut copy[..BLOCK.min(range.end - start)];
+            inbox.view(start..start + copy.len()).copy_to(copy);
+            self.wrong_bytes_at(start, copy)
+        };
+        range.clone().step_by(BLOCK).map(check_block).sum()
+    }
+
+    fn wrong_bytes_at(self, start: usize, bytes: &[u8]) -> u64 {
         let differing =
             |got: &[u8], sent: &[u8]| got.iter().zip(sent).filter(|(a, b)| a != b).count() as u64;
-        let mut filler = self.filler(range.start);
-        let (words, tail) = memory[range].as_chunks();
+        let mut filler = self.filler(start);
+        let (words, tail) = bytes.as_chunks();
         let wrong = words.iter().zip(&mut filler).filter(|(got, sent)| *got != sent);
         wrong.map(|(got, sent)| differing(got, &sent)).sum::<u64>()
             + differing(tail, &filler.next().unwrap_or_default())
@@ -123,34 +158,33 @@ impl Reader {
     }
 
     /// `None` if the header or the data is corrupt.
-    pub fn read(&mut self, memory: &mut [u8], start: usize) -> Option<Message> {
-        let fields: [[u8; WORD]; 4] = *memory.get(start..)?.as_chunks().0.first_chunk()?;
+    pub fn read(&mut self, inbox: &mut impl Inbox, start: usize) -> Option<Message> {
+        let room = inbox.len().checked_sub(start).filter(|&room| room >= HEADER)?;
+        let mut fields = [[0; WORD]; 4];
+        inbox.view(start..start + HEADER).copy_to(fields.as_flattened_mut());
         let [checksum, data, tag, size] = fields.map(u64::from_le_bytes);
-        let (head, length) = lengths(data as usize, size as usize)?;
-        let bytes = memory[start..].get(..length)?;
-        if u64::from(crc32fast::hash(&bytes[WORD..head])) != checksum {
+        let (head, length) =
+            lengths(data as usize, size as usize).filter(|&(_, length)| length <= room)?;
+        let bytes = inbox.view(start..start + head).to_vec();
+        if u64::from(crc32fast::hash(&bytes[WORD..])) != checksum {
             return None;
         }
         let message =
             Message { tag, size: Bytes::new(size), data: bytes[HEADER..][..data as usize].into() };
         let filler = start + head..start + length;
         if self.ring.wraps {
-            self.wrong += self.ring.wrong_bytes(memory, filler);
+            self.wrong += self.ring.wrong_bytes(inbox, filler);
             // Or the next lap's filler would look right without having arrived.
-            memory[start..start + length].fill(0);
+            inbox.view_mut(start..start + length).fill(0);
         } else {
             self.unchecked.push(filler);
         }
         Some(message)
     }
 
-    pub fn wrong(&self, memory: &[u8]) -> u64 {
-        self.wrong
-            + self
-                .unchecked
-                .iter()
-                .map(|range| self.ring.wrong_bytes(memory, range.clone()))
-                .sum::<u64>()
+    pub fn wrong(&self, inbox: &impl Inbox) -> u64 {
+        let later = self.unchecked.iter().map(|range| self.ring.wrong_bytes(inbox, range.clone()));
+        self.wrong + later.sum::<u64>()
     }
 }
 
@@ -158,6 +192,20 @@ impl Reader {
 mod tests {
     use super::*;
     use crate::mutate::{quick_and_million, survives};
+
+    impl Inbox for Vec<u8> {
+        fn len(&self) -> usize {
+            self.len()
+        }
+
+        fn view(&self, range: Range<usize>) -> View<'_> {
+            self[range].into()
+        }
+
+        fn view_mut(&mut self, range: Range<usize>) -> ViewMut<'_> {
+            (&mut self[range]).into()
+        }
+    }
 
     quick_and_million! { messages }
 

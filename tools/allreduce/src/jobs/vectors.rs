@@ -12,7 +12,7 @@ const MAX_BUFFERS: usize = 32;
 
 pub struct Vectors {
     reduction: Reduction,
-    /// Iterations take these in turn, in place.
+    /// Iterations take these in rotation, in place.
     buffers: Vec<Shared>,
     rank: usize,
     ranks: usize,
@@ -68,12 +68,12 @@ impl Vectors {
     }
 
     pub fn reduce(&mut self, communicator: &mut Communicator) -> Result<(), Error> {
-        let turn = self.reduced % self.buffers.len();
+        let index = self.reduced % self.buffers.len();
         if self.reduced == self.checked + self.buffers.len() {
             self.recycle_one();
         }
         self.reduced += 1;
-        communicator.allreduce_with(&self.reduction, None, &mut self.buffers[turn])
+        communicator.allreduce_with(&self.reduction, None, &mut self.buffers[index])
     }
 
     /// Readies the buffers that later iterations need. Called in compute time, it costs the job nothing.
@@ -96,8 +96,8 @@ impl Vectors {
     }
 
     fn fill(&mut self, iteration: usize) {
-        let (turn, weight) = (iteration % self.buffers.len(), weight(self.rank));
-        let values = self.buffers[turn].elements_mut::<f32>().iter_mut();
+        let (index, weight) = (iteration % self.buffers.len(), weight(self.rank));
+        let values = self.buffers[index].elements_mut::<f32>().iter_mut();
         values.enumerate().for_each(|(at, value)| *value = element(iteration, at, 1, weight));
     }
 

@@ -9,6 +9,9 @@ use std::{collections::BTreeMap, fmt};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct About {
     pub rank: usize,
+    /// Under `NCCL_TESTS_SPLIT`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<usize>,
     pub pid: u32,
     pub host: String,
     pub device: String,
@@ -33,7 +36,7 @@ impl About {
         communicator: &Communicator,
         options: &Options,
         mut sources: BTreeMap<String, String>,
-        ignored: Vec<String>,
+        of_settings: Vec<String>,
     ) -> Self {
         let (device, tclass, cpus) =
             (communicator.device(), communicator.traffic_class(), allowed_cpus());
@@ -45,10 +48,10 @@ impl About {
         }
         let mut warnings = communicator.warnings().to_vec();
         warnings.extend(device_warnings(device, tclass, options.mtu, &cpus));
-        warnings
-            .extend(ignored.iter().map(|name| format!("{name} is set, and has no effect here")));
+        warnings.extend(of_settings);
         Self {
             rank: communicator.rank(),
+            group: None,
             pid: std::process::id(),
             host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
             device: device.port().to_string(),
@@ -103,9 +106,10 @@ impl About {
 impl fmt::Display for About {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, pid, host, device, gid, cpus, pacing, .. } = self;
+        let group = self.group.map(|group| format!(" Group {group:2}")).unwrap_or_default();
         write!(
             f,
-            "Rank {rank:2} Pid {pid:6} on {host} device {device} GID {gid} CPUs {cpus}, {pacing}"
+            "Rank {rank:2}{group} Pid {pid:6} on {host} device {device} GID {gid} CPUs {cpus}, {pacing}"
         )
     }
 }

@@ -34,8 +34,18 @@ struct Results {
     results: Vec<Row>,
     wrong: u64,
     avg_busbw: f64,
+    /// Under `NCCL_TESTS_SPLIT`, in order of their first ranks.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    groups: Vec<GroupResult>,
     slowest_link: Option<SlowestLink>,
     passed: bool,
+}
+
+#[derive(Serialize)]
+struct GroupResult {
+    group: usize,
+    ranks: Vec<usize>,
+    avg_busbw: f64,
 }
 
 /// Rates are in bits of payload per second, while the link had something to send.
@@ -89,6 +99,20 @@ impl<'a> Output<'a> {
                 args.spread
             ),
         ];
+        if let Some(split) = sweep.split {
+            let groups = &mut self.results.groups;
+            for rank in 0..ranks.len() {
+                let group = split.group_of(rank);
+                match groups.iter_mut().find(|known| known.group == group) {
+                    Some(known) => known.ranks.push(rank),
+                    None => groups.push(GroupResult { group, ranks: vec![rank], avg_busbw: 0.0 }),
+                }
+            }
+            lines.push(format!(
+                "groups: {} [{split}]; times are over all ranks, and bandwidths are those of one group",
+                groups.len()
+            ));
+        }
         if clock.dilation() > 1.0 {
             lines.push(format!(
                 "times are fabric time: {} times less than the clock's",
@@ -116,12 +140,17 @@ impl<'a> Output<'a> {
         if !self.is_root {
             return Ok(());
         }
-        let row = Row::new(self.sweep.args, reduction, schedule, ranks);
+        let (args, results) = (self.sweep.args, &mut self.results);
+        let group_size = results.groups.first().map_or(ranks.len(), |group| group.ranks.len());
+        let row = Row::new(args, reduction, schedule, ranks, group_size);
         print(&row.line())?;
         self.rows += 1;
-        let results = &mut self.results;
-        let busbw = (row.out_of_place.busbw + row.in_place.busbw) / 2.0;
-        results.avg_busbw += (busbw - results.avg_busbw) / self.rows as f64;
+        results.avg_busbw += (row.busbw() - results.avg_busbw) / self.rows as f64;
+        for group in &mut results.groups {
+            let own: Vec<_> = group.ranks.iter().map(|&rank| ranks[rank].clone()).collect();
+            let busbw = Row::new(args, reduction, schedule, &own, own.len()).busbw();
+            group.avg_busbw += (busbw - group.avg_busbw) / self.rows as f64;
+        }
         results.wrong += row.out_of_place.wrong.unwrap_or(0) + row.in_place.wrong.unwrap_or(0);
         if self.sweep.args.json.is_some() {
             results.results.push(row);
@@ -139,6 +168,13 @@ impl<'a> Output<'a> {
         let changed = by_ranks(changed.map(|((_, now), it)| (now.clone(), it.rank)));
         let mut lines: Vec<_> =
             changed.map(|(now, who)| format!("At the end, {who}: {now}")).collect();
+        let decimals = (5.0 - results.avg_busbw.log10().floor()).clamp(0.0, 9.0) as usize;
+        lines.extend(results.groups.iter().map(|GroupResult { group, ranks, avg_busbw }| {
+            format!(
+                "Group {group:<15}: {avg_busbw:.decimals$} GB/s on ranks {}",
+                about::ranges(ranks)
+            )
+        }));
         results.slowest_link = slowest_link(endings.iter().map(|(links, _)| links));
         if let Some(link) = &results.slowest_link {
             let (from, to) = (results.ranks[link.from].name(), results.ranks[link.to].name());
@@ -154,7 +190,6 @@ impl<'a> Output<'a> {
             results.wrong,
             verdict(results.wrong == 0)
         ));
-        let decimals = (5.0 - results.avg_busbw.log10().floor()).clamp(0.0, 9.0) as usize;
         lines.push(format!(
             "Avg bus bandwidth    : {:.decimals$} {}",
             results.avg_busbw,
@@ -180,6 +215,10 @@ fn warnings(ranks: &[About]) -> Vec<String> {
     warnings.extend(pinned.filter(|(_, who)| who.starts_with("ranks")).map(|(cpu, who)| {
         format!("{who} all run on {cpu} alone, which may limit them. Check the launcher's binding")
     }));
+    let is_alone = |it: &&About| ranks.iter().filter(|other| other.group == it.group).count() == 1;
+    let alone = ranks.iter().filter(|it| it.group.is_some()).filter(is_alone);
+    let alone = by_ranks(alone.map(|it| ("alone in a group, so nothing is sent".into(), it.rank)));
+    warnings.extend(alone.map(|(text, who)| format!("{who}: {text}")));
     if ranks.len() == 1 {
         warnings.push(
             "there is one rank, so nothing crosses the network. Use mpirun, srun, torchrun or --devices".into(),

@@ -35,12 +35,13 @@ pub struct Figures {
 }
 
 impl Row {
-    /// `ranks` is not empty.
+    /// `ranks` is not empty. They reduce in groups of `group_size`.
     pub fn new(
         args: &Args,
         reduction: &Reduction,
         schedule: &Schedule,
         ranks: &[[Measurement; 2]],
+        group_size: usize,
     ) -> Self {
         let (size, count) = (reduction.count * reduction.data.size(), ranks.len() as f64);
         let figures = |place: usize| {
@@ -53,9 +54,8 @@ impl Row {
             };
             let algbw = if time_us > 0.0 { size as f64 / time_us / 1e3 } else { 0.0 };
             let wrong = (args.check > 0).then(|| ranks.iter().map(|rank| rank[place].wrong).sum());
-            let (busbw, iterations) =
-                (algbw * 2.0 * (count - 1.0) / count, ranks[0][place].iterations);
-            Figures { time_us, algbw, busbw, wrong, iterations }
+            let busbw = algbw * 2.0 * (group_size as f64 - 1.0) / group_size as f64;
+            Figures { time_us, algbw, busbw, wrong, iterations: ranks[0][place].iterations }
         };
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self {
@@ -68,6 +68,11 @@ impl Row {
             in_place: figures(1),
             unix_time: args.report_timestamps.then_some(now.as_secs()),
         }
+    }
+
+    /// The mean of out of place and in place.
+    pub fn busbw(&self) -> f64 {
+        (self.out_of_place.busbw + self.in_place.busbw) / 2.0
     }
 
     /// The lines above the results. Optional columns come last, so that the others keep their place.

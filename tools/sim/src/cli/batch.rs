@@ -1,17 +1,20 @@
 //! Runs many cases on all cores, and writes their results.
 
+use super::headroom::{Headroom, THREAD_RESERVE};
+use super::interrupt::{self, Interrupted};
 use super::seeds::Seeds;
 use super::watch::Watch;
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 use rocecc::cc;
-use rocecc::report::{Engine, Report, Run};
+use rocecc::report::{Engine, Provenance, Report, Run, Verdict, check_outputs};
 use rocecc::scenario::{Error, Scenario};
 use rocecc::units::Bytes;
 use rocecc::workload::Workload;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Instant;
 
 const MAX_RUNS: usize = 100_000;
@@ -31,9 +34,12 @@ pub struct Batch {
     /// Writes each run's flows and queues over time into this folder, as CSV
     #[arg(long, value_name = "DIR")]
     trace: Option<PathBuf>,
-    /// How many runs go at a time [default: one per core]
+    /// How many runs go at a time [default: one per core], if memory allows
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
+    /// Gathered as the cases are added.
+    #[arg(skip = Mutex::new(Provenance::of_this_command()))]
+    provenance: Mutex<Provenance>,
 }
 
 /// One run to do.
@@ -42,7 +48,14 @@ pub struct Case {
     pub variant: usize,
     pub cc: cc::Name,
     pub seed: u64,
-    bytes: Bytes,
+    cost: Cost,
+}
+
+/// Estimates for one run.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub payload: Bytes,
+    pub memory: Bytes,
 }
 
 impl Case {
@@ -61,7 +74,11 @@ impl Case {
 
 pub struct Results {
     pub report: Report,
+    /// Whether table and page set firmware alone beside firmware with rocecc.
+    pub as_verdict: bool,
     failures: Vec<String>,
+    /// By what, and how many runs had finished.
+    interruption: Option<(Interrupted, String)>,
 }
 
 impl Batch {
@@ -73,18 +90,25 @@ impl Batch {
         algorithms: &[cc::Name],
         scenario: &Scenario,
     ) -> Result<(), Error> {
+        let memory = rocecc_sim::memory_needed(scenario);
+        check_memory(scenario.document().name(), memory)?;
         rocecc_sim::check(scenario)?;
-        let bytes = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
-        self.add_cases(cases, variant, algorithms, bytes)
+        self.provenance().add_scenario(scenario);
+        let payload = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
+        self.add_cases(cases, variant, algorithms, Cost { payload, memory })
     }
 
-    /// Adds a case for each algorithm and seed. Each moves about `bytes`.
+    pub fn provenance(&self) -> MutexGuard<'_, Provenance> {
+        self.provenance.lock().expect("only the main thread holds it")
+    }
+
+    /// Adds a case for each algorithm and seed.
     pub fn add_cases(
         &self,
         cases: &mut Vec<Case>,
         variant: usize,
         algorithms: &[cc::Name],
-        bytes: Bytes,
+        cost: Cost,
     ) -> Result<(), Error> {
         if cases.len() + algorithms.len() * self.seed.0.len() > MAX_RUNS {
             return Err(Error::new(
@@ -93,33 +117,42 @@ impl Batch {
             ));
         }
         for &cc in algorithms {
-            cases.extend(self.seed.0.iter().map(|&seed| Case { variant, cc, seed, bytes }));
+            cases.extend(self.seed.0.iter().map(|&seed| Case { variant, cc, seed, cost }));
         }
         Ok(())
     }
 
-    /// Runs every case of the file `input`. One that fails does not lose the others' results.
+    /// Runs every case of the file `input`. Neither one that fails nor Ctrl-C loses the others' results.
     pub fn run(
         &self,
         input: &Path,
         cases: &[Case],
         simulate: impl Fn(&Case, &mut Watch<'_>) -> anyhow::Result<Run> + Sync,
     ) -> anyhow::Result<Results> {
-        let progress = progress_bar(cases.iter().map(|case| case.bytes).sum());
+        self.provenance()
+            .warnings
+            .iter()
+            .for_each(|warning| eprintln!("rocecc-sim: warning: {warning}"));
+        let threads = self.threads_for(cases);
+        interrupt::listen()?;
+        let progress = progress_bar(cases.iter().map(|case| case.cost.payload).sum());
         let run_one = |case: &Case| {
             let trace = self.trace.as_ref().map(|folder| folder.join(case.name(cases)));
             let mut watch = Watch::new(&progress, self.html.is_some(), trace)?;
             let began = Instant::now();
-            let run = simulate(case, &mut watch).with_context(|| case.name(cases))?;
+            let run = simulate(case, &mut watch).with_context(|| case.name(cases));
             let wall_s = began.elapsed().as_secs_f64();
-            Ok(Run { wall_s, traces: watch.finish()?, ..run })
+            watch.finish_traces()?;
+            Ok(watch.add_plots(Run { wall_s, ..run? }))
         };
-        let threads = self.threads.map_or(0, usize::from);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
-        let results: Vec<anyhow::Result<Run>> =
-            pool.install(|| cases.par_iter().with_max_len(1).map(run_one).collect());
+        let results: Vec<anyhow::Result<Run>> = pool.install(|| {
+            let each = cases.par_iter().with_max_len(1);
+            each.filter_map(|case| interrupt::unless_interrupted(|| run_one(case))).collect()
+        });
         progress.finish_and_clear();
 
+        let ended = results.len();
         let (mut runs, mut failures) = (Vec::new(), Vec::new());
         for result in results {
             match result {
@@ -127,14 +160,40 @@ impl Batch {
                 Err(error) => failures.push(format!("{error:#}")),
             }
         }
+        let kept = format!("only {} of {} runs had finished", runs.len(), cases.len());
+        let interruption =
+            interrupt::received().filter(|_| ended < cases.len()).map(|by| (by, kept));
         let report = Report::new(Engine::Sim, &input.display().to_string(), runs);
-        Ok(Results { report, failures })
+        Ok(Results { report, as_verdict: false, failures, interruption })
+    }
+
+    fn threads_for(&self, cases: &[Case]) -> usize {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let wanted = self.threads.map_or(cores, usize::from).min(cases.len());
+        let headroom = Headroom::now();
+        let fitting = headroom.runs_at_once(cases.iter().map(|case| case.cost.memory));
+        if fitting < wanted {
+            let Headroom { bytes, limit } = headroom;
+            eprintln!(
+                "rocecc-sim: runs go {fitting} at a time, not {wanted}, as only {bytes:.1} of memory is {limit}"
+            );
+        }
+        wanted.min(fitting)
     }
 
     /// Writes what there is, and then fails if any run did.
-    pub fn conclude(&self, Results { report, failures }: Results) -> anyhow::Result<()> {
+    pub fn conclude(
+        &self,
+        Results { report, as_verdict, failures, interruption }: Results,
+    ) -> anyhow::Result<()> {
+        let missing = interruption.iter().map(|(by, kept)| format!("{by}: {kept}"));
+        self.provenance().warnings.extend(missing.chain(failures.iter().cloned()));
         if !report.runs.is_empty() {
-            self.publish(&report)?;
+            self.publish(&report, as_verdict)?;
+        }
+        if let Some((by, kept)) = interruption {
+            failures.iter().for_each(|failure| eprintln!("rocecc-sim: {failure}"));
+            return Err(anyhow::Error::new(by).context(kept));
         }
         anyhow::ensure!(failures.is_empty(), "{}", failures.join("\n"));
         anyhow::ensure!(report.wrong() == 0, "{} values were wrong", report.wrong());
@@ -143,44 +202,53 @@ impl Batch {
 
     /// Refuses outputs that cannot be written or that are among `inputs`, and makes the folder.
     pub fn prepare_outputs(&self, inputs: &[&Path]) -> Result<(), Error> {
-        check_output("--json", self.json.as_deref(), inputs)?;
-        check_output("--html", self.html.as_deref(), inputs)?;
+        self.prepare_outputs_with(inputs, &[])
+    }
+
+    /// The same, for a command with `more` outputs, each after its flag.
+    pub fn prepare_outputs_with(
+        &self,
+        inputs: &[&Path],
+        more: &[(&str, Option<&Path>)],
+    ) -> Result<(), Error> {
+        inputs.iter().for_each(|path| self.provenance().add_file(path));
         self.trace.as_ref().map_or(Ok(()), |folder| {
             std::fs::create_dir_all(folder)
                 .map_err(|error| Error::new("--trace", format!("{}: {error}", folder.display())))
-        })
+        })?;
+        let own = [("--json", self.json.as_deref()), ("--html", self.html.as_deref())];
+        check_outputs(&[&own, more].concat(), &self.provenance().inputs())
     }
 
-    fn publish(&self, report: &Report) -> anyhow::Result<()> {
+    fn publish(&self, report: &Report, as_verdict: bool) -> anyhow::Result<()> {
+        let verdict = as_verdict.then(|| Verdict::new(report));
         let write = |path: &PathBuf, text: String| {
             std::fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
         };
         if let Some(path) = &self.json {
-            write(path, report.to_json())?;
+            write(path, report.to_json_with(&self.provenance()))?;
         }
         if let Some(path) = &self.html {
-            write(path, report.html())?;
+            let provenance = self.provenance();
+            let page = verdict.as_ref().map(|verdict| verdict.html(&provenance));
+            write(path, page.unwrap_or_else(|| report.html_with(&provenance)))?;
         }
-        Ok(std::io::stdout().write_all(report.table().as_bytes())?)
+        let table = verdict.map_or_else(|| report.table(), |verdict| verdict.table());
+        Ok(std::io::stdout().write_all(table.as_bytes())?)
     }
 }
 
-/// Refuses, before hours are spent, an output that cannot be written or would destroy an input.
-pub fn check_output(flag: &str, path: Option<&Path>, inputs: &[&Path]) -> Result<(), Error> {
-    let Some(path) = path else { return Ok(()) };
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let is_input =
-        |real| inputs.iter().any(|input| input.canonicalize().is_ok_and(|it| it == real));
-    let problem = if path.is_dir() {
-        "is a folder"
-    } else if folder.is_some_and(|folder| !folder.is_dir()) {
-        "is in a folder that does not exist"
-    } else if path.canonicalize().is_ok_and(is_input) {
-        "is an input of this run"
-    } else {
+/// Refuses at once a run of `input` that would otherwise be killed when it is under way.
+pub fn check_memory(input: &str, needed: Bytes) -> Result<(), Error> {
+    let (needed, Headroom { bytes, limit }) = (needed + THREAD_RESERVE, Headroom::now());
+    if needed <= bytes {
         return Ok(());
-    };
-    Err(Error::new(flag, format!("{} {problem}", path.display())))
+    }
+    let message = format!(
+        "a run needs about {needed:.1} of memory, and only {bytes:.1} is {limit}. Use fewer hosts, QPs \
+         or flows, or allow more memory"
+    );
+    Err(Error::new(input, message))
 }
 
 fn progress_bar(bytes: Bytes) -> ProgressBar {

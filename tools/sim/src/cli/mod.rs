@@ -1,16 +1,21 @@
 //! The command line.
 
 mod batch;
+mod headroom;
+mod interrupt;
 mod seeds;
 mod study;
 mod watch;
 
+pub use interrupt::Interrupted;
+
 use anyhow::Context;
-use batch::{Batch, Case};
+use batch::{Batch, Case, Cost};
 use clap::{Args, Parser, Subcommand};
 use rocecc::cc;
 use rocecc::scenario::{Options, Sweep};
 use rocecc_sim::Replay;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -27,7 +32,7 @@ pub struct Arguments {
 enum Command {
     /// Runs a scenario, the same file that the lab runs
     Run(RunScenario),
-    /// Runs the topology and flow files of the HPCC ns-3 simulator
+    /// Runs the topology and flow files of the HPCC ns-3 simulator or one of its descendants
     Replay(ReplayFiles),
     /// Runs a folder of scenarios under every algorithm, and makes one report of them
     Study(study::Study),
@@ -87,7 +92,7 @@ impl RunScenario {
             let variant = &variants[case.variant];
             watch.name_jobs(variant.scenario.jobs.iter().map(|job| job.name.clone()).collect());
             let run = rocecc_sim::simulate(&variant.scenario, case.cc, case.seed, watch)?;
-            Ok(run.with_settings(&variant.settings))
+            Ok(run.with_settings(&variant.settings).with_ideal_times(&variant.scenario))
         })?;
         self.batch.conclude(results)
     }
@@ -103,22 +108,30 @@ impl ReplayFiles {
             );
         }
         if self.cc.is_empty() {
-            self.cc.push(replay.algorithm().unwrap_or(cc::Name::Hpcc));
+            self.cc.push(replay.default_algorithm()?);
         }
         let mut cases = Vec::new();
-        self.batch.add_cases(&mut cases, 0, &self.cc, replay.total_bytes())?;
+        let cost = Cost { payload: replay.total_bytes(), memory: replay.memory_needed() };
+        batch::check_memory(&self.flows.display().to_string(), cost.memory)?;
+        self.batch.add_cases(&mut cases, 0, &self.cc, cost)?;
+        self.batch.provenance().setups.push(replay.setup(&self.topology.display().to_string()));
+        self.batch.provenance().warnings.extend_from_slice(replay.warnings());
         let inputs: Vec<&Path> = [&self.topology, &self.flows]
             .into_iter()
             .chain(&self.config)
             .map(PathBuf::as_path)
             .collect();
-        batch::check_output("--fct", self.fct.as_deref(), &inputs)?;
-        self.batch.prepare_outputs(&inputs)?;
+        let fct_file = |case: &Case| {
+            let path = self.fct.as_ref()?;
+            Some(if cases.len() > 1 { named_after(path, case, &cases) } else { path.clone() })
+        };
+        let fct_files: BTreeSet<_> = cases.iter().filter_map(fct_file).collect();
+        let outputs: Vec<_> =
+            fct_files.iter().map(|path| ("--fct", Some(path.as_path()))).collect();
+        self.batch.prepare_outputs_with(&inputs, &outputs)?;
         let results = self.batch.run(&self.flows, &cases, |case, watch| {
             let outcome = replay.run(case.cc, case.seed, watch)?;
-            if let Some(path) = &self.fct {
-                let path =
-                    if cases.len() > 1 { named_after(path, case, &cases) } else { path.clone() };
+            if let Some(path) = fct_file(case) {
                 let write = || {
                     let mut out = BufWriter::new(File::create(&path)?);
                     replay.write_fct(&outcome, &mut out)?;

@@ -1,17 +1,19 @@
-//! `rocecc-sim study`: a folder of scenarios under every algorithm, in one report.
+//! `rocecc-sim study`: a folder of scenarios under every algorithm, in one report. Where all hosts
+//! have firmware, the report is a verdict: firmware alone beside firmware with rocecc.
 
 use super::batch::Batch;
 use rocecc::cc;
-use rocecc::report::Run;
-use rocecc::scenario::{Error, Override, Scenario};
+use rocecc::report::{Run, Verdict};
+use rocecc::scenario::{Error, Firmware, Override, Scenario};
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Study {
-    /// The folder whose .toml files are run, in order of their names
+    /// The folder whose .toml files are run, in order of their names. scenarios/cluster sets
+    /// firmware DCQCN alone beside firmware with rocecc
     #[arg(default_value = "scenarios/study")]
     folder: PathBuf,
-    /// Algorithms to compare [default: all]
+    /// Algorithms to compare [default: all; on hosts with firmware, none and swift]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     cc: Vec<cc::Name>,
     /// Overrides a key of every scenario, such as control.endpoint=userspace
@@ -23,13 +25,16 @@ pub struct Study {
 
 impl Study {
     pub fn execute(self) -> anyhow::Result<()> {
-        let algorithms = if self.cc.is_empty() { cc::Name::ALL } else { &self.cc };
         let (mut scenarios, mut cases) = (Vec::new(), Vec::new());
         let files = scenario_files(&self.folder)?;
-        for (index, path) in files.iter().enumerate() {
-            let scenario = Scenario::load(path, &self.set)?;
-            self.batch.add_scenario(&mut cases, index, algorithms, &scenario)?;
-            scenarios.push((path.file_stem().unwrap_or_default().display().to_string(), scenario));
+        for path in &files {
+            let name = path.file_stem().unwrap_or_default().display().to_string();
+            scenarios.push((name, Scenario::load(path, &self.set)?));
+        }
+        let is_cluster = scenarios.iter().all(|(_, it)| it.host.firmware != Firmware::None);
+        let algorithms = self.algorithms(is_cluster);
+        for (index, (_, scenario)) in scenarios.iter().enumerate() {
+            self.batch.add_scenario(&mut cases, index, &algorithms, scenario)?;
         }
         self.batch.prepare_outputs(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
         let mut results = self.batch.run(&self.folder, &cases, |case, watch| {
@@ -37,10 +42,34 @@ impl Study {
             watch.name_jobs(
                 scenario.jobs.iter().map(|job| format!("{name}: {}", job.name)).collect(),
             );
-            Ok(as_part(name, rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?))
+            let run = rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?;
+            Ok(if is_cluster {
+                Verdict::label(run.with_ideal_times(scenario), name)
+            } else {
+                as_part(name, run)
+            })
         })?;
-        results.report.runs = merged(results.report.runs);
+        results.as_verdict = is_cluster;
+        if !is_cluster {
+            results.report.runs = merged(results.report.runs);
+        }
         self.batch.conclude(results)
+    }
+
+    /// A cluster's always begin with `none`, which leaves the firmware alone.
+    fn algorithms(&self, is_cluster: bool) -> Vec<cc::Name> {
+        let default = [cc::Name::default()];
+        let chosen = match &self.cc[..] {
+            [] if is_cluster => &default,
+            [] => cc::Name::ALL,
+            given => given,
+        };
+        let mut algorithms = chosen.to_vec();
+        if is_cluster {
+            algorithms.retain(|&name| name != cc::Name::None);
+            algorithms.insert(0, cc::Name::None);
+        }
+        algorithms
     }
 }
 

@@ -1,14 +1,15 @@
 //! Turns what a run shows of itself into a progress bar, the page's lines and CSV files.
 
+use super::interrupt;
 use anyhow::Context;
 use indicatif::ProgressBar;
-use rocecc::fabric::{NodeId, PortStats};
-use rocecc::report::{Line, Traces};
-use rocecc::units::{Bytes, Rate};
+use rocecc::fabric::PortStats;
+use rocecc::report::{Line, PortNames, Run, Traces};
+use rocecc::units::{Bytes, Rate, Time};
 use rocecc_sim::{Observer, Sample};
 use serde::Serialize;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -38,9 +39,10 @@ struct QueueRow {
     sent_bytes: u64,
 }
 
-/// A CSV file that keeps its first error for the end.
+/// A CSV file that keeps its first error for the end, and gets its name only once it is whole.
 struct Table {
     path: PathBuf,
+    partial: PathBuf,
     writer: csv::Writer<File>,
     status: csv::Result<()>,
 }
@@ -50,9 +52,12 @@ impl Table {
         let mut path = prefix.as_os_str().to_owned();
         path.push(suffix);
         let path = PathBuf::from(path);
-        let writer = csv::Writer::from_path(&path)
+        // Two runs of one name may go at the same time.
+        let partial =
+            path.with_extension(format!("part{}", rayon::current_thread_index().unwrap_or(0)));
+        let writer = csv::Writer::from_path(&partial)
             .with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { path, writer, status: Ok(()) })
+        Ok(Self { path, partial, writer, status: Ok(()) })
     }
 
     fn add(&mut self, row: impl Serialize) {
@@ -62,8 +67,16 @@ impl Table {
     }
 
     fn finish(mut self) -> anyhow::Result<()> {
-        let status = self.status.and_then(|()| Ok(self.writer.flush()?));
+        let status = std::mem::replace(&mut self.status, Ok(()))
+            .and_then(|()| Ok(self.writer.flush()?))
+            .and_then(|()| Ok(std::fs::rename(&self.partial, &self.path)?));
         status.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.partial);
     }
 }
 
@@ -78,8 +91,8 @@ struct Plots {
     /// By job, then by flow.
     flows: BTreeMap<usize, BTreeMap<usize, FlowLines>>,
     /// The longest queue first.
-    ports: Vec<PortStats>,
-    switches: BTreeSet<NodeId>,
+    queues: Vec<Line>,
+    pauses: Vec<(Time, u64)>,
 }
 
 pub struct Watch<'a> {
@@ -111,9 +124,14 @@ impl<'a> Watch<'a> {
         self.jobs = names;
     }
 
-    pub fn finish(self) -> anyhow::Result<Traces> {
-        self.tables.into_iter().flatten().try_for_each(Table::finish)?;
-        let Plots { flows, ports, switches } = self.plots.unwrap_or_default();
+    /// Ends the CSV files. Those of a run that failed are kept too, as they show how it did.
+    pub fn finish_traces(&mut self) -> anyhow::Result<()> {
+        self.tables.take().into_iter().flatten().try_for_each(Table::finish)
+    }
+
+    /// Gives `run` the page's lines.
+    pub fn add_plots(self, run: Run) -> Run {
+        let Plots { flows, queues, pauses } = self.plots.unwrap_or_default();
         // Every job's largest flow comes before any job's second.
         let mut ranked = Vec::new();
         for job in flows.into_values() {
@@ -124,11 +142,7 @@ impl<'a> Watch<'a> {
         ranked.sort_by_key(|(rank, _)| *rank);
         let (rate, rtt) =
             ranked.into_iter().take(LINES).map(|(_, lines)| (lines.rate, lines.rtt)).unzip();
-        Ok(Traces {
-            queue: ports.iter().map(|port| queue_line(port, &switches)).collect(),
-            rate,
-            rtt,
-        })
+        Run { traces: Traces { queue: queues, rate, rtt }, ..run }.with_pause_history(&pauses)
     }
 
     fn plot(&mut self, sample: &Sample) {
@@ -139,7 +153,7 @@ impl<'a> Watch<'a> {
         }
         let lines = flows.entry(sample.flow).or_insert_with(|| {
             let job = self.jobs.get(sample.job).map_or("flow", String::as_str);
-            let line = Line::new(format!("{job} {} to {}", sample.src, sample.dst));
+            let line = Line::new(format!("{job}: host{} to host{}", sample.src, sample.dst));
             FlowLines { bytes: Bytes::ZERO, rate: line.clone(), rtt: line }
         });
         lines.bytes += sample.bytes;
@@ -150,6 +164,7 @@ impl<'a> Watch<'a> {
 
 impl Observer for Watch<'_> {
     fn progress(&mut self, bytes: Bytes) {
+        interrupt::checkpoint();
         self.progress.inc(bytes.get());
     }
 
@@ -191,23 +206,20 @@ impl Observer for Watch<'_> {
                 });
             }
         }
-        let Some(Plots { ports, switches, .. }) = &mut self.plots else {
-            return;
-        };
-        switches.insert(port.node);
-        let rank = ports.partition_point(|other| other.queue_max() >= port.queue_max());
-        if rank < LINES {
-            ports.insert(rank, port.clone());
-            ports.truncate(LINES);
-        }
     }
-}
 
-fn queue_line(port: &PortStats, switches: &BTreeSet<NodeId>) -> Line {
-    let kind = if switches.contains(&port.peer) { "switch" } else { "host" };
-    let mut line = Line::new(format!("switch {} to {kind} {}", port.node, port.peer));
-    for sample in &port.series {
-        line.push(sample.at, sample.queue.as_f64());
+    fn ports(&mut self, ports: &[&PortStats]) {
+        let Some(plots) = &mut self.plots else { return };
+        let names =
+            PortNames::new(&ports.iter().map(|port| (port.node, port.peer)).collect::<Vec<_>>());
+        let mut used: Vec<_> = ports.iter().filter(|port| port.sent_packets > 0).collect();
+        used.sort_by_key(|port| Reverse(port.queue_max()));
+        let line = |port: &&PortStats| {
+            let mut line = Line::new(names.name(port.node, port.peer));
+            port.series.iter().for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
+            line
+        };
+        plots.queues = used.into_iter().take(LINES).map(line).collect();
+        plots.pauses = PortStats::pause_history(ports.iter().copied());
     }
-    line
 }

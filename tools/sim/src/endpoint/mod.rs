@@ -6,9 +6,10 @@ pub mod userspace;
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use rocecc::cc::Limits;
 use rocecc::control::Probe;
-use rocecc::fabric::Header;
+use rocecc::fabric::{Header, NodeId};
+use rocecc::paths::Label;
 use rocecc::report::Run;
-use rocecc::units::{Bytes, Rate, Time};
+use rocecc::units::{Bytes, Rate, Span, Time};
 use std::rc::Rc;
 
 /// What congestion controllers and switches tell each other.
@@ -17,6 +18,11 @@ pub enum Notification {
     Probe(Probe),
     /// The probe's packet, sent back with all that it gathered.
     Reply(Probe),
+    /// A probe of another path, and its answer.
+    Survey(Label),
+    SurveyReply(Label),
+    /// A packet of a train, which nobody reads.
+    Filler,
     Cnp,
     /// All of the flow's marked payload so far.
     Echo(Bytes),
@@ -32,6 +38,12 @@ pub trait Endpoint {
     fn open(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection);
     fn close(&mut self, _hosts: &mut Hosts, _qp: QpId) {}
 
+    /// The set-up is over, and traffic begins.
+    fn begin(&mut self) {}
+
+    /// A round of the host's thread, up to `unwatched` after the one before.
+    fn poll(&mut self, _hosts: &mut Hosts, _host: NodeId, _unwatched: Span) {}
+
     /// The application has a message to send.
     fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes);
 
@@ -42,7 +54,7 @@ pub trait Endpoint {
     /// A data packet began to leave at `at`, so the port has room for the next.
     fn departed(&mut self, hosts: &mut Hosts, qp: QpId, at: Time);
 
-    /// The sender has gone back after a timeout.
+    /// The sender has gone back after a timeout, or its firmware lets it go on.
     fn resume(&mut self, hosts: &mut Hosts, qp: QpId);
 
     /// So much payload reached the receiver with a CE mark.
@@ -64,7 +76,7 @@ pub trait Endpoint {
     fn alarm(&mut self, hosts: &mut Hosts, alarm: Alarm, index: usize);
 
     /// What the connection is held to now.
-    fn limits(&self, qp: QpId) -> Limits;
+    fn limits(&self, hosts: &Hosts, qp: QpId) -> Limits;
 
     fn add_figures(&self, _run: &mut Run) {}
 }
@@ -88,10 +100,17 @@ impl Wakeup {
     /// asks again.
     #[inline]
     pub fn request(&mut self, hosts: &mut Hosts, at: Time, alarm: Alarm, index: usize) {
-        if at < self.0 {
-            self.0 = at;
+        if self.bring_forward(at) {
             hosts.set_alarm(at, alarm, index);
         }
+    }
+
+    /// [`Wakeup::request`] for a caller that sets the alarm itself, if this says so.
+    #[inline]
+    pub fn bring_forward(&mut self, at: Time) -> bool {
+        let is_sooner = at < self.0;
+        self.0 = self.0.min(at);
+        is_sooner
     }
 
     /// Whether the alarm that rang is the one asked for, and not a superseded one.

@@ -96,7 +96,7 @@ impl Nic {
 
     /// Takes up what the algorithm now decides.
     #[inline]
-    fn obey(&mut self, hosts: &mut Hosts, qp: QpId) {
+    fn apply_limits(&mut self, hosts: &mut Hosts, qp: QpId) {
         let flow = &mut self.flows[qp];
         let mut limits = flow.algorithm.limits(&flow.path);
         match self.model.hpcc_simulator.and_then(|quirks| quirks.window) {
@@ -162,15 +162,8 @@ impl Endpoint for Nic {
         let (telemetry, extra) = self.telemetry(name);
         let header = &mut hosts.qps[qp].header;
         (header.telemetry, header.size) = (telemetry, header.size + extra);
-        let route = hosts.fabric.routes().path(&connection.tuple).expect("the ends are connected");
-        let [mtu, overhead, ack] = [hosts.rules.mtu, header.size, hosts.rules.ack_size]
-            .map(|size| Bytes::new(size.into()));
-        let path = cc::Path {
-            link_rate: route.cables[0].rate,
-            base_rtt: self.model.base_rtt.unwrap_or(route.round_trip(mtu + overhead, ack)),
-            mtu,
-            chunk: Bytes::ZERO,
-        };
+        let own = hosts.path(qp);
+        let path = cc::Path { base_rtt: self.model.base_rtt.unwrap_or(own.base_rtt), ..own };
         let flow = Flow {
             algorithm: self.model.params.start(name, &path, path.link_rate),
             signal: name.signal(),
@@ -185,11 +178,12 @@ impl Endpoint for Nic {
             control: Wakeup::UNSET,
         };
         place(&mut self.flows, qp, flow);
-        self.obey(hosts, qp);
+        self.apply_limits(hosts, qp);
     }
 
     fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
         hosts.qps[qp].sender.post(size, false);
+        hosts.ring_doorbell(hosts.qps[qp].header.tuple.src);
         self.resume(hosts, qp);
     }
 
@@ -214,7 +208,7 @@ impl Endpoint for Nic {
         }
         let (flow, state) = (&mut self.flows[qp], &hosts.qps[qp]);
         let in_flight = state.sender.sent() - state.sender.acked();
-        if state.offered || !state.sender.has_unsent() || in_flight >= flow.limits.window {
+        if state.waits_at_port() || !state.sender.has_unsent() || in_flight >= flow.limits.window {
             return;
         }
         if flow.ready_at > hosts.now() {
@@ -239,7 +233,7 @@ impl Endpoint for Nic {
             self.flows[qp].algorithm.on_feedback(&context, echo);
         }
         self.flows[qp].algorithm.on_feedback(&context, Feedback::Ack { rtt });
-        self.obey(hosts, qp);
+        self.apply_limits(hosts, qp);
     }
 
     fn notified(&mut self, hosts: &mut Hosts, header: &Header, mut packet: Packet) {
@@ -248,7 +242,7 @@ impl Endpoint for Nic {
         {
             let context = self.context(hosts, qp);
             self.flows[qp].algorithm.on_feedback(&context, Feedback::Notice { flows, port_rate });
-            self.obey(hosts, qp);
+            self.apply_limits(hosts, qp);
         }
     }
 
@@ -263,11 +257,11 @@ impl Endpoint for Nic {
             if self.flows[qp].algorithm.deadline() <= context.now {
                 self.flows[qp].algorithm.on_timer(&context);
             }
-            self.obey(hosts, qp);
+            self.apply_limits(hosts, qp);
         }
     }
 
-    fn limits(&self, qp: QpId) -> Limits {
+    fn limits(&self, _: &Hosts, qp: QpId) -> Limits {
         self.flows[qp].limits
     }
 }

@@ -2,17 +2,20 @@
 
 mod allreduce;
 mod channel;
+mod nccl;
 
 use crate::endpoint::Endpoint;
 use crate::network::{Connection, Happening, Network, QpId, Stuck};
 use allreduce::Allreduce;
-use channel::Channel;
+use channel::{Channel, Posting, Token};
 use rocecc::cc;
 use rocecc::collective::{Paths, Plan};
 use rocecc::fabric::{NodeId, Tuple};
+use rocecc::scenario::{Kind, Program};
 use rocecc::units::Bytes;
 use rocecc::workload::{Action, Chain, Event, Message, Rank, RankRecord, Workload};
 use slab::Slab;
+use smallvec::SmallVec;
 use std::collections::{HashMap, VecDeque};
 
 const DATA_PRIORITY: u8 = 3;
@@ -29,6 +32,9 @@ struct Member {
     rank: usize,
     machine: Rank,
     allreduce: Option<Allreduce>,
+    /// The ranks that it sends to, in order, and the channel to the first. The others' follow it.
+    peers: Vec<u32>,
+    first_channel: usize,
 }
 
 /// Something on its way between two members.
@@ -36,6 +42,8 @@ struct Transfer {
     from: MemberId,
     to: MemberId,
     cargo: Cargo,
+    /// Whether one end has seen it through. Either may be first, as each polls in its own time.
+    is_half_done: bool,
 }
 
 enum Cargo {
@@ -47,6 +55,7 @@ pub struct Jobs<'a, 'n, E> {
     network: &'a mut Network<'n, E>,
     workloads: &'a [Workload],
     cc: cc::Name,
+    program: Program,
     chain: Chain,
     members: Vec<Member>,
     /// The first member of each job.
@@ -55,13 +64,17 @@ pub struct Jobs<'a, 'n, E> {
     events: VecDeque<(MemberId, Event)>,
     transfers: Slab<Transfer>,
     channels: Vec<Channel>,
-    channel_between: HashMap<(MemberId, MemberId), usize>,
     channel_of: HashMap<QpId, usize>,
 }
 
 impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     /// Jobs that name no algorithm of their own run under `cc`.
-    pub fn new(network: &'a mut Network<'n, E>, workloads: &'a [Workload], cc: cc::Name) -> Self {
+    pub fn new(
+        network: &'a mut Network<'n, E>,
+        workloads: &'a [Workload],
+        cc: cc::Name,
+        program: Program,
+    ) -> Self {
         let (mut members, mut first) = (Vec::new(), Vec::new());
         for (job, workload) in workloads.iter().enumerate() {
             first.push(members.len());
@@ -74,6 +87,8 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 rank,
                 machine: workload.rank(rank),
                 allreduce: plan.clone().map(|plan| Allreduce::new(plan, rank)),
+                peers: peers(workload, rank),
+                first_channel: 0,
             }));
         }
         let specs: Vec<_> = workloads.iter().map(|workload| workload.job().clone()).collect();
@@ -81,6 +96,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             network,
             workloads,
             cc,
+            program,
             chain: Chain::new(&specs),
             running: members.len(),
             events: (0..members.len()).map(|member| (member, Event::Start)).collect(),
@@ -88,13 +104,14 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             first,
             transfers: Slab::new(),
             channels: Vec::new(),
-            channel_between: HashMap::new(),
             channel_of: HashMap::new(),
         }
     }
 
     /// Runs every job to its end, and returns the records of each one's ranks.
     pub fn run(mut self) -> Result<Vec<Vec<RankRecord>>, Stuck> {
+        (0..self.members.len()).for_each(|member| self.connect(member));
+        self.network.begin();
         self.release(self.chain.released_at_start().to_vec());
         let mut actions = Vec::new();
         loop {
@@ -128,10 +145,39 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     fn observe(&mut self, happening: Happening) {
         match happening {
             Happening::Timer(member) => self.events.push_back((member, Event::Timer)),
-            Happening::Arrived(token) => self.arrived(token as usize),
-            Happening::Acknowledged(token) => self.acknowledged(token as usize),
-            Happening::Room(qp) => self.channels[self.channel_of[&qp]].flush(self.network),
+            Happening::Arrived(token) => match token.into() {
+                Token::Whole(transfer) => self.arrived(transfer),
+                Token::Part { channel, number } => {
+                    let (ended, taken) = self.channels[channel].pipeline().on_arrival(number);
+                    for _ in 0..taken {
+                        self.network.signal_sender(self.channels[channel].qps[0], channel as u64);
+                    }
+                    ended.into_iter().for_each(|transfer| self.arrived(transfer));
+                    self.advance_pipeline(channel);
+                }
+            },
+            Happening::Acknowledged(token) => match token.into() {
+                Token::Whole(transfer) => self.acknowledged(transfer),
+                Token::Part { channel, number } => {
+                    self.channels[channel].pipeline().on_acknowledgement(number);
+                    self.advance_pipeline(channel);
+                }
+            },
+            Happening::Signalled(channel) => {
+                self.channels[channel as usize].pipeline().on_clear_to_send();
+                self.advance_pipeline(channel as usize);
+            }
+            Happening::Room(qp) => {
+                let channel = self.channel_of[&qp];
+                self.channels[channel].flush(self.network, channel);
+            }
         }
+    }
+
+    fn advance_pipeline(&mut self, channel: usize) {
+        let ended = self.channels[channel].pipeline().retire();
+        self.channels[channel].flush(self.network, channel);
+        ended.into_iter().for_each(|transfer| self.acknowledged(transfer));
     }
 
     fn act(&mut self, member: MemberId, action: Action) {
@@ -161,12 +207,19 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         let size = message.size;
         let own_connection = own.then(|| self.open(from, to, id as usize % PORTS));
         let cargo = Cargo::Message { id, message, own_connection };
-        let token = self.transfers.insert(Transfer { from, to, cargo }) as u64;
-        if let Some(qp) = own_connection {
-            return self.network.send(qp, size, token);
+        let transfer = self.transfers.insert(Transfer { from, to, cargo, is_half_done: false });
+        match own_connection {
+            Some(qp) => self.network.send(qp, size, Token::Whole(transfer).into()),
+            None => self.send_on_channel(transfer, size),
         }
-        let channel = self.channel(from, to);
-        self.channels[channel].send(self.network, size, token);
+    }
+
+    fn send_on_channel(&mut self, transfer: usize, size: Bytes) {
+        let Transfer { from, to, .. } = self.transfers[transfer];
+        let Member { peers, first_channel, .. } = &self.members[from];
+        let nth = peers.binary_search(&(self.members[to].rank as u32));
+        let channel = first_channel + nth.expect("a workload declares all of its channels");
+        self.channels[channel].send(self.network, channel, transfer, size);
     }
 
     /// Tells a member's allreduce some news, and sends what follows from it.
@@ -181,15 +234,13 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 return;
             };
             let (to, cargo) = (first + piece.peer, Cargo::Piece { label: piece.label, allreduce });
-            let transfer = Transfer { from, to, cargo };
-            let token = self.transfers.insert(transfer) as u64;
-            let channel = self.channel(from, to);
-            self.channels[channel].send(self.network, Bytes::new(piece.bytes.len() as u64), token);
+            let transfer = self.transfers.insert(Transfer { from, to, cargo, is_half_done: false });
+            self.send_on_channel(transfer, Bytes::new(piece.bytes.len() as u64));
         }
     }
 
-    fn arrived(&mut self, token: usize) {
-        let transfer = &mut self.transfers[token];
+    fn arrived(&mut self, id: usize) {
+        let transfer = &mut self.transfers[id];
         let to = transfer.to;
         match transfer.cargo {
             Cargo::Piece { label, allreduce } => {
@@ -200,11 +251,12 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 self.events.push_back((to, Event::Received { from, message }));
             }
         }
+        self.finish_half(id);
     }
 
-    fn acknowledged(&mut self, token: usize) {
-        let Transfer { from, cargo, .. } = self.transfers.remove(token);
-        match cargo {
+    fn acknowledged(&mut self, transfer: usize) {
+        let from = self.transfers[transfer].from;
+        match self.transfers[transfer].cargo {
             Cargo::Piece { .. } => self.step_allreduce(from, Allreduce::acknowledged),
             Cargo::Message { id, own_connection, .. } => {
                 if let Some(qp) = own_connection {
@@ -213,21 +265,34 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 self.events.push_back((from, Event::Sent { id }));
             }
         }
+        self.finish_half(transfer);
     }
 
-    /// The channel from one member to another, which opens when it is first used.
-    fn channel(&mut self, from: MemberId, to: MemberId) -> usize {
-        if let Some(&channel) = self.channel_between.get(&(from, to)) {
-            return channel;
+    fn finish_half(&mut self, transfer: usize) {
+        if std::mem::replace(&mut self.transfers[transfer].is_half_done, true) {
+            self.transfers.remove(transfer);
         }
-        let (spec, channel) = (self.workloads[self.members[from].job].job(), self.channels.len());
-        let qps: Vec<QpId> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
-        if spec.qps > 1 {
-            self.channel_of.extend(qps.iter().map(|&qp| (qp, channel)));
+    }
+
+    /// Opens a member's channels, as a real job does before its first iteration.
+    fn connect(&mut self, from: MemberId) {
+        let job = self.members[from].job;
+        let spec = self.workloads[job].job();
+        let is_collective = matches!(spec.kind, Kind::Allreduce(_) | Kind::Alltoall);
+        self.members[from].first_channel = self.channels.len();
+        for nth in 0..self.members[from].peers.len() {
+            let to = self.first[job] + self.members[from].peers[nth] as usize;
+            let qps: SmallVec<_> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
+            let posting = if is_collective && self.program == Program::Unmodified {
+                Posting::Nccl(None)
+            } else if spec.qps == 1 {
+                Posting::Direct
+            } else {
+                self.channel_of.extend(qps.iter().map(|&qp| (qp, self.channels.len())));
+                Posting::spread(Paths::new(spec.spread, spec.qps))
+            };
+            self.channels.push(Channel { qps, posting });
         }
-        self.channels.push(Channel::new(qps, Paths::new(spec.spread, spec.qps)));
-        self.channel_between.insert((from, to), channel);
-        channel
     }
 
     fn open(&mut self, from: MemberId, to: MemberId, nth: usize) -> QpId {
@@ -235,13 +300,25 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         let workload = &self.workloads[job];
         let [src, dst] =
             [from, to].map(|member| workload.hosts()[self.members[member].rank] as NodeId);
+        let cc = workload.job().cc.unwrap_or(self.cc);
+        let is_bare = self.program == Program::Unmodified && cc == cc::Name::None;
         self.network.open(Connection {
             tuple: Tuple::of_connection(job, src, dst, nth),
             paths: workload.job().qps,
             priority: DATA_PRIORITY,
-            cc: workload.job().cc.unwrap_or(self.cc),
+            cc,
             job,
-            paced: workload.job().paced,
+            paced: workload.job().paced && !is_bare,
         })
     }
+}
+
+/// The ranks to which `rank` keeps connections, in order.
+fn peers(workload: &Workload, rank: usize) -> Vec<u32> {
+    let peers: Vec<usize> = match (&workload.job().kind, workload.schedule()) {
+        (Kind::Flows(_), _) => Vec::new(),
+        (_, Some(schedule)) => schedule.peers(rank, workload.hosts().len()).into_iter().collect(),
+        _ => workload.channels(rank).into_keys().collect(),
+    };
+    peers.into_iter().map(|peer| peer as u32).collect()
 }

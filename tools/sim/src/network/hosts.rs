@@ -1,10 +1,14 @@
 //! The hosts' NICs on their fabric: everything below congestion control.
 
 use super::packet::{Extras, Opcode, Packet};
-use super::transport::{Receiver, Rules, Sender};
+use super::thread::Thread;
+use super::transport::{Receiver, Rules, Sender, reserve_first};
 use super::{Alarm, Happening};
-use rocecc::fabric::{Fabric, Header, Kind, Telemetry, Tuple};
-use rocecc::units::{Bytes, Time};
+use crate::endpoint::Wakeup;
+use rocecc::cc;
+use rocecc::fabric::{Fabric, Header, Kind, Limiter, NodeId, Telemetry, Tuple};
+use rocecc::scenario::{Firmware, Host};
+use rocecc::units::{Bytes, Span, Time};
 use std::collections::VecDeque;
 
 /// A connection's place in [`Hosts::qps`]. A closed one's place is given out again.
@@ -22,8 +26,9 @@ pub struct Qp {
     pub sender: Sender,
     pub receiver: Receiver,
     pub is_open: bool,
-    /// Whether a packet of it waits at the port.
-    pub offered: bool,
+    /// The size on the wire of its packet that waits at the port, or zero.
+    offered: u32,
+    limiter: Option<Box<(Limiter, Wakeup)>>,
     /// Whether the driver waits to hear of room for another message.
     pub room_wanted: bool,
     /// The end and the token of each unacknowledged message. The first `arrived` have arrived.
@@ -34,10 +39,24 @@ pub struct Qp {
     pub waiting_since: Option<Time>,
 }
 
+impl Qp {
+    #[inline]
+    pub fn waits_at_port(&self) -> bool {
+        self.offered > 0
+    }
+}
+
 pub struct Hosts {
     pub fabric: Fabric<Packet>,
     pub rules: Rules,
     pub qps: Vec<Qp>,
+    pub model: Host,
+    /// Whether NICs place packets that come early, and so learn of a loss only by the timeout.
+    pub(super) accepts_reordering: bool,
+    /// None where every program sees everything at once.
+    threads: Vec<Thread>,
+    /// How many happenings wait for a thread to see them.
+    pub(super) unseen: usize,
     free: VecDeque<QpId>,
     pub(super) happenings: VecDeque<Happening>,
     retransmits_of_closed: u64,
@@ -51,10 +70,23 @@ impl Hosts {
             fabric,
             rules,
             qps: Vec::new(),
+            model: Host::default(),
+            accepts_reordering: false,
+            threads: Vec::new(),
+            unseen: 0,
             free: VecDeque::new(),
             happenings: VecDeque::new(),
             retransmits_of_closed: 0,
             spare_extras: Vec::new(),
+        }
+    }
+
+    pub(super) fn equip(&mut self, model: Host, hosts: usize, seed: u64) {
+        self.model = model;
+        self.rules.timeout = model.qp_timeout.unwrap_or(self.rules.timeout);
+        if [model.poll_interval, model.post_cost, model.stall].iter().any(|span| !span.is_zero()) {
+            let thread = |host| Thread::new(&model, seed.rotate_left(24) ^ host as u64);
+            self.threads = (0..hosts).map(thread).collect();
         }
     }
 
@@ -104,7 +136,15 @@ impl Hosts {
     #[inline]
     pub fn transmit(&mut self, id: QpId) -> Option<Bytes> {
         let qp = &mut self.qps[id];
-        if qp.offered {
+        if qp.waits_at_port() || !qp.sender.has_unsent() {
+            return None;
+        }
+        if let Some((limiter, wakeup)) = qp.limiter.as_deref_mut()
+            && let Some(at) = limiter.holds_until(self.fabric.now(), qp.sender.counts())
+        {
+            if wakeup.bring_forward(at) {
+                self.set_alarm(at, Alarm::Firmware, id);
+            }
             return None;
         }
         let mut packet = qp.sender.next_packet(&self.rules)?;
@@ -112,7 +152,7 @@ impl Hosts {
             packet.extras = self.spare_extras.pop();
         }
         let header = Header { size: qp.header.size + packet.len, ..qp.header };
-        qp.offered = true;
+        qp.offered = header.size;
         if qp.waiting_since.is_none() {
             let now = self.fabric.now();
             qp.waiting_since = Some(now);
@@ -120,6 +160,30 @@ impl Hosts {
         }
         self.fabric.offer(header, packet);
         Some(Bytes::new(header.size.into()))
+    }
+
+    #[inline]
+    pub(super) fn on_departure(&mut self, id: QpId, at: Time) {
+        let qp = &mut self.qps[id];
+        let size = std::mem::take(&mut qp.offered);
+        if let Some((limiter, _)) = qp.limiter.as_deref_mut() {
+            limiter.on_departure(at, Bytes::new(size.into()));
+        }
+    }
+
+    pub(super) fn firmware_rang(&mut self, id: QpId) -> bool {
+        let now = self.now();
+        self.qps[id].limiter.as_deref_mut().is_some_and(|(_, wakeup)| wakeup.rang(now))
+    }
+
+    /// The path as a NIC that paces each packet sees it.
+    pub fn path(&self, id: QpId) -> cc::Path {
+        let header = &self.qps[id].header;
+        let route = self.fabric.routes().path(&header.tuple).expect("the ends are connected");
+        let [mtu, overhead, ack] =
+            [self.rules.mtu, header.size, self.rules.ack_size].map(|size| Bytes::new(size.into()));
+        let base_rtt = route.round_trip(mtu + overhead, ack);
+        cc::Path { link_rate: route.cables[0].rate, base_rtt, mtu, chunk: Bytes::ZERO }
     }
 
     pub fn report_room(&mut self, id: QpId) {
@@ -130,6 +194,7 @@ impl Hosts {
     pub(super) fn expect_message(&mut self, id: QpId, size: Bytes, token: u64) {
         let qp = &mut self.qps[id];
         qp.submitted += size.get();
+        reserve_first(&mut qp.messages);
         qp.messages.push_back((qp.submitted, token));
     }
 
@@ -137,17 +202,25 @@ impl Hosts {
     #[inline]
     pub(super) fn receive(&mut self, id: QpId, mut packet: Packet) {
         let qp = &mut self.qps[id];
-        let wants_ack = packet.opcode == Opcode::DataWantingAck;
-        let Some(answer) = qp.receiver.receive(packet.sequence, packet.len, wants_ack) else {
+        // The answer to a marked packet stands for the CNP.
+        let wants_ack = packet.opcode == Opcode::DataWantingAck
+            || (packet.marked && self.model.firmware == Firmware::Dcqcn);
+        let receive = match self.accepts_reordering {
+            true => Receiver::receive_in_any_order,
+            false => Receiver::receive,
+        };
+        let Some(answer) = receive(&mut qp.receiver, packet.sequence, packet.len, wants_ack) else {
             return;
         };
         let expected = qp.receiver.expected;
-        while let Some(&(_, token)) =
-            qp.messages.get(qp.arrived).filter(|(end, _)| *end <= expected)
+        while let qp = &mut self.qps[id]
+            && let Some(&(_, token)) = qp.messages.get(qp.arrived).filter(|it| it.0 <= expected)
         {
             qp.arrived += 1;
-            self.happenings.push_back(Happening::Arrived(token));
+            let receiver = qp.header.tuple.dst;
+            self.tell(receiver, Happening::Arrived(token));
         }
+        let qp = &self.qps[id];
         (packet.opcode, packet.sequence) = (answer, expected);
         let echo = qp.header.size - self.rules.overhead;
         let header = Header {
@@ -172,13 +245,28 @@ impl Hosts {
         if matches!(packet.opcode, Opcode::Nak) {
             qp.sender.go_back();
         }
-        while let Some(&(_, token)) = qp.messages.front().filter(|(end, _)| *end <= packet.sequence)
+        while let qp = &mut self.qps[id]
+            && let Some((_, token)) = qp.messages.pop_front_if(|it| it.0 <= packet.sequence)
         {
-            qp.messages.pop_front();
             qp.arrived -= 1;
-            self.happenings.push_back(Happening::Acknowledged(token));
+            let sender = qp.header.tuple.src;
+            self.tell(sender, Happening::Acknowledged(token));
+        }
+        if self.model.firmware == Firmware::Dcqcn {
+            self.inform_firmware(id, packet.marked);
         }
         completions
+    }
+
+    #[inline]
+    fn inform_firmware(&mut self, id: QpId, marked: bool) {
+        if marked && self.qps[id].limiter.is_none() {
+            self.qps[id].limiter = Some(Box::new((Limiter::new(self.path(id)), Wakeup::UNSET)));
+        }
+        let qp = &mut self.qps[id];
+        if let Some((limiter, _)) = qp.limiter.as_deref_mut() {
+            limiter.on_ack(self.fabric.now(), qp.sender.counts(), marked);
+        }
     }
 
     /// Keeps a spent acknowledgement's room for telemetry, to save the next packet an allocation.
@@ -210,5 +298,83 @@ impl Hosts {
         qp.waiting_since = Some(since);
         self.set_alarm(since + timeout, Alarm::Timeout, id);
         goes_back
+    }
+}
+
+/// The programs' threads.
+impl Hosts {
+    /// Whether programs see things only in their rounds, and not as they happen.
+    #[inline]
+    pub fn have_threads(&self) -> bool {
+        !self.threads.is_empty()
+    }
+
+    /// Whether the scenario gives its hosts any of a real one's traits.
+    pub fn are_real(&self) -> bool {
+        self.model != Host::default()
+    }
+
+    /// Makes sure of the host's first round from `at` on. Only if they [`Hosts::have_threads`].
+    #[inline]
+    pub fn wake_thread(&mut self, host: NodeId, at: Time) {
+        let thread = &mut self.threads[host as usize];
+        let at = thread.next_round(&self.model, at.max(self.fabric.now()));
+        if thread.wakeup.bring_forward(at) {
+            self.set_alarm(at, Alarm::Thread, host as usize);
+        }
+    }
+
+    #[inline]
+    pub fn ring_doorbell(&mut self, host: NodeId) {
+        if let Some(thread) = self.threads.get_mut(host as usize) {
+            thread.ring_doorbell(&self.model, self.fabric.now());
+        }
+    }
+
+    /// Tells the driver, once the host's program can know.
+    #[inline]
+    pub(super) fn tell(&mut self, host: NodeId, happening: Happening) {
+        let Some(thread) = self.threads.get_mut(host as usize) else {
+            return self.happenings.push_back(happening);
+        };
+        thread.unseen.push(happening);
+        self.unseen += 1;
+        self.wake_thread(host, self.now());
+    }
+
+    /// Keeps a message for the sender's next round, if it cannot be posted now.
+    pub(super) fn defer_if_stalled(&mut self, id: QpId, size: Bytes, token: u64) -> bool {
+        let (host, now) = (self.qps[id].header.tuple.src, self.now());
+        let Some(thread) = self.threads.get_mut(host as usize) else {
+            return false;
+        };
+        let must_wait = thread.is_stalled(&self.model, now) || !thread.unposted.is_empty();
+        if must_wait {
+            thread.unposted.push((id, size, token));
+            self.wake_thread(host, now);
+        }
+        must_wait
+    }
+
+    /// If a round can begin now, how long a completion may have waited for it.
+    pub(super) fn begin_round(&mut self, host: NodeId) -> Option<Span> {
+        let (thread, now) = (&mut self.threads[host as usize], self.fabric.now());
+        if !thread.wakeup.rang(now) {
+            return None;
+        }
+        let round = thread.begin_round(&self.model, now);
+        if let Err(back_at) = round {
+            thread.wakeup.bring_forward(back_at);
+            self.set_alarm(back_at, Alarm::Thread, host as usize);
+        }
+        round.ok()
+    }
+
+    /// Passes on what the round has seen, and returns the messages that it is to post.
+    pub(super) fn end_round(&mut self, host: NodeId) -> Vec<(QpId, Bytes, u64)> {
+        let thread = &mut self.threads[host as usize];
+        self.unseen -= thread.unseen.len();
+        self.happenings.extend(thread.unseen.drain(..));
+        std::mem::take(&mut thread.unposted)
     }
 }

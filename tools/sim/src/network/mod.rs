@@ -4,6 +4,7 @@
 
 mod hosts;
 mod packet;
+mod thread;
 mod transport;
 
 pub use hosts::{Hosts, QpId};
@@ -14,12 +15,18 @@ pub use transport::Rules;
 use crate::endpoint::{Endpoint, Notification};
 use crate::trace::{Observer, Recorder};
 use rocecc::cc;
-use rocecc::fabric::{self, Event, Fabric, Header, Kind, NodeId, Notice, TopologyError, Tuple};
+use rocecc::fabric::{
+    self, Event, Fabric, Header, Kind, NodeId, Notice, Routing, TopologyError, Tuple,
+};
 use rocecc::report::Run;
+use rocecc::scenario::Scenario;
 use rocecc::units::{Bytes, PACKET_OVERHEAD, Span, Time};
+use slab::Slab;
 
 /// The priority of feedback.
 pub const CONTROL_PRIORITY: u8 = 6;
+/// As NCCL's clear-to-send.
+const SIGNAL_SIZE: Bytes = Bytes::new(64);
 
 /// A run that cannot end.
 #[derive(Debug, thiserror::Error)]
@@ -42,6 +49,8 @@ pub enum Happening {
     Acknowledged(u64),
     /// The connection has the room that [`Network::ask_for_room`] did not find.
     Room(QpId),
+    /// The sender has seen a [`Network::signal_sender`].
+    Signalled(u64),
     Timer(usize),
 }
 
@@ -69,10 +78,15 @@ pub enum Alarm {
     Control,
     Delay,
     Receiver,
+    Firmware,
+    Thread,
+    Signal,
+    Room,
+    Move,
 }
 
 impl Alarm {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 12] = [
         Self::Driver,
         Self::Timeout,
         Self::Watchdog,
@@ -80,16 +94,21 @@ impl Alarm {
         Self::Control,
         Self::Delay,
         Self::Receiver,
+        Self::Firmware,
+        Self::Thread,
+        Self::Signal,
+        Self::Room,
+        Self::Move,
     ];
 
     #[inline]
     fn token(self, index: usize) -> u32 {
-        (index as u32) << 3 | self as u32
+        (index as u32) << 4 | self as u32
     }
 
     #[inline]
     fn of(token: u32) -> (Self, usize) {
-        (Self::ALL[token as usize & 7], token as usize >> 3)
+        (Self::ALL[token as usize & 15], token as usize >> 4)
     }
 }
 
@@ -104,6 +123,8 @@ pub struct Network<'a, E> {
     watched: Option<Bytes>,
     watch_interval: Span,
     driver_timers: usize,
+    /// The host and the token of each signal on its way.
+    signals: Slab<(NodeId, u64)>,
 }
 
 impl<'a, E: Endpoint> Network<'a, E> {
@@ -124,7 +145,23 @@ impl<'a, E: Endpoint> Network<'a, E> {
             watched: None,
             watch_interval: Span::millis(1).max(config.base_rtt * 8),
             driver_timers: 0,
+            signals: Slab::new(),
         })
+    }
+
+    /// Gives hosts and switches what the scenario says of them beyond a [`fabric::Config`].
+    pub fn equip(mut self, scenario: &Scenario, config: &fabric::Config, seed: u64) -> Self {
+        self.hosts.fabric.set_pause_thresholds(&scenario.pause);
+        self.hosts.fabric.set_routing(scenario.routing, config.base_rtt);
+        self.hosts.fabric.schedule_faults(config, scenario.faults.clone());
+        self.hosts.accepts_reordering = scenario.routing != Routing::Ecmp;
+        self.hosts.equip(scenario.host, scenario.fabric.hosts, seed);
+        self
+    }
+
+    /// Ends the set-up, in which the jobs opened their lasting connections on an idle fabric.
+    pub fn begin(&mut self) {
+        self.endpoint.begin();
     }
 
     #[inline]
@@ -154,8 +191,23 @@ impl<'a, E: Endpoint> Network<'a, E> {
             self.watch();
         }
         self.recorder.send(self.hosts.now(), qp, size);
+        if !self.hosts.defer_if_stalled(qp, size, token) {
+            self.post(qp, size, token);
+        }
+    }
+
+    fn post(&mut self, qp: QpId, size: Bytes, token: u64) {
         self.hosts.expect_message(qp, size, token);
         self.endpoint.submit(&mut self.hosts, qp, size);
+    }
+
+    /// The connection's receiver writes a few bytes to its sender. They meet no queue.
+    pub fn signal_sender(&mut self, qp: QpId, token: u64) {
+        let back = self.hosts.qps[qp].header.tuple.reversed();
+        let route = self.hosts.fabric.routes().path(&back).expect("the ends are connected");
+        let at = self.now() + route.latency(PACKET_OVERHEAD + SIGNAL_SIZE);
+        self.hosts.ring_doorbell(back.src);
+        self.hosts.set_alarm(at, Alarm::Signal, self.signals.insert((back.dst, token)));
     }
 
     /// Whether a message would begin to go at once. If not, [`Happening::Room`] follows.
@@ -176,13 +228,14 @@ impl<'a, E: Endpoint> Network<'a, E> {
         if let Some(happening) = self.hosts.happenings.pop_front() {
             return Ok(happening);
         }
-        let awaited = self.driver_timers > 0 || self.acknowledged < self.submitted;
+        let awaited = self.driver_timers + self.signals.len() + self.hosts.unseen > 0
+            || self.acknowledged < self.submitted;
         while awaited && let Some(event) = self.hosts.fabric.poll(Time::NEVER) {
             match event {
                 Event::Delivered { header, packet } => self.deliver(&header, packet),
                 Event::Departed { qp, at } => {
                     if let Some(qp) = self.hosts.find(qp) {
-                        self.hosts.qps[qp].offered = false;
+                        self.hosts.on_departure(qp, at);
                         self.endpoint.departed(&mut self.hosts, qp, at);
                     }
                 }
@@ -217,8 +270,9 @@ impl<'a, E: Endpoint> Network<'a, E> {
         self.acknowledged += newly;
         self.endpoint.acknowledged(&mut self.hosts, qp, &mut packet, newly, completions);
         let now = self.hosts.now();
-        self.recorder
-            .acknowledge(now, qp, newly, now - packet.sent_at, || self.endpoint.limits(qp));
+        self.recorder.acknowledge(now, qp, newly, now - packet.sent_at, || {
+            self.endpoint.limits(&self.hosts, qp)
+        });
         self.hosts.recycle(packet);
     }
 
@@ -234,10 +288,30 @@ impl<'a, E: Endpoint> Network<'a, E> {
                     self.endpoint.resume(&mut self.hosts, qp);
                 }
             }
+            (Alarm::Firmware, qp) => {
+                if self.hosts.firmware_rang(qp) {
+                    self.endpoint.resume(&mut self.hosts, qp);
+                }
+            }
+            (Alarm::Thread, host) => self.run_thread(host as NodeId),
+            (Alarm::Signal, signal) => {
+                let (host, token) = self.signals.remove(signal);
+                self.hosts.tell(host, Happening::Signalled(token));
+            }
             (Alarm::Watchdog, _) => return self.look_for_deadlock(),
             (alarm, index) => self.endpoint.alarm(&mut self.hosts, alarm, index),
         }
         Ok(())
+    }
+
+    fn run_thread(&mut self, host: NodeId) {
+        let Some(unwatched) = self.hosts.begin_round(host) else {
+            return;
+        };
+        self.endpoint.poll(&mut self.hosts, host, unwatched);
+        for (qp, size, token) in self.hosts.end_round(host) {
+            self.post(qp, size, token);
+        }
     }
 
     fn send_notice(&mut self, notice: &Notice) {

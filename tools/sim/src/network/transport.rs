@@ -4,7 +4,7 @@ use super::packet::{Opcode, Packet};
 use rocecc::fabric::ACK_SIZE;
 use rocecc::scenario::Transport;
 use rocecc::units::{Bytes, PACKET_OVERHEAD, Span};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 /// What differs between kinds of NIC.
 #[derive(Debug, Clone, Copy)]
@@ -43,6 +43,15 @@ impl Rules {
     }
 }
 
+/// Makes room for one, where a push would make it for four: a large all-to-all has a million
+/// connections, most with a single entry.
+#[inline]
+pub fn reserve_first<T>(queue: &mut VecDeque<T>) {
+    if queue.capacity() == 0 {
+        queue.reserve_exact(1);
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Post {
     end: u64,
@@ -67,7 +76,19 @@ pub struct Sender {
 impl Sender {
     pub fn post(&mut self, size: Bytes, signalled: bool) {
         self.posted += size.get();
+        reserve_first(&mut self.posts);
         self.posts.push_back(Post { end: self.posted, signalled });
+    }
+
+    /// How many work requests its send queue holds.
+    pub fn outstanding(&self) -> usize {
+        self.posts.len()
+    }
+
+    /// The payload sent, and the payload acknowledged.
+    #[inline]
+    pub fn counts(&self) -> (Bytes, Bytes) {
+        (self.sent(), self.acked())
     }
 
     #[inline]
@@ -134,6 +155,9 @@ pub struct Receiver {
     pub expected: u64,
     /// One NAK is sent for each gap.
     complained: bool,
+    /// The ends of packets that came early by their starts, and whether each asked for an ACK.
+    #[expect(clippy::box_collection, reason = "few of a million connections need one")]
+    early: Option<Box<BTreeMap<u64, (u64, bool)>>>,
 }
 
 impl Receiver {
@@ -146,6 +170,28 @@ impl Receiver {
         if sequence == self.expected {
             self.expected += u64::from(len);
             self.complained = false;
+        }
+        wants_ack.then_some(Opcode::Ack)
+    }
+
+    /// The same, for a NIC that places packets as they come.
+    pub fn receive_in_any_order(
+        &mut self,
+        sequence: u64,
+        len: u32,
+        mut wants_ack: bool,
+    ) -> Option<Opcode> {
+        let end = sequence + u64::from(len);
+        if sequence > self.expected {
+            self.early.get_or_insert_default().insert(sequence, (end, wants_ack));
+            return wants_ack.then_some(Opcode::Ack);
+        }
+        self.expected = self.expected.max(end);
+        while let Some(next) = self.early.as_mut().and_then(|early| early.first_entry())
+            && *next.key() <= self.expected
+        {
+            let (end, has_asked) = next.remove();
+            (self.expected, wants_ack) = (self.expected.max(end), wants_ack || has_asked);
         }
         wants_ack.then_some(Opcode::Ack)
     }

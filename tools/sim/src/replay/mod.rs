@@ -1,22 +1,26 @@
-//! Replays the input files of the HPCC authors' ns-3 simulator, under its model of a NIC.
+//! Replays the input files of the HPCC authors' ns-3 simulator and its descendants, under its model of a NIC.
 
 mod config;
 mod topology;
+mod unused;
 
 use crate::endpoint::nic::{Model, Nic, Quirks};
 use crate::network::{Connection, Happening, Network, QpId, Rules, Stuck};
 use crate::trace::Observer;
 use config::Config;
 use rocecc::cc::{self, Signal};
-use rocecc::fabric::{self, NodeId, Path, Pfc, Routes, Topology, Tuple, hpcc_address};
-use rocecc::report::{FlowSummary, Run};
+use rocecc::fabric::{
+    self, Damage, Fault, Link, NodeId, Path, Pfc, Routes, Topology, Tuple, hpcc_address,
+};
+use rocecc::report::{Run, Setup};
 use rocecc::scenario::document::read_text;
 use rocecc::scenario::flows::{self, Flow};
 use rocecc::scenario::{Error, Transport};
 use rocecc::units::{Bytes, Span, Time};
 use rocecc::workload::FlowRecord;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
+use topology::TopologyFile;
 
 /// The HPCC simulator's packets have no preamble, gap or checksum.
 const HEADER: u64 = 48;
@@ -34,6 +38,7 @@ pub struct Replay {
     config: Config,
     flows: Vec<Planned>,
     longest_rtt: Span,
+    warnings: Vec<String>,
 }
 
 struct Planned {
@@ -61,28 +66,67 @@ impl Replay {
         config_file: Option<&std::path::Path>,
     ) -> Result<Self, Error> {
         let name = topology_file.display().to_string();
-        let mut topology = topology::parse(&name, &read_text(topology_file, MAX_FILE_BYTES)?)?;
+        let TopologyFile { mut topology, nvswitches, warning } =
+            topology::parse(&name, &read_text(topology_file, MAX_FILE_BYTES)?)?;
         let routes = Routes::new(&topology, 0).map_err(|error| Error::new(&name, error))?;
-        let flows = flows::read(flow_file, topology.nodes())?;
+        let (flows, surplus) = flows::read_with_warning(flow_file, topology.nodes())?;
         let mut config = Config::published(topology.host_rate());
         if let Some(file) = config_file {
-            config.read(&file.display().to_string(), &read_text(file, MAX_FILE_BYTES)?)?;
+            let name = file.display().to_string();
+            config.read(&name, &read_text(file, MAX_FILE_BYTES)?)?;
+            let has_switch = |link: &&Link| link.ends.iter().any(|&end| !topology.is_host(end));
+            config.check_marking(
+                &name,
+                topology.links.iter().filter(has_switch).map(|link| link.cable.rate),
+            );
         }
         for link in topology.links.iter_mut().filter(|link| link.cable.loss == 0.0) {
             link.cable.loss = config.error_rate;
         }
-        let flows = plan(flows, &topology, &routes, config.mtu)
+        let flows = plan(flows, &topology, &routes, &nvswitches, config.mtu)
             .map_err(|problem| Error::new(flow_file.display(), format!("{problem} in {name}")))?;
         let longest_rtt = routes.longest(&topology, |path| base_rtt(path, config.mtu));
-        Ok(Self { topology, config, flows, longest_rtt })
+        if let Some((at, ends)) = config.link_down {
+            let fault = Fault::new(ends, Damage::Down, Time::ZERO..Time::NEVER);
+            if let Err(problem) = check_survival(&topology, &flows, &fault) {
+                config.link_down = None;
+                config.warnings.push(format!(
+                    "LINK_DOWN at {at} is left out, which changes the result: {problem}"
+                ));
+            }
+        }
+        let warnings =
+            warning.into_iter().chain(surplus).chain(config.warnings.drain(..)).collect();
+        Ok(Self { topology, config, flows, longest_rtt, warnings })
     }
 
     /// The config file's algorithm.
     pub fn algorithm(&self) -> Option<cc::Name> {
-        self.config.cc
+        self.config.cc.clone().ok().flatten()
     }
 
-    /// The config file's keys that have no effect.
+    /// What to run if the user names no algorithm. Fails if `CC_MODE` names one that we lack.
+    pub fn default_algorithm(&self) -> Result<cc::Name, Error> {
+        Ok(self.config.cc.clone()?.unwrap_or(cc::Name::Hpcc))
+    }
+
+    /// Where the files probably do not say what was meant, or ask for what is not modelled.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The fabric, for a report.
+    pub fn setup(&self, name: &str) -> Setup {
+        let Config { mtu, buffer, pfc, .. } = self.config;
+        Setup::of_graph(name, &self.topology, mtu, buffer, pfc)
+    }
+
+    /// About how much memory one run takes, unless most of its flows are under way at once.
+    pub fn memory_needed(&self) -> Bytes {
+        crate::memory::of_fabric(&self.topology) + crate::memory::FLOW * self.flows.len() as u64
+    }
+
+    /// The config file's keys that have no effect, and would not change the result in ns-3.
     pub fn ignored_keys(&self) -> &[String] {
         &self.config.ignored
     }
@@ -119,14 +163,22 @@ impl Replay {
                 window: config.window(),
             }),
         });
-        let mut network = Network::new(&self.fabric(name, seed), rules, nic, observer)?;
+        let fabric = self.fabric(name, seed);
+        let mut network = Network::new(&fabric, rules, nic, observer)?;
+        let fail = |(at, ends)| {
+            Fault::new(ends, Damage::Down, Time::ZERO + (at - self.origin())..Time::NEVER)
+        };
+        network
+            .hosts
+            .fabric
+            .schedule_faults(&fabric, config.link_down.map(fail).into_iter().collect());
         let completions = self.drive(&mut network, name)?;
-        let mut run = network.finish(Run::new(name, seed));
+        let run = network.finish(Run::new(name, seed));
         let record = |&(index, completion): &(usize, Span)| {
             let Planned { flow, ideal, .. } = &self.flows[index];
             FlowRecord { size: flow.size, completion, ideal: *ideal }
         };
-        run.flows = FlowSummary::new(completions.iter().map(record).collect());
+        let mut run = run.with_flows(completions.iter().map(record).collect());
         let unfinished = self.flows.len() - completions.len();
         if unfinished > 0 {
             run.extra.insert("unfinished_flows".into(), unfinished.into());
@@ -138,7 +190,7 @@ impl Replay {
     fn fabric(&self, name: cc::Name, seed: u64) -> fabric::Config {
         let mut fabric = fabric::Config {
             buffer: self.config.buffer,
-            pfc: Some(Pfc {
+            pfc: self.config.pfc.then_some(Pfc {
                 lossless: u8::MAX,
                 min_headroom_factor: 3.0,
                 pauses_acks: !self.config.prioritises_acks(name),
@@ -192,7 +244,7 @@ impl Replay {
                     network.close(qps[index]);
                     completions.push((index, network.now() - start(&self.flows[index])));
                 }
-                Happening::Arrived(_) | Happening::Room(_) => {}
+                Happening::Arrived(_) | Happening::Room(_) | Happening::Signalled(_) => {}
             }
         }
         Ok(completions)
@@ -215,14 +267,40 @@ impl Replay {
     }
 }
 
+/// Why the flows could not run to their ends without the link that `fault` strikes, if so.
+fn check_survival(topology: &Topology, flows: &[Planned], fault: &Fault) -> Result<(), String> {
+    let are_down: Vec<bool> = topology.links.iter().map(|link| fault.strikes(link.ends)).collect();
+    let [a, b] = fault.ends;
+    if !are_down.contains(&true) {
+        return Err(format!("no link joins nodes {a} and {b}"));
+    }
+    let routes = Routes::avoiding(topology, 0, &are_down).map_err(|error| error.to_string())?;
+    match flows.iter().find(|planned| routes.path(&planned.tuple).is_none()) {
+        Some(Planned { tuple, .. }) => {
+            Err(format!("it would cut host {} off from host {}", tuple.src, tuple.dst))
+        }
+        None => Ok(()),
+    }
+}
+
 /// Gives each flow its source port and ideal time, or says what keeps one from running.
 fn plan(
     flows: Vec<Flow>,
     topology: &Topology,
     routes: &Routes,
+    nvswitches: &HashSet<NodeId>,
     mtu: u32,
 ) -> Result<Vec<Planned>, String> {
     let mut next_port = HashMap::new();
+    let servers: HashMap<NodeId, NodeId> = (topology.links.iter())
+        .flat_map(|&Link { ends: [a, b], .. }| [(a, b), (b, a)])
+        .filter(|(_, switch)| nvswitches.contains(switch))
+        .collect();
+    let takes_nvlink = |tuple: Tuple| {
+        routes
+            .next_hop(tuple.src, &tuple)
+            .is_some_and(|port| nvswitches.contains(&routes.peer(port)))
+    };
     let place = |flow: Flow| {
         let (src, dst) = (flow.src as NodeId, flow.dst as NodeId);
         if let Some(node) = [src, dst].into_iter().find(|&node| !topology.is_host(node)) {
@@ -231,11 +309,19 @@ fn plan(
             ));
         }
         let port = next_port.entry((src, dst)).or_insert(FIRST_PORT);
-        let tuple = Tuple { src, dst, src_port: *port, dst_port: flow.port };
-        *port = port.wrapping_add(1);
+        let from = |src_port| Tuple { src, dst, src_port, dst_port: flow.port };
+        let mut tuple = from(*port);
+        // SimAI prefers NVLink to a path of the same length through the ToR. Here the hash
+        // chooses, so a flow within a server skips the source ports that would take it there.
+        if servers.contains_key(&src) && servers.get(&src) == servers.get(&dst) {
+            let mut later = (0..=u16::MAX).map(|skipped| from(port.wrapping_add(skipped)));
+            tuple =
+                later.find(|it| takes_nvlink(*it) && takes_nvlink(it.reversed())).unwrap_or(tuple);
+        }
+        *port = tuple.src_port.wrapping_add(1);
         let path = routes.path(&tuple).ok_or_else(|| {
             format!(
-                "the topology is disconnected: a flow has no path from host {src} to host {dst}"
+                "the topology is disconnected: a flow has no path from host {src} to host {dst} (only switches forward)"
             )
         })?;
         let headers = Bytes::new(HEADER * flow.size.get().div_ceil(mtu.into()));

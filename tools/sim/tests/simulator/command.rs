@@ -1,7 +1,9 @@
 //! `rocecc-sim` as a user runs it.
 
-use serde_json::Value;
+use nix::sys::signal::{Signal, kill};
+use serde_json::{Value, json};
 use std::fs;
+use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 const SCENARIO: &str = "[fabric]\nhosts = 5\nlink_rate = '25G'\n\
@@ -22,11 +24,25 @@ impl Folder {
         Self(folder)
     }
 
+    /// The program, after the shell's `prelude`.
+    fn command(&self, prelude: &str, arguments: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.args([
+            "-c",
+            &format!("{prelude}\nexec \"$0\" \"$@\""),
+            env!("CARGO_BIN_EXE_rocecc-sim"),
+        ]);
+        command.args(arguments.split(' ')).current_dir(self.0.path());
+        command
+    }
+
     /// Runs a command that must exit with `code`, and returns its standard error.
     fn run(&self, arguments: &str, code: i32) -> String {
-        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_rocecc-sim"));
-        let output =
-            command.args(arguments.split(' ')).current_dir(self.0.path()).output().unwrap();
+        self.run_after("", arguments, code)
+    }
+
+    fn run_after(&self, prelude: &str, arguments: &str, code: i32) -> String {
+        let output = self.command(prelude, arguments).output().unwrap();
         let errors = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(code), "{arguments}: {errors}");
         errors
@@ -68,7 +84,26 @@ fn a_study_has_one_run_per_algorithm_with_the_jobs_of_every_scenario() {
     let job = &runs[0]["jobs"][1];
     assert_eq!((&job["name"], &job["total_us"]), (&"t".into(), &alone["jobs"][0]["total_us"]));
     assert_eq!(job["counters"]["pfc_pauses"], alone["pfc_pauses"]);
-    assert!(folder.read("study.html").contains("switch 5 to host 0"));
+    assert!(folder.read("study.html").contains("tor0 to host0"));
+}
+
+#[test]
+fn a_study_of_hosts_with_firmware_sets_it_alone_beside_rocecc() {
+    let folder = Folder::with(&[("a<b.toml", &SCENARIO.replace("1MiB", "8MiB"))]);
+    let study = "study . --set host.firmware=dcqcn --seed 1-2";
+    let runs = folder.results(&format!("{study} --html verdict.html"));
+    assert_eq!(runs.len(), 2 * 2 * 2);
+    let mean = |cc: &str| {
+        let own = runs.iter().filter(|it| it["cc"] == cc && it["settings"][0] == "scenario=a<b");
+        own.map(|run| run["jobs"][0]["mean_us"].as_f64().unwrap() / 2.0).sum::<f64>()
+    };
+    let page = folder.read("verdict.html");
+    let row = page.lines().find(|row| row.contains("<td class=label>a&lt;b<")).unwrap();
+    for figure in [mean("none") / 1e3, mean("swift") / 1e3] {
+        assert!(row.contains(&format!(">{figure:.3}ms<")), "{row}");
+    }
+    assert!(row.contains(&format!(">{:.2}<", mean("swift") / mean("none"))), "{row}");
+    assert!(page.contains("simulated") && page.contains("<svg") && !page.contains("a<b"));
 }
 
 #[test]
@@ -173,4 +208,127 @@ fn a_deadlock_is_named_and_the_other_runs_are_kept() {
         folder.run(&format!("{REPLAY} --config config.txt --cc none,hpcc --json out.json"), 1);
     assert!(errors.contains("none: PFC deadlock") && errors.contains("switches ["), "{errors}");
     assert!(folder.read("out.json").contains("\"hpcc\""));
+}
+
+#[test]
+fn input_that_may_mislead_is_named_on_the_terminal_and_in_both_files() {
+    let folder = Folder::with(&[
+        ("topology.txt", &format!("{TOPOLOGY}0 3 100G 1us 0\n1 3 100G 1us 0\n")),
+        ("flow.txt", &format!("{FLOWS}0 1 3 100 5 2.1\n")),
+        ("config.txt", "KMIN_MAP 1 25000000000 5\nENABLE_IRN 1\nQLEN_MON_END 5\n"),
+        (
+            "f.toml",
+            "fabric = { hosts = 3, link_rate = '25G' }\njob = [{ name = 'f', kind = 'flows', file = 'flow.txt' }]",
+        ),
+    ]);
+    let flows = "announces 2 flows and lists 3";
+    for (command, hints) in [
+        (
+            &*format!("{REPLAY} --config config.txt"),
+            &[
+                "announces 3 links and lists 5",
+                flows,
+                "KMIN_MAP has no entry",
+                "ENABLE_IRN 1 is not",
+            ][..],
+        ),
+        ("run f.toml", &[flows]),
+        ("run s.toml --set job.in.size=1.5", &["job.in.size: 1.5 has no unit"]),
+    ] {
+        let errors = folder.run(&format!("{command} --json out.json --html out.html"), 0);
+        for text in [errors, folder.read("out.json"), folder.read("out.html")] {
+            assert!(hints.iter().all(|hint| text.contains(hint)), "{command}: {text}");
+        }
+    }
+}
+
+#[test]
+fn a_config_can_turn_pfc_off_and_name_an_algorithm_that_cc_replaces() {
+    let config = "CC_MODE 12\nBUFFER_SIZE 1\nSIMULATOR_STOP_TIME 50000000000000.0\n";
+    let folder = Folder::with(&[("on.txt", config), ("off.txt", &format!("{config}ENABLE_PFC 0"))]);
+    let happened = |name: &str| {
+        let run = &folder.results(&format!("{REPLAY} --cc none --config {name}"))[0];
+        assert_eq!(run["flows"]["count"], 2);
+        [run["pfc_pauses"] != 0, run["drops"] != 0]
+    };
+    assert_eq!([happened("on.txt"), happened("off.txt")], [[true, false], [false, true]]);
+}
+
+#[test]
+fn gpus_of_one_server_talk_over_nvlink() {
+    let topology = "4 2 1 1 4 H100\n2 3\n0 2 2880Gbps 25ns 0\n0 3 100Gbps 1us 0\n\
+                    1 2 2880Gbps 25ns 0\n1 3 100Gbps 1us 0\n";
+    let flows: String = (0..8).map(|nth| format!("0 1 3 4000 2.00{nth}\n")).collect();
+    let folder = Folder::with(&[("topology.txt", topology), ("flow.txt", &format!("8\n{flows}"))]);
+    let longest = folder.results(REPLAY)[0]["flows"]["fct_max_us"].as_f64().unwrap();
+    assert!(longest < 1.0, "a single crossing of the ToR takes 2 us: {longest}");
+}
+
+#[test]
+fn two_outputs_cannot_share_a_file() {
+    let folder = Folder::with(&[("kept", "earlier")]);
+    for command in
+        ["run s.toml --json kept --html ./kept", &format!("{REPLAY} --json new --fct new")]
+    {
+        assert!(folder.run(command, 2).contains("is also given to --json"));
+    }
+    assert!(folder.read("kept") == "earlier" && !folder.0.path().join("new").exists());
+}
+
+#[test]
+fn results_hold_all_that_repeats_them() {
+    let folder = Folder::with(&[]);
+    let command = "run s.toml --cc none --seed 3-4 --set fabric.buffer=1MiB";
+    let runs = folder.results(&format!("{command} --html out.html"));
+    let report: Value = folder.read("out.json").parse().unwrap();
+    assert_eq!(report["rocecc_version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(report["seeds"], json!([3, 4]));
+    assert_eq!(report["setups"][0]["overrides"], json!(["fabric.buffer=1MiB"]));
+    assert_eq!(report["setups"][0]["fabric"]["link_delay"], "1us");
+    let (ideal, taken) = (&runs[0]["ideal_us"]["in"], &runs[0]["jobs"][0]["mean_us"]);
+    assert!((1.0..1.02).contains(&(taken.as_f64().unwrap() / ideal.as_f64().unwrap())));
+    let page = folder.read("out.html");
+    for text in [command, "3-4", "25Gbps", ">ideal<", ">PFC pauses of all switches<"] {
+        assert!(page.contains(text), "{text}");
+    }
+
+    let file = &report["files"][0];
+    let elsewhere = Folder::with(&[("s.toml", file["text"].as_str().unwrap())]);
+    let stated = report["command"].as_str().unwrap().strip_prefix("rocecc-sim ").unwrap();
+    assert_eq!(elsewhere.results(stated), runs);
+}
+
+#[test]
+fn ctrl_c_keeps_the_finished_runs_and_leaves_no_cut_trace() {
+    let folder = Folder::with(&[]);
+    let sweep = "run s.toml --cc none --sweep job.in.size=1MiB,1000GiB --threads 1 --trace traces --json out.json";
+    let mut child = folder.command("", sweep).stdout(Stdio::null()).spawn().unwrap();
+    let traces = || -> Vec<String> {
+        let entries = fs::read_dir(folder.0.path().join("traces")).into_iter().flatten();
+        let mut names: Vec<_> =
+            entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    };
+    while !traces().iter().any(|name| name.contains("case2")) {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    kill(nix::unistd::Pid::from_raw(child.id() as i32), Signal::SIGINT).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert_eq!(traces(), ["none_case1_flows.csv", "none_case1_queues.csv"]);
+    let report: Value = folder.read("out.json").parse().unwrap();
+    assert_eq!(report["runs"].as_array().unwrap().len(), 1);
+    assert!(report["warnings"][0].as_str().unwrap().contains("only 1 of 2 runs"));
+}
+
+#[test]
+fn memory_refuses_a_run_and_limits_how_many_go_at_a_time() {
+    let text = "fabric = { hosts = 2048, link_rate = '400G' }\n\
+                job = [{ name = 'all', kind = 'alltoall', size = '2KiB' }]";
+    let folder = Folder::with(&[("all.toml", text)]);
+    let errors = folder.run_after("ulimit -v 2000000", "run all.toml", 2);
+    assert!(errors.contains("a run needs about") && errors.contains("ulimit -v"), "{errors}");
+    let errors = folder.run_after("ulimit -v 300000", "run s.toml --seed 1-8 --threads 8", 0);
+    assert!(errors.contains("at a time, not 8"), "{errors}");
 }

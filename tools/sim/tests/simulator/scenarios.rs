@@ -9,7 +9,7 @@ use rocecc_sim::{Observer, Sample, simulate};
 use std::collections::BTreeSet;
 use std::path::Path;
 
-fn load(name: &str, settings: &[&str]) -> Scenario {
+pub fn load(name: &str, settings: &[&str]) -> Scenario {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scenarios").join(name);
     let overrides: Vec<_> = settings.iter().map(|text| text.parse().unwrap()).collect();
     Scenario::load(&path, &overrides).unwrap()

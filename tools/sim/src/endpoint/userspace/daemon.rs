@@ -1,15 +1,17 @@
 //! One host's `roceccd`, less its sockets: the library's controller on the host's own clock.
 
 use super::clock::Clock;
+use super::sizes::SIZES;
 use crate::endpoint::Wakeup;
-use crate::network::QpId;
+use crate::network::{Hosts, QpId};
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
 use rocecc::control::interleave::JobId;
-use rocecc::control::{Controller, Output, Settings};
+use rocecc::control::{Controller, FlowId, Output, Reply, Settings};
 use rocecc::pacer::default_chunk;
+use rocecc::paths::{Mode, Steering};
 use rocecc::scenario::{Interleave, Scenario, Signals};
-use rocecc::units::{Span, Time};
+use rocecc::units::{Bytes, Span, Time};
 use rocecc::wire::TrafficClass;
 use std::collections::HashMap;
 
@@ -18,6 +20,8 @@ const SETTLING_LIMIT: Span = Span::secs(10);
 
 pub struct Daemon {
     pub controller: Controller,
+    /// `None` while paths are left alone.
+    pub steering: Option<Box<Steering>>,
     pub clock: Clock,
     pub wakeup: Wakeup,
     /// The connection of each of the controller's flows.
@@ -29,6 +33,18 @@ pub struct Daemon {
 }
 
 impl Daemon {
+    /// Answers a flow's baseline probe as a fabric with no traffic would.
+    pub fn measure_idle_path(&mut self, hosts: &Hosts, id: FlowId) {
+        let tuple = &hosts.qps[self.qps[id]].header.tuple;
+        let route = hosts.fabric.routes().path(tuple).expect("the ends are connected");
+        let [probe, reply] = [hosts.rules.mtu + hosts.rules.overhead, SIZES.probe]
+            .map(|size| Bytes::new(size.into()));
+        let round_trip = route.round_trip(probe, reply);
+        let reply =
+            Reply { baseline: true, round_trip, served: None, marked: false, feedback: None };
+        self.controller.on_reply(id, &reply, self.clock.read(hosts.now()));
+    }
+
     pub fn assign_class(&mut self, job: JobId, class: u8) {
         self.priorities.insert(job, TrafficClass(class).priority());
     }
@@ -52,6 +68,9 @@ pub fn start_all(scenario: &Scenario, loop_delay: Span, seed: u64) -> Vec<Daemon
             seed: seed << 16 ^ host as u64,
             ..settings.clone()
         }),
+        steering: (scenario.paths.mode != Mode::Off).then(|| {
+            Box::new(Steering::new(scenario.paths, link_rate, Span::ZERO, seed << 16 ^ host as u64))
+        }),
         clock: Clock::random(&mut random),
         wakeup: Wakeup::UNSET,
         qps: Vec::new(),
@@ -59,6 +78,7 @@ pub fn start_all(scenario: &Scenario, loop_delay: Span, seed: u64) -> Vec<Daemon
         priorities: HashMap::new(),
     };
     let mut daemons: Vec<Daemon> = (0..scenario.fabric.hosts).map(start).collect();
+    daemons.iter_mut().for_each(|daemon| daemon.controller.set_loop_delay(loop_delay));
     for (index, job) in scenario.jobs.iter().enumerate().filter(|(_, job)| job.paced) {
         for &host in &job.hosts {
             let Daemon { controller, clock, jobs, .. } = &mut daemons[host];

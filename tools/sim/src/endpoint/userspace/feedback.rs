@@ -1,43 +1,82 @@
 //! The packets between daemons: probes and their replies, CNPs, echoes and announcements.
 
+use super::daemon::Daemon;
 use super::sizes::SIZES;
 use super::{Effect, Userspace};
-use crate::endpoint::Notification;
+use crate::endpoint::{Notification, Wakeup};
 use crate::network::{Alarm, CONTROL_PRIORITY, Hosts, Packet, QpId};
 use rocecc::cc::{Feedback, Signal};
-use rocecc::control::{self, Probe, Reply};
+use rocecc::control::{self, Probe, Receiver, Reply};
 use rocecc::fabric::{Header, NodeId, PINT_BASE, Telemetry, Tuple, pint_load};
-use rocecc::units::{Bytes, Time};
+use rocecc::units::{Bytes, Span, Time};
 use rocecc::wire::CONTROL_PORT;
 use std::rc::Rc;
 
 /// From a flow's receiver to its sender, in the control class.
-fn homeward(data: &Header, size: u32) -> Header {
+pub(super) fn homeward(data: &Header, size: u32) -> Header {
     let (tuple, qp) = (data.tuple.reversed(), data.qp);
     Header { tuple, qp, size, priority: CONTROL_PRIORITY, ..Header::default() }
 }
 
+/// The marks of a flow whose sender has asked to hear of them.
+pub struct Subscription {
+    receiver: Receiver,
+    due: Wakeup,
+    /// The marked payload that the sender has heard of.
+    echoed: Bytes,
+}
+
 impl Userspace {
-    /// A probe takes its flow's own path and class.
+    /// A probe takes its flow's own path and class. One for the base RTT is a full packet in the
+    /// control class.
     pub(super) fn send_probe(&mut self, hosts: &Hosts, qp: QpId, probe: Probe) {
-        let (telemetry, room) = match probe.wants {
-            Signal::Int => (Telemetry::Int, self.flows[qp].switches * SIZES.record),
-            Signal::Pint => (Telemetry::Pint, 0),
-            _ => (Telemetry::None, 0),
+        let data = hosts.qps[qp].header;
+        let header = match probe.wants {
+            _ if probe.baseline => {
+                Header { size: data.size + hosts.rules.mtu, priority: CONTROL_PRIORITY, ..data }
+            }
+            Signal::Int => {
+                let route = hosts.fabric.routes().path(&data.tuple);
+                let switches = route.map_or(0, |route| route.ports.len() as u32 - 1);
+                let size = SIZES.probe + switches * SIZES.record;
+                Header { size, telemetry: Telemetry::Int, ..data }
+            }
+            Signal::Pint => Header { size: SIZES.probe, telemetry: Telemetry::Pint, ..data },
+            _ => Header { size: SIZES.probe, ..data },
         };
-        let header = Header { size: SIZES.probe + room, telemetry, ..hosts.qps[qp].header };
         self.delay(hosts, Effect::Send(header, Packet::carrying(Notification::Probe(probe))));
     }
 
-    /// Sends what the receiving daemon has decided to, and wakes it for what it holds back.
+    pub(super) fn subscribe(&mut self, qp: QpId, probe: Probe) {
+        let subscription = &mut self.flows[qp].subscription;
+        if subscription.is_none() && matches!(probe.wants, Signal::Cnp | Signal::Echo) {
+            let (receiver, due) = (Receiver::default(), Wakeup::UNSET);
+            *subscription = Some(Box::new(Subscription { receiver, due, echoed: Bytes::ZERO }));
+        }
+        if let Some(subscription) = subscription {
+            subscription.receiver.subscribe(probe);
+        }
+    }
+
+    pub(super) fn notify_when_due(&mut self, hosts: &mut Hosts, qp: QpId) {
+        if self.flows[qp].subscription.as_mut().is_some_and(|it| it.due.rang(hosts.now())) {
+            self.notify_sender(hosts, qp, Receiver::on_timer);
+        }
+    }
+
+    /// Sends what the receiving daemon decides to, and wakes it for what it holds back.
     pub(super) fn notify_sender(
         &mut self,
         hosts: &mut Hosts,
         qp: QpId,
-        news: Option<control::Notification>,
+        decide: impl FnOnce(&mut Receiver, Time) -> Option<control::Notification>,
     ) {
-        let flow = &mut self.flows[qp];
-        flow.receiving.request(hosts, flow.receiver.deadline(), Alarm::Receiver, qp);
+        let Some(Subscription { receiver, due, .. }) = self.flows[qp].subscription.as_deref_mut()
+        else {
+            return;
+        };
+        let news = decide(receiver, hosts.now());
+        due.request(hosts, receiver.deadline(), Alarm::Receiver, qp);
         let (size, news) = match news {
             Some(control::Notification::Cnp) => (SIZES.cnp, Notification::Cnp),
             Some(control::Notification::Echo(marked)) => (SIZES.echo, Notification::Echo(marked)),
@@ -45,6 +84,7 @@ impl Userspace {
         };
         let header = homeward(&hosts.qps[qp].header, size);
         self.delay(hosts, Effect::Send(header, Packet::carrying(news)));
+        self.await_effects(hosts);
     }
 
     /// Every other host that runs a job hears it.
@@ -67,36 +107,46 @@ impl Userspace {
         };
         let host = header.tuple.dst as usize;
         let now = self.daemons[host].clock.read(hosts.now());
-        let controller = &mut self.daemons[host].controller;
+        let Daemon { controller, steering, .. } = &mut self.daemons[host];
         if let Notification::Announcement(bytes) = &*news {
             controller.on_announcement(bytes, now);
-            return self.obey(hosts, host);
+            return self.drain_outputs(hosts, host);
         }
         let Some(qp) = hosts.find(header.qp) else {
             return;
         };
         let flow = &mut self.flows[qp];
-        let Some(id) = flow.id else { return };
+        let Some(id) = flow.paced.map(|(_, id)| id as usize) else { return };
         match *news {
             Notification::Probe(probe) => {
-                flow.receiver.subscribe(probe);
+                self.subscribe(qp, probe);
                 *news = Notification::Reply(probe);
-                return self.delay(hosts, Effect::Send(homeward(header, header.size), packet));
+                let size = if probe.baseline { SIZES.probe } else { header.size };
+                return self.delay(hosts, Effect::Send(homeward(header, size), packet));
             }
             Notification::Reply(probe) => {
-                controller.on_reply(id, &reply(probe, &mut packet, hosts.now()), now);
+                // A baseline's reply says how long the peer's daemon took over it.
+                let turnaround = if probe.baseline { self.loop_delay } else { Span::ZERO };
+                controller.on_reply(id, &reply(probe, &mut packet, hosts.now() - turnaround), now);
+            }
+            Notification::Survey(label) => return self.answer_survey(hosts, header, label, packet),
+            Notification::SurveyReply(label) => {
+                let round_trip = hosts.now() - self.loop_delay - packet.sent_at;
+                steering.iter_mut().for_each(|it| it.on_reply(id, label, round_trip, now));
             }
             Notification::Cnp => controller.on_feedback(id, Feedback::Cnp, now),
             Notification::Echo(marked) => {
-                let more: Bytes = marked - std::mem::replace(&mut flow.echoed, marked);
-                controller.on_feedback(id, Feedback::Marked(more), now);
+                if let Some(subscription) = &mut flow.subscription {
+                    let more = marked - std::mem::replace(&mut subscription.echoed, marked);
+                    controller.on_feedback(id, Feedback::Marked(more), now);
+                }
             }
             Notification::Notice { flows, port_rate } => {
                 controller.on_feedback(id, Feedback::Notice { flows, port_rate }, now);
             }
-            Notification::Announcement(_) => {}
+            Notification::Announcement(_) | Notification::Filler => {}
         }
-        self.obey(hosts, host);
+        self.drain_outputs(hosts, host);
     }
 }
 
@@ -108,5 +158,5 @@ fn reply(probe: Probe, packet: &mut Packet, now: Time) -> Reply<'_> {
         Signal::Pint => Some(Feedback::Utilisation(pint_load(packet.digest, PINT_BASE))),
         _ => None,
     };
-    Reply { baseline: false, round_trip, served: Some(probe.wants), marked, feedback }
+    Reply { baseline: probe.baseline, round_trip, served: Some(probe.wants), marked, feedback }
 }

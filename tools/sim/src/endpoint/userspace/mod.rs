@@ -1,5 +1,5 @@
-//! The endpoint that rocecc ships: a pacer posts chunks and sees only their completions, a daemon
-//! on each host decides, and other feedback comes in packets of its own.
+//! The endpoint that rocecc ships: each host's scheduler posts chunks and sees only their
+//! completions, its daemon decides, and other feedback comes in packets of its own.
 //!
 //! Whatever a daemon does, be it a grant, a probe, a reply or a CNP, takes effect one loop delay
 //! after the event that caused it.
@@ -7,117 +7,107 @@
 mod clock;
 mod daemon;
 mod feedback;
+mod library;
+mod policy;
+mod registration;
 mod sizes;
+mod steering;
 
 use super::{Endpoint, Wakeup, place};
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use daemon::Daemon;
-use rocecc::cc::Limits;
-use rocecc::control::{FlowId, FlowSpec, Output, Policy, Receiver, Reply};
-use rocecc::fabric::{Header, Kind, NodeId, hpcc_address};
-use rocecc::pacer::{self, Cap, Demand, Grant, Pacer};
+use feedback::Subscription;
+use library::{Library, Outbox, Verbs};
+use policy::{Port, Terms};
+use registration::address;
+use rocecc::cc::{self, Limits};
+use rocecc::control::Output;
+use rocecc::fabric::{Header, Kind, NodeId};
+use rocecc::pacer::scheduler::{FlowKey, Scheduler};
+use rocecc::pacer::{Demand, Grant};
+use rocecc::paths::Label;
 use rocecc::report::Run;
-use rocecc::scenario::{Scenario, Transport};
-use rocecc::units::{Bytes, Span, Time};
-use std::collections::VecDeque;
-use std::net::Ipv4Addr;
+use rocecc::scenario::{Job, Scenario, Transport};
+use rocecc::units::{Bytes, Rate, Span, Time};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::IpAddr;
 
-/// A spinning daemon's delay from a completion to a new rate, rounded up.
-const LOOP_DELAY: Span = Span::micros(1);
+/// The default daemon's delay from a completion to a new rate as measured under the load of
+/// eight 400 Gb/s NICs.
+const LOOP_DELAY: Span = Span::micros(2);
 /// In the lab, time dilation shrinks that delay with everything else.
 const LAB_LOOP_DELAY: Span = Span::nanos(200);
 
-/// As the communicator sizes a send queue, given the number of connections to a peer.
-fn send_queue_slots(paths: usize) -> u32 {
-    (512 / paths as u32).max(64)
-}
-
-/// One connection's pacer and receiver.
+/// One connection.
 struct Flow {
-    pacer: Pacer<()>,
-    /// Its number in the sending host's controller; none if it bypasses rocecc.
-    id: Option<FlowId>,
-    /// A baseline probe's round trip on an idle fabric.
-    idle_rtt: Span,
-    switches: u32,
-    receiver: Receiver,
-    /// The marked payload that the sender has heard of.
-    echoed: Bytes,
-    pacing: Wakeup,
-    receiving: Wakeup,
+    /// Its place in its host's scheduler and its number in the controller, unless it bypasses both.
+    paced: Option<(FlowKey, u32)>,
+    job: u32,
+    cc: cc::Name,
+    /// How many posts its send queue holds.
+    slots: u16,
+    /// Whether its baseline probes are answered as on an idle fabric, without crossing it.
+    is_premeasured: bool,
+    room_due: Wakeup,
+    subscription: Option<Box<Subscription>>,
 }
 
 /// What a daemon has decided.
 enum Effect {
     /// For the connection whose packets bear this number.
     Grant(u32, Grant),
+    Move(u32, Label),
+    /// A receiver's port is shared out anew.
+    Divide(NodeId),
     Send(Header, Packet),
 }
 
 pub struct Userspace {
     daemons: Vec<Daemon>,
+    host_at: HashMap<IpAddr, NodeId>,
+    libraries: Vec<Library>,
     flows: Vec<Flow>,
-    /// No scenario caps a device, so all pacers can share this one.
-    cap: Cap,
+    /// By job.
+    terms: Vec<Terms>,
+    send_sizes: Vec<Bytes>,
+    ports: Vec<Port>,
+    warnings: BTreeSet<String>,
+    outbox: Outbox,
+    has_begun: bool,
     loop_delay: Span,
     /// In order of their time, as the delay is the same for all.
     effects: VecDeque<(Time, Effect)>,
     effect_due: Wakeup,
     fallbacks: u64,
+    moves: u64,
 }
 
 impl Userspace {
-    pub fn new(scenario: &Scenario, seed: u64) -> Self {
+    /// The first jobs' messages go as SENDs of `send_sizes`, which cannot be split.
+    pub fn new(scenario: &Scenario, send_sizes: &[Bytes], cc: cc::Name, seed: u64) -> Self {
         let loop_delay = scenario.control.loop_delay.unwrap_or(match scenario.control.transport {
             Transport::Hardware => LOOP_DELAY,
             Transport::Rxe => LAB_LOOP_DELAY,
         });
+        let terms: Vec<_> = (0..scenario.jobs.len()).map(|job| Terms::of(scenario, job)).collect();
+        let warning = |(terms, job): (&Terms, &Job)| terms.warning(job.cc.unwrap_or(cc));
         Self {
             daemons: daemon::start_all(scenario, loop_delay, seed),
+            host_at: (0..scenario.fabric.hosts as NodeId).map(|at| (address(at), at)).collect(),
+            libraries: (0..scenario.fabric.hosts).map(|_| Library::default()).collect(),
             flows: Vec::new(),
-            cap: Cap::default(),
+            send_sizes: send_sizes.to_vec(),
+            ports: policy::ports(&terms, scenario.fabric.hosts),
+            warnings: terms.iter().zip(&scenario.jobs).filter_map(warning).collect(),
+            terms,
+            outbox: Outbox::default(),
+            has_begun: false,
             loop_delay,
             effects: VecDeque::new(),
             effect_due: Wakeup::UNSET,
             fallbacks: 0,
+            moves: 0,
         }
-    }
-
-    /// Registers a flow as if that had been done well before its traffic: its base RTT is known,
-    /// its receiver subscribed and its first grant in force.
-    fn register(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection) {
-        let host = connection.tuple.src as usize;
-        let daemon = &mut self.daemons[host];
-        let (job, now) = (daemon.jobs[&connection.job], daemon.clock.read(hosts.now()));
-        if let Some(&priority) = daemon.priorities.get(&job) {
-            hosts.qps[qp].header.priority = priority;
-        }
-        let spec = FlowSpec {
-            job,
-            peer: Ipv4Addr::from(hpcc_address(connection.tuple.dst)).into(),
-            mtu: Bytes::new(hosts.rules.mtu.into()),
-            cc: Some(connection.cc),
-            policy: Policy::default(),
-        };
-        let id = daemon.controller.add(spec, now);
-        place(&mut daemon.qps, id, qp);
-        let flow = &mut self.flows[qp];
-        flow.id = Some(id);
-        daemon.controller.on_reply(id, &baseline(flow.idle_rtt), now);
-        while let Some(output) = self.daemons[host].controller.pop_output() {
-            match output {
-                Output::Grant(to, grant) if to == id => {
-                    let grant = self.in_run_time(host, grant);
-                    self.flows[qp].pacer.set_grant(grant);
-                }
-                Output::Probe(from, probe) if from == id && !probe.baseline => {
-                    self.flows[qp].receiver.subscribe(probe);
-                    self.send_probe(hosts, qp, probe);
-                }
-                other => self.carry_out(hosts, host, other),
-            }
-        }
-        self.obey(hosts, host);
     }
 
     #[inline]
@@ -139,12 +129,19 @@ impl Userspace {
 
     /// Does all that a host's controller asks.
     #[inline]
-    fn obey(&mut self, hosts: &mut Hosts, host: usize) {
+    fn drain_outputs(&mut self, hosts: &mut Hosts, host: usize) {
         while let Some(output) = self.daemons[host].controller.pop_output() {
             self.carry_out(hosts, host, output);
         }
+        let is_steered = self.daemons[host].steering.is_some();
+        let for_paths = if is_steered { self.steer(hosts, host) } else { Time::NEVER };
         let Daemon { controller, clock, wakeup, .. } = &mut self.daemons[host];
-        wakeup.request(hosts, clock.when(controller.deadline()), Alarm::Control, host);
+        wakeup.request(
+            hosts,
+            clock.when(controller.deadline().min(for_paths)),
+            Alarm::Control,
+            host,
+        );
         self.await_effects(hosts);
     }
 
@@ -156,13 +153,12 @@ impl Userspace {
                 let number = hosts.qps[daemon.qps[id]].header.qp;
                 self.delay(hosts, Effect::Grant(number, self.in_run_time(host, grant)));
             }
-            Output::Probe(id, probe) if probe.baseline => {
-                let reply = baseline(self.flows[daemon.qps[id]].idle_rtt);
-                daemon.controller.on_reply(id, &reply, daemon.clock.read(hosts.now()));
-            }
             Output::Probe(id, probe) => {
                 let qp = daemon.qps[id];
-                self.send_probe(hosts, qp, probe);
+                match probe.baseline && self.flows[qp].is_premeasured {
+                    true => daemon.measure_idle_path(hosts, id),
+                    false => self.send_probe(hosts, qp, probe),
+                }
             }
             Output::Announce(bytes) => self.announce(hosts, host as NodeId, bytes.into()),
             Output::Class(job, class) => daemon.assign_class(job, class),
@@ -172,72 +168,101 @@ impl Userspace {
     }
 
     fn apply_due_effects(&mut self, hosts: &mut Hosts) {
-        while self.effects.front().is_some_and(|(at, _)| *at <= hosts.now()) {
-            match self.effects.pop_front() {
-                Some((_, Effect::Grant(number, grant))) => {
+        let now = hosts.now();
+        while let Some((_, effect)) = self.effects.pop_front_if(|(at, _)| *at <= now) {
+            match effect {
+                Effect::Grant(number, grant) => {
                     if let Some(qp) = hosts.find(number) {
-                        self.flows[qp].pacer.set_grant(grant);
-                        self.pace(hosts, qp);
+                        self.hand_over(hosts, qp, grant);
                     }
                 }
-                Some((_, Effect::Send(header, packet))) => {
+                Effect::Move(number, label) => {
+                    if let Some(qp) = hosts.find(number) {
+                        self.begin_move(hosts, qp, label);
+                    }
+                }
+                Effect::Divide(receiver) => self.divide(hosts, receiver),
+                Effect::Send(header, packet) => {
                     hosts.fabric.offer(Header { kind: Kind::Control, ..header }, packet);
                 }
-                None => {}
             }
         }
         self.await_effects(hosts);
     }
 
-    /// Posts what the pacer releases now.
+    /// Gives a flow its grant. What that lets go waits for the thread, if there is one.
     #[inline]
-    fn pace(&mut self, hosts: &mut Hosts, qp: QpId) {
-        let (flow, now) = (&mut self.flows[qp], hosts.now());
-        let sender = &mut hosts.qps[qp].sender;
-        let next = flow
-            .pacer
-            .poll(now, &mut self.cap, |(), chunk| sender.post(chunk.len, chunk.signalled));
-        flow.pacing.request(hosts, next, Alarm::Pacing, qp);
-        hosts.transmit(qp);
+    fn hand_over(&mut self, hosts: &mut Hosts, qp: QpId, grant: Grant) {
+        let (Some((key, _)), host) = (self.flows[qp].paced, hosts.qps[qp].header.tuple.src) else {
+            return;
+        };
+        let (library, now) = (&mut self.libraries[host as usize], hosts.now());
+        if hosts.have_threads() && library.scheduler.is_holding(key) {
+            library.grants.retain(|&(to, ..)| to != qp);
+            library.grants.push((qp, key, grant));
+            return hosts.wake_thread(host, now);
+        }
+        self.outbox.may_have_room.extend(hosts.qps[qp].room_wanted.then_some(qp));
+        self.schedule(hosts, host, |scheduler, verbs| scheduler.set_grant(key, grant, now, verbs));
+    }
+
+    /// Calls a host's scheduler, and does what follows from that.
+    #[inline]
+    fn schedule(
+        &mut self,
+        hosts: &mut Hosts,
+        host: NodeId,
+        call: impl FnOnce(&mut Scheduler<()>, &mut Verbs<'_>),
+    ) {
+        let Library { scheduler, wakeup, .. } = &mut self.libraries[host as usize];
+        call(scheduler, &mut Verbs { hosts, outbox: &mut self.outbox });
+        match hosts.have_threads() {
+            true => hosts.wake_thread(host, scheduler.deadline()),
+            false => wakeup.request(hosts, scheduler.deadline(), Alarm::Pacing, host as usize),
+        }
+        self.start_drained_moves(hosts, host);
+        while let Some(qp) = self.outbox.may_have_room.pop() {
+            self.offer_room(hosts, qp);
+        }
+        if !self.outbox.reports.is_empty() {
+            let Daemon { controller, steering, clock, .. } = &mut self.daemons[host as usize];
+            let now = clock.read(hosts.now());
+            for (qp, progress) in self.outbox.reports.drain(..) {
+                if let Some((_, id)) = self.flows[qp].paced {
+                    let id = id as usize;
+                    controller.take_progress(id, &progress, now);
+                    if let Some(steering) = steering {
+                        steering.on_progress(
+                            id,
+                            &progress,
+                            || controller.status(id)?.base_rtt,
+                            now,
+                        );
+                    }
+                }
+            }
+            controller.settle(now);
+            self.drain_outputs(hosts, host as usize);
+        }
+    }
+
+    fn offer_room(&mut self, hosts: &mut Hosts, qp: QpId) {
         if hosts.qps[qp].room_wanted && self.has_room(hosts, qp) {
             hosts.report_room(qp);
         }
     }
-
-    /// Tells the daemon how the flow stands.
-    #[inline]
-    fn report(&mut self, hosts: &mut Hosts, qp: QpId) {
-        let (flow, host) = (&self.flows[qp], hosts.qps[qp].header.tuple.src as usize);
-        if let Some(id) = flow.id {
-            let Daemon { controller, clock, .. } = &mut self.daemons[host];
-            controller.on_progress(id, &flow.pacer.progress(), clock.read(hosts.now()));
-            self.obey(hosts, host);
-        }
-    }
-}
-
-fn baseline(round_trip: Span) -> Reply<'static> {
-    Reply { baseline: true, round_trip, served: None, marked: false, feedback: None }
 }
 
 impl Endpoint for Userspace {
     fn open(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection) {
-        let route = hosts.fabric.routes().path(&connection.tuple).expect("the ends are connected");
-        let [mtu, overhead, reply] = [hosts.rules.mtu, hosts.rules.overhead, sizes::SIZES.probe]
-            .map(|size| Bytes::new(size.into()));
         let flow = Flow {
-            pacer: Pacer::new(pacer::Config {
-                mtu,
-                slots: send_queue_slots(connection.paths),
-                wake_slack: Span::ZERO,
-            }),
-            id: None,
-            idle_rtt: route.round_trip(mtu + overhead, reply),
-            switches: route.ports.len() as u32 - 1,
-            receiver: Receiver::default(),
-            echoed: Bytes::ZERO,
-            pacing: Wakeup::UNSET,
-            receiving: Wakeup::UNSET,
+            paced: None,
+            job: connection.job as u32,
+            cc: connection.cc,
+            slots: registration::send_queue_slots(hosts, connection),
+            is_premeasured: !(self.has_begun && hosts.are_real()),
+            room_due: Wakeup::UNSET,
+            subscription: None,
         };
         place(&mut self.flows, qp, flow);
         if connection.paced {
@@ -246,30 +271,61 @@ impl Endpoint for Userspace {
     }
 
     fn close(&mut self, hosts: &mut Hosts, qp: QpId) {
-        if let Some(id) = self.flows[qp].id.take() {
-            self.daemons[hosts.qps[qp].header.tuple.src as usize].controller.remove(id);
+        self.deregister(hosts, qp);
+    }
+
+    fn begin(&mut self) {
+        self.has_begun = true;
+    }
+
+    fn poll(&mut self, hosts: &mut Hosts, host: NodeId, unwatched: Span) {
+        let (library, now) = (&mut self.libraries[host as usize], hosts.now());
+        for (key, at) in library.completions.drain(..) {
+            match hosts.model.timestamps {
+                true => library.scheduler.complete(key, at, Span::ZERO),
+                false => library.scheduler.complete(key, now, unwatched),
+            }
         }
+        std::mem::swap(&mut library.grants, &mut self.outbox.unread_grants);
+        self.schedule(hosts, host, |scheduler, verbs| {
+            scheduler.run(now, verbs);
+            while let Some((_, key, grant)) = verbs.outbox.unread_grants.pop() {
+                scheduler.set_grant(key, grant, now, verbs);
+            }
+        });
     }
 
     fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
-        let pacer = &mut self.flows[qp].pacer;
-        let was_idle = pacer.queued() == 0 && pacer.awaited() == 0;
-        pacer.push((), Demand { size, splittable: true, signalled: true });
-        if was_idle {
-            self.report(hosts, qp);
-        }
-        self.pace(hosts, qp);
+        let (flow, host, now) = (&self.flows[qp], hosts.qps[qp].header.tuple.src, hosts.now());
+        let Some((key, _)) = flow.paced else {
+            hosts.qps[qp].sender.post(size, false);
+            hosts.ring_doorbell(host);
+            return self.resume(hosts, qp);
+        };
+        let sends = self.send_sizes.get(flow.job as usize).copied();
+        self.claim(hosts, qp);
+        self.schedule(hosts, host, |scheduler, verbs| {
+            let mut left = size;
+            while !left.is_zero() {
+                let size = left.min(sends.unwrap_or(left));
+                let demand = Demand { size, splittable: sends.is_none(), signalled: true };
+                scheduler.submit(key, (), demand.into(), now, verbs);
+                left -= size;
+            }
+        });
     }
 
     fn has_room(&mut self, hosts: &mut Hosts, qp: QpId) -> bool {
-        let flow = &mut self.flows[qp];
-        let ready_at =
-            if flow.pacer.queued() == 0 { flow.pacer.ready_at(&self.cap) } else { Time::NEVER };
-        let has_room = ready_at <= hosts.now();
-        if !has_room {
-            flow.pacing.request(hosts, ready_at, Alarm::Pacing, qp);
+        let (flow, host, now) = (&mut self.flows[qp], hosts.qps[qp].header.tuple.src, hosts.now());
+        let Some((key, _)) = flow.paced else {
+            return hosts.qps[qp].sender.outstanding() < flow.slots.into();
+        };
+        let verbs = &mut Verbs { hosts, outbox: &mut self.outbox };
+        let room_at = self.libraries[host as usize].scheduler.room_at(key, now, verbs);
+        if room_at > now {
+            flow.room_due.request(hosts, room_at, Alarm::Room, qp);
         }
-        has_room
+        room_at <= now
     }
 
     #[inline]
@@ -282,9 +338,7 @@ impl Endpoint for Userspace {
     }
 
     fn marked(&mut self, hosts: &mut Hosts, qp: QpId, payload: Bytes) {
-        let news = self.flows[qp].receiver.on_mark(payload, hosts.now());
-        self.notify_sender(hosts, qp, news);
-        self.await_effects(hosts);
+        self.notify_sender(hosts, qp, |receiver, now| receiver.on_mark(payload, now));
     }
 
     #[inline]
@@ -296,11 +350,24 @@ impl Endpoint for Userspace {
         _: Bytes,
         completions: u32,
     ) {
-        for _ in 0..completions {
-            self.flows[qp].pacer.complete(hosts.now(), Span::ZERO);
-            self.report(hosts, qp);
+        hosts.transmit(qp);
+        let Some((key, _)) = self.flows[qp].paced else {
+            return self.offer_room(hosts, qp);
+        };
+        let (host, now) = (hosts.qps[qp].header.tuple.src, hosts.now());
+        if completions == 0 {
+            return;
         }
-        self.pace(hosts, qp);
+        if hosts.have_threads() {
+            let waiting = &mut self.libraries[host as usize].completions;
+            waiting.extend((0..completions).map(|_| (key, now)));
+            hosts.wake_thread(host, now);
+        } else {
+            self.schedule(hosts, host, |scheduler, verbs| {
+                (0..completions).for_each(|_| scheduler.complete(key, now, Span::ZERO));
+                scheduler.run(now, verbs);
+            });
+        }
     }
 
     fn notified(&mut self, hosts: &mut Hosts, header: &Header, packet: Packet) {
@@ -313,29 +380,37 @@ impl Endpoint for Userspace {
         let now = hosts.now();
         match alarm {
             Alarm::Delay if self.effect_due.rang(now) => self.apply_due_effects(hosts),
-            Alarm::Pacing if self.flows[index].pacing.rang(now) => self.pace(hosts, index),
+            Alarm::Pacing if self.libraries[index].wakeup.rang(now) => {
+                self.schedule(hosts, index as NodeId, |scheduler, verbs| scheduler.run(now, verbs));
+            }
+            Alarm::Room if self.flows[index].room_due.rang(now) => self.offer_room(hosts, index),
             Alarm::Control if self.daemons[index].wakeup.rang(now) => {
-                let Daemon { controller, clock, .. } = &mut self.daemons[index];
+                let Daemon { controller, steering, clock, .. } = &mut self.daemons[index];
                 controller.on_timer(clock.read(now));
-                self.obey(hosts, index);
+                steering.iter_mut().for_each(|steering| steering.on_timer(clock.read(now)));
+                self.drain_outputs(hosts, index);
             }
-            Alarm::Receiver
-                if self.flows[index].receiving.rang(now) && hosts.qps[index].is_open =>
-            {
-                let news = self.flows[index].receiver.on_timer(now);
-                self.notify_sender(hosts, index, news);
-                self.await_effects(hosts);
-            }
+            Alarm::Move => self.end_moves(hosts, index as NodeId),
+            Alarm::Receiver => self.notify_when_due(hosts, index),
             _ => {}
         }
     }
 
-    fn limits(&self, qp: QpId) -> Limits {
-        let Grant { rate, window, .. } = self.flows[qp].pacer.grant();
-        Limits { rate, window }
+    fn limits(&self, hosts: &Hosts, qp: QpId) -> Limits {
+        let host = hosts.qps[qp].header.tuple.src as usize;
+        let Some((key, _)) = self.flows[qp].paced else {
+            return Limits::paced(Rate::UNLIMITED);
+        };
+        let Grant { rate, window, link_rate, .. } = self.libraries[host].scheduler.grant(key);
+        // A window alone leaves the pacing to the link.
+        Limits { rate: if window < Bytes::MAX { rate.min(link_rate) } else { rate }, window }
     }
 
     fn add_figures(&self, run: &mut Run) {
+        run.warnings.extend(self.warnings.iter().cloned());
         run.extra.insert("fallbacks".into(), self.fallbacks.into());
+        if self.daemons.iter().any(|daemon| daemon.steering.is_some()) {
+            run.extra.insert("path_moves".into(), self.moves.into());
+        }
     }
 }

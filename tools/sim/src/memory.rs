@@ -1,0 +1,64 @@
+//! About how much memory a run takes. The sizes are measured peaks of whole runs, per item.
+
+use rocecc::fabric::{self, Topology};
+use rocecc::scenario::{Arrivals, Endpoint, Job, Kind, Scenario};
+use rocecc::units::Bytes;
+
+/// Both ends, the flow's congestion state, and the message and packets that it has under way.
+const CONNECTION: Bytes = Bytes::new(2800);
+/// The same with no pacer and no daemon.
+const CONNECTION_IN_NIC: Bytes = Bytes::new(800);
+/// What is planned and recorded of a flow, whose connection lives only while it runs.
+pub const FLOW: Bytes = Bytes::new(150);
+/// A member's record of one iteration.
+const ITERATION: Bytes = Bytes::new(32);
+/// Two ports, with their histograms of the queue.
+const LINK: Bytes = Bytes::kib(16);
+/// The ports' histories, which are thinned so that they never take more than the second figure.
+const HISTORY_OF_LINK: Bytes = Bytes::kib(28);
+const ALL_HISTORIES: Bytes = Bytes::mib(120);
+
+/// The connections that stay open throughout.
+pub fn connections(scenario: &Scenario) -> usize {
+    let of_job = |job: &Job| {
+        let members = job.hosts.len();
+        let pairs = match &job.kind {
+            Kind::Alltoall => members * (members - 1),
+            Kind::ParameterServer(keys) => 2 * keys.workers * (members - keys.workers),
+            _ => 2 * members,
+        };
+        pairs * job.qps
+    };
+    scenario.jobs.iter().map(of_job).sum()
+}
+
+pub fn of_fabric(topology: &Topology) -> Bytes {
+    let links = topology.links.len() as u64;
+    LINK * links + (HISTORY_OF_LINK * links).min(ALL_HISTORIES)
+}
+
+/// About how much memory one run of `scenario` takes at its peak.
+pub fn memory_needed(scenario: &Scenario) -> Bytes {
+    let of_job = |job: &Job| {
+        let members = job.hosts.len() as u64;
+        let own = match &job.kind {
+            Kind::Flows(Arrivals::Listed(flows)) => FLOW * flows.len() as u64,
+            Kind::Flows(Arrivals::Random { sizes, load, duration }) => {
+                let offered = scenario.fabric.link_rate * (load * members as f64) * *duration;
+                FLOW.scale(offered / sizes.mean())
+            }
+            // These hold real values.
+            Kind::ParameterServer(keys) => job.size * (2 * keys.workers as u64),
+            Kind::Solver(_) => job.size * (2 * members),
+            _ => Bytes::ZERO,
+        };
+        own + ITERATION * members * job.iterations as u64
+    };
+    let topology = fabric::Config::for_scenario(scenario, scenario.control.cc, 1).topology;
+    let of_jobs: Bytes = scenario.jobs.iter().map(of_job).sum();
+    let connection = match scenario.control.endpoint {
+        Endpoint::Userspace => CONNECTION,
+        Endpoint::Nic => CONNECTION_IN_NIC,
+    };
+    of_fabric(&topology) + connection * connections(scenario) as u64 + of_jobs
+}

@@ -1,0 +1,82 @@
+//! The default over firmware DCQCN, on the cluster scenarios: means of three seeds.
+
+use crate::scenarios::load;
+use rocecc::cc::Name;
+use rocecc::report::Run;
+use rocecc_sim::simulate;
+
+struct Runs(Vec<Run>);
+
+impl Runs {
+    fn of(file: &str, settings: &[&str], cc: Name) -> Self {
+        let scenario = load(&format!("cluster/{file}.toml"), settings);
+        let run =
+            |seed| simulate(&scenario, cc, seed, &mut ()).unwrap().with_ideal_times(&scenario);
+        Self((1..=3).map(run).collect())
+    }
+
+    fn mean(&self, read: impl Fn(&Run) -> f64) -> f64 {
+        self.0.iter().map(read).sum::<f64>() / self.0.len() as f64
+    }
+}
+
+/// Each job's time, and then the pauses, with `swift` over those of the firmware alone.
+#[track_caller]
+fn assert_at_most(file: &str, settings: &[&str], times: &[f64], pauses: f64) {
+    let [firmware, swift] = [Name::None, Name::Swift].map(|cc| Runs::of(file, settings, cc));
+    for (job, most) in times.iter().enumerate() {
+        let time = |run: &Run| run.jobs[job].mean_us;
+        let ratio = swift.mean(time) / firmware.mean(time);
+        assert!(ratio <= *most, "{file} {settings:?}, job {job}: {ratio}");
+    }
+    let [theirs, ours] = [firmware, swift].map(|it| it.mean(|run| run.pfc_pauses.unwrap() as f64));
+    assert!(ours <= theirs * pauses, "{file} {settings:?}: {ours} pauses against {theirs}");
+}
+
+#[test]
+fn an_uncongested_ring_loses_under_one_percent_stalls_included() {
+    assert_at_most("ring-alone", &[], &[1.01], 0.0);
+}
+
+#[test]
+fn an_incast_keeps_its_port_full_even_behind_a_slow_daemon() {
+    assert_at_most("incast", &[], &[1.03], 0.0);
+    assert_at_most("incast", &["control.loop_delay=30us"], &[1.05], 0.0);
+    assert_at_most("incast", &["fabric.link_rate=100G", "job.incast.size=5MiB"], &[1.03], 0.0);
+}
+
+#[test]
+fn the_receivers_budget_spares_a_wide_incast_its_pauses_and_drops() {
+    assert_at_most("wide-incast", &[], &[1.03], 0.02);
+    for rate in ["fabric.link_rate=400G", "fabric.link_rate=800G"] {
+        for run in Runs::of("lossy", &[rate], Name::Swift).0 {
+            assert_eq!(run.drops, Some(0), "{rate}");
+            assert!(run.jobs[0].mean_us <= run.ideal_us("incast").unwrap() * 1.1, "{rate}");
+        }
+    }
+}
+
+#[test]
+fn jobs_beside_an_incast_gain() {
+    assert_at_most("victim", &[], &[1.03, 0.7], 0.0);
+    assert_at_most("checkpoint", &[], &[0.93, 1.05], 0.0);
+}
+
+#[test]
+fn an_alltoall_loses_its_pauses_and_no_time() {
+    assert_at_most("alltoall", &[], &[1.02], 0.05);
+}
+
+#[test]
+fn short_flows_tail_is_halved() {
+    let tail = |cc| Runs::of("rpc", &[], cc).mean(|run| run.flows.as_ref().unwrap().slowdown_p99);
+    let ratio = tail(Name::Swift) / tail(Name::None);
+    assert!(ratio <= 0.5, "{ratio}");
+}
+
+#[test]
+fn a_job_keeps_its_share_beside_a_neighbour_that_only_the_firmware_controls() {
+    for rate in ["fabric.link_rate=100G", "fabric.link_rate=400G"] {
+        assert_at_most("neighbour", &[rate], &[1.1, 1.1], 1.0);
+    }
+}

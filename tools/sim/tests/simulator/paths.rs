@@ -1,0 +1,120 @@
+//! Steering, faults and adaptive routing, on `scenarios/slow-trunk.toml` and its like.
+
+use crate::scenarios::load;
+use rocecc::cc::Name;
+use rocecc::report::Run;
+use rocecc::scenario::Scenario;
+use rocecc_sim::{Replay, simulate};
+
+const COMPUTE_US: f64 = 1_000.0;
+/// 4 MiB at 100 Gb/s, with its headers.
+const ALONE_US: f64 = 342.0;
+
+fn run(damage: &str, settings: &[&str], seed: u64) -> Run {
+    let text = load("slow-trunk.toml", &[]).document().text().replace(r#"rate = "25G""#, damage);
+    let settings: Vec<_> = settings.iter().map(|setting| setting.parse().unwrap()).collect();
+    simulate(&Scenario::from_text("test", &text, &settings).unwrap(), Name::Swift, seed, &mut ())
+        .unwrap()
+}
+
+/// The slowest ring's communication in its last five iterations, over that of a ring alone.
+fn slowdown(run: &Run) -> f64 {
+    let recent = |times: &[f64]| times[times.len() - 5..].iter().sum::<f64>() / 5.0 - COMPUTE_US;
+    run.jobs.iter().map(|job| recent(&job.iterations_us)).fold(0.0, f64::max) / ALONE_US
+}
+
+const HARMLESS: &str = r#"rate = "100G""#;
+
+#[test]
+fn placed_rings_do_not_collide_and_so_never_move() {
+    let hashed = (1..=3).map(|seed| slowdown(&run(HARMLESS, &["paths.mode=off"], seed)));
+    assert!(hashed.fold(0.0, f64::max) > 1.3);
+    for seed in 1..=3 {
+        let steered = run(HARMLESS, &[], seed);
+        assert!(slowdown(&steered) < 1.15 && steered.extra["path_moves"] == 0, "seed {seed}");
+    }
+}
+
+#[test]
+fn flows_leave_a_slow_trunk_with_no_retransmit() {
+    let slow = r#"rate = "25G""#;
+    assert!(slowdown(&run(slow, &["paths.mode=place"], 1)) > 3.0);
+    for seed in 1..=3 {
+        let moved = run(slow, &[], seed);
+        assert!(slowdown(&moved) < 1.15, "seed {seed}: {}", slowdown(&moved));
+        assert_eq!(moved.retransmits, Some(0));
+    }
+}
+
+#[test]
+fn flows_leave_a_lossy_trunk() {
+    let settings = ["host.qp_timeout=100us", "paths.mode=place"];
+    assert!(slowdown(&run("loss = 0.02", &settings, 1)) > 1.5);
+    assert!(slowdown(&run("loss = 0.02", &settings[..1], 1)) < 1.15);
+}
+
+#[test]
+fn routes_avoid_a_trunk_that_is_down_and_a_fault_ends_on_time() {
+    let down = run("down = true", &["host.qp_timeout=100us"], 1);
+    assert!(slowdown(&down) < 1.15, "{}", slowdown(&down));
+    let passing = run("rate = \"25G\"\nuntil = \"10ms\"", &["paths.mode=place"], 1);
+    let worst = passing.jobs.iter().map(|job| job.p99_us - COMPUTE_US).fold(0.0, f64::max);
+    assert!(worst > 3.0 * ALONE_US && slowdown(&passing) < 1.15);
+}
+
+#[test]
+fn moves_at_random_reorder_nothing() {
+    let shuffled = run(HARMLESS, &["paths.shuffle_every=100us", "host.move_delay=0"], 1);
+    assert!(shuffled.extra["path_moves"].as_u64() > Some(100));
+    assert_eq!(shuffled.retransmits, Some(0));
+}
+
+#[test]
+fn adaptive_switches_part_the_rings_by_themselves() {
+    for routing in ["fabric.routing=packet", "fabric.routing=flowlet"] {
+        for seed in 1..=3 {
+            let adaptive = run(HARMLESS, &["paths.mode=off", routing], seed);
+            assert!(slowdown(&adaptive) < 1.15 && adaptive.retransmits == Some(0), "{routing}");
+        }
+    }
+}
+
+#[test]
+fn a_fault_that_cannot_be_says_why() {
+    let text = load("slow-trunk.toml", &[]).document().text().to_owned();
+    let (link, rate) = (r#"["tor0", "spine2"]"#, r#"rate = "25G""#);
+    let loads = |link_text, damage| {
+        Scenario::from_text("test", &text.replace(link, link_text).replace(rate, damage), &[])
+    };
+    assert!(loads(r#"["Spine 2", "TOR1"]"#, rate).is_ok());
+    for (link, damage, hint) in [
+        (r#"["tor0", "spine6"]"#, rate, "spine0 to spine5"),
+        (r#"["host0", "tor1"]"#, rate, "no link joins"),
+        (r#"["host0", "tor0"]"#, "down = true", "cut off"),
+        (link, "", "give one of"),
+        (link, "loss = 0.1\nuntil = \"1ms\"", "until"),
+    ] {
+        let error = loads(link, damage).unwrap_err().to_string();
+        assert!(error.contains(hint), "{error}");
+    }
+}
+
+#[test]
+fn a_replays_link_goes_down_at_its_time() {
+    let folder = tempfile::tempdir().unwrap();
+    let put = |name: &str, text: &str| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        folder.path().join(name)
+    };
+    // Two hosts, their ToRs, a fast spine and a slow one. On the fast one the flow lasts 840 us.
+    let links = ["0 2 100", "1 3 100", "2 4 100", "3 4 100", "2 5 25", "3 5 25"];
+    let links = links.map(|link| format!("{link}Gbps 1us 0\n")).concat();
+    let topology = put("topology", &format!("6 4 6\n2 3 4 5\n{links}"));
+    let flows = put("flows", "1\n0 1 3 100 10000000 2\n");
+    let load = |key| Replay::load(&topology, &flows, Some(&put("config", key))).unwrap();
+    let time = |key| load(key).run(Name::None, 1, &mut ()).unwrap().run.flows.unwrap().fct_mean_us;
+    assert!(time("LINK_DOWN 1 2 5") < 1_000.0 && time("LINK_DOWN 1 2 4") > 3_000.0);
+    assert_eq!(time("LINK_DOWN 5000 2 5"), time("LINK_DOWN 5000 2 4"));
+    assert!(load("LINK_DOWN 100 0 2").warnings()[0].contains("cut host 0 off"));
+    assert!(load("LINK_DOWN 100 4 5").warnings()[0].contains("no link joins"));
+}

@@ -1,0 +1,50 @@
+//! How the default shares a port, and what it leaves an uncongested NIC.
+
+use crate::sampled::{TWO_SENDERS, run};
+use rocecc::units::{Bytes, Span};
+
+#[test]
+fn it_competes_with_an_unpaced_sender_and_stops_when_that_leaves() {
+    let (result, samples) = run(TWO_SENDERS, &["job.b.paced=false", "job.a.size=48MiB"], &[]);
+    let share = samples.share(0..8_000);
+    assert!((0.4..0.6).contains(&share) && result.utilisation > Some(0.98), "{share}");
+
+    let later = "job = [{ name = 'c', kind = 'incast', from = [2], to = 0, size = '8MiB', start = '12ms' },";
+    let (_, samples) = run(
+        &TWO_SENDERS.replace("job = [", later),
+        &["job.b.paced=false", "job.a.size=48MiB"],
+        &[],
+    );
+    assert!(samples.longest_rtt(2_000..8_000) > Span::micros(150));
+    assert!(samples.longest_rtt(13_000..16_000) < Span::micros(25));
+}
+
+#[test]
+fn the_published_law_gives_way_to_it() {
+    let (_, samples) =
+        run(TWO_SENDERS, &["job.b.paced=false", "control.swift.adaptive=false"], &[]);
+    assert!(samples.share(0..5_000) < 0.05);
+}
+
+#[test]
+fn sends_get_like_shares_whatever_their_size() {
+    for sizes in [[16, 256], [64, 512], [4, 64]] {
+        let (result, samples) = run(TWO_SENDERS, &[], &sizes.map(Bytes::kib));
+        let share = samples.share(0..8_000);
+        assert!((0.35..0.65).contains(&share), "{sizes:?}: {share}");
+        assert!(result.utilisation > Some(0.95), "{sizes:?}");
+    }
+}
+
+#[test]
+fn qps_that_fill_their_own_nic_keep_windows_for_large_chunks() {
+    let text = "
+        fabric = { hosts = 2, link_rate = '400G' }
+        host = { program = 'unmodified', poll_interval = '3us', post_cost = '100ns' }
+        job = [{ name = 'a', kind = 'alltoall', size = '128MiB', qps = 8 }]";
+    let (result, samples) = run(text, &[], &[]);
+    assert!(result.jobs[0].mean_us < result.ideal_us("a").unwrap() * 1.02);
+    // A completion and a chunk each cover a quarter of the window.
+    let least = samples.during(1_000..2_500).map(|sample| sample.limits.window).min().unwrap();
+    assert!(least >= Bytes::kib(512), "{least}");
+}
