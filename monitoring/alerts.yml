@@ -60,6 +60,42 @@ groups:
           summary: "{{ $labels.instance }} {{ $labels.device }} port {{ $labels.port }} went down"
           action: Check its cable and the switch's port.
 
+  # A job sends in bursts, so a scrape may find its flows idle.
+  - name: rocecc-jobs
+    rules:
+      - alert: RoceccFlowsStarved
+        expr: max_over_time(rocecc_harmed_flows{condition="starved"}[2m]) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $value }} flows of job {{ $labels.workload }} on {{ $labels.instance }} {{ $labels.device }}
+            get almost nothing, behind a queue that other traffic fills
+          action: "`rocecc set --cc swift` competes for a share. `rocecc set --observe-only true` lifts every limit."
+
+      - alert: RoceccFlowsCompeting
+        expr: max_over_time(rocecc_harmed_flows{condition="competing"}[2m]) > 0
+        for: 30m
+        labels:
+          severity: info
+        annotations:
+          summary: >-
+            {{ $value }} flows of job {{ $labels.workload }} on {{ $labels.instance }} {{ $labels.device }}
+            share a queue with traffic that is not paced
+          action: "`rocecc top` names the peers. Pace what else sends to them, or give it another class."
+
+      - alert: RoceccFlowsHostLimited
+        expr: max_over_time(rocecc_harmed_flows{condition="host-limited"}[2m]) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value }} flows of job {{ $labels.workload }} on {{ $labels.instance }} {{ $labels.device }}
+            are slowed by their own host
+          action: "Give the thread that polls for completions a CPU of its own, near the NIC."
+
   - name: rocecc-daemon
     rules:
       # Flows fall back and recover as their traffic comes and goes.
@@ -82,7 +118,7 @@ groups:
         annotations:
           summary: >-
             The control loop of {{ $labels.instance }} {{ $labels.device }} is over
-            {{ $value | humanizeDuration }} late once in 100 turns
+            {{ $value | humanizeDuration }} late once in 100 times
           action: Give roceccd a CPU of its own, or set realtime_priority in its config.
 
       - alert: RoceccLoopHung

@@ -88,6 +88,44 @@ tests:
               summary: bad rxe0 port 1 went down
               action: Check its cable and the switch's port.
 
+  - name: harm that keeps coming back, by its kind, but not a passing one
+    interval: 1m
+    input_series:
+      - series: rocecc_harmed_flows{instance="bad",device="rxe0",workload="job0",condition="starved"}
+        values: 2x30 0 2 0 2 0 2
+      - series: rocecc_harmed_flows{instance="passing",device="rxe0",workload="job0",condition="starved"}
+        values: 0x33 8x2
+      - series: rocecc_harmed_flows{instance="bad",device="rxe0",workload="job1",condition="competing"}
+        values: 3x30 0 3 0 3 0 3
+      - series: rocecc_harmed_flows{instance="passing",device="rxe0",workload="job1",condition="competing"}
+        values: 0x10 8x25
+      - series: rocecc_harmed_flows{instance="bad",device="rxe0",workload="job2",condition="host-limited"}
+        values: 4x30 0 4 0 4 0 4
+      - series: rocecc_harmed_flows{instance="passing",device="rxe0",workload="job2",condition="host-limited"}
+        values: 0x28 8x7
+    alert_rule_test:
+      - alertname: RoceccFlowsStarved
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, device: rxe0, workload: job0, condition: starved}
+            exp_annotations:
+              summary: 2 flows of job job0 on bad rxe0 get almost nothing, behind a queue that other traffic fills
+              action: "`rocecc set --cc swift` competes for a share. `rocecc set --observe-only true` lifts every limit."
+      - alertname: RoceccFlowsCompeting
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: {severity: info, instance: bad, device: rxe0, workload: job1, condition: competing}
+            exp_annotations:
+              summary: 3 flows of job job1 on bad rxe0 share a queue with traffic that is not paced
+              action: "`rocecc top` names the peers. Pace what else sends to them, or give it another class."
+      - alertname: RoceccFlowsHostLimited
+        eval_time: 36m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, device: rxe0, workload: job2, condition: host-limited}
+            exp_annotations:
+              summary: 4 flows of job job2 on bad rxe0 are slowed by their own host
+              action: "Give the thread that polls for completions a CPU of its own, near the NIC."
+
   - name: a signal that keeps getting lost, but not one that is lost once
     interval: 1m
     input_series:
@@ -121,7 +159,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad, device: rxe0}
             exp_annotations:
-              summary: The control loop of bad rxe0 is over 4.096ms late once in 100 turns
+              summary: The control loop of bad rxe0 is over 4.096ms late once in 100 times
               action: Give roceccd a CPU of its own, or set realtime_priority in its config.
 
   - name: a hung loop and a daemon that is down, but not a restart or another exporter

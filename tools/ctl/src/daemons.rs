@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::bail;
-use rocecc::client::status::DeviceStatus;
+use rocecc::client::status::FullStatus;
 use rocecc::client::{admin, run_dir};
 
 use crate::BadInput;
@@ -17,6 +17,10 @@ pub struct Devices {
 }
 
 impl Devices {
+    pub fn includes(&self, device: &String) -> bool {
+        self.device.is_empty() || self.device.contains(device)
+    }
+
     /// The chosen devices, all of which have a socket.
     pub fn names(&self) -> anyhow::Result<Vec<String>> {
         let served = admin::devices(&run_dir());
@@ -38,8 +42,8 @@ impl Devices {
     /// Asks every device, even when one fails. Returns the answers, and the exit status.
     pub fn ask_each(
         &self,
-        ask: impl Fn(&Path, &str) -> Result<DeviceStatus, admin::Error>,
-    ) -> anyhow::Result<(Vec<DeviceStatus>, ExitCode)> {
+        ask: impl Fn(&Path, &str) -> Result<FullStatus, admin::Error>,
+    ) -> anyhow::Result<(Vec<FullStatus>, ExitCode)> {
         let (mut answers, mut exit) = (Vec::new(), ExitCode::SUCCESS);
         for device in self.names()? {
             match ask(&run_dir(), &device) {

@@ -3,24 +3,29 @@
 mod check_config;
 mod daemons;
 mod doctor;
+mod fleet;
+mod harm;
+mod library;
 mod plan;
 mod run;
+mod sample;
 mod set;
 mod status;
 mod top;
+mod why;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Shows and steers RoCE congestion control on this host.
+/// Shows and steers RoCE congestion control on this host, and shows it on others.
 #[derive(Parser)]
 #[command(name = "rocecc", version)]
 enum Command {
     /// Shows each device's settings, signals and flows
     Status(status::Args),
-    /// Changes the algorithm, a rate cap or a weight under live traffic; the change survives restarts
+    /// Changes the algorithm, a rate cap or a job's share under live traffic; the change survives restarts
     Set(set::Args),
     /// Runs an unmodified verbs program with its RC traffic paced
     Run(run::Args),
@@ -30,6 +35,8 @@ enum Command {
     Plan(plan::Args),
     /// Shows live flows and jobs, with their rates, windows, RTTs and marks
     Top(top::Args),
+    /// Tells where a job waits, which jobs and hosts fill that place, and what to do
+    Why(why::Args),
     /// Checks this host's RoCE set-up and the paths to its peers, and gives a fix for each fault
     Doctor(doctor::Args),
 }
@@ -55,6 +62,7 @@ fn main() -> ExitCode {
         Command::CheckConfig(args) => check_config::run(&args),
         Command::Plan(args) => plan::run(&args),
         Command::Top(args) => top::run(&args),
+        Command::Why(args) => why::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
     outcome.unwrap_or_else(|error| report(&error))
@@ -70,6 +78,6 @@ fn report(error: &anyhow::Error) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let _ = writeln!(io::stderr(), "rocecc: {error:#}");
-    let is_bad_input = error.is::<BadInput>() || error.is::<rocecc::scenario::document::Error>();
+    let is_bad_input = error.is::<BadInput>() || error.is::<rocecc::document::Error>();
     ExitCode::from(if is_bad_input { 2 } else { 1 })
 }

@@ -6,19 +6,17 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitCode, ExitStatus};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, kill};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
-use crate::BadInput;
-
-const LIBRARY: &str = "librocecc_verbs.so";
+use crate::{BadInput, library};
 
 /// What launchers and schedulers send to end or warn a job.
 const PASSED_ON: [Signal; 7] = [
@@ -33,8 +31,8 @@ const PASSED_ON: [Signal; 7] = [
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Splits WRITE with immediate too, as NCCL's bulk data needs. The receiver's byte_len is then
-    /// that of the last piece
+    /// Splits every WRITE with immediate, not only NCCL's. The receiver's byte_len is then that of
+    /// the last piece
     #[arg(long)]
     split_imm: bool,
     /// The program and its arguments
@@ -51,10 +49,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut command = Command::new(program);
     command
         .args(&args.command[1..])
-        .env("LD_PRELOAD", preloads(&library()?)?)
-        .env("ROCECC_WITNESS", witness_path)
-        // The library's thread shares the provider's queues with the program.
-        .env_remove("MLX5_SINGLE_THREADED");
+        .env("LD_PRELOAD", preloads(&library::find()?)?)
+        .env("ROCECC_WITNESS", witness_path);
     if args.split_imm {
         command.env("ROCECC_SPLIT_IMM", "1");
     }
@@ -71,21 +67,6 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok(ExitCode::from(code.unwrap_or(1) as u8))
-}
-
-fn library() -> Result<PathBuf> {
-    let binary = std::env::current_exe().context("cannot tell where rocecc is installed")?;
-    let beside = binary.parent().unwrap_or(&binary);
-    let folders = [beside.into(), beside.join("../lib/rocecc"), "/usr/lib/rocecc".into()];
-    let mut paths = folders.iter().map(|folder: &PathBuf| folder.join(LIBRARY));
-    paths.find_map(|path| path.canonicalize().ok()).with_context(|| {
-        format!(
-            "{LIBRARY} is not in {0}, {0}/../lib/rocecc or /usr/lib/rocecc. `cargo install` leaves \
-             it out: build it with `cargo build --release -p rocecc-verbs`, and copy it from \
-             target/release to one of these",
-            beside.display()
-        )
-    })
 }
 
 /// The library comes after the user's own, because a sanitizer insists on being first.

@@ -2,39 +2,62 @@
 
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::bail;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ArgGroup};
 use rocecc::cc;
 use rocecc::client::admin;
-use rocecc::client::settings::{Cap, Change, Rule, Weight};
+use rocecc::client::job_rule::{JobRule, Priority};
+use rocecc::client::settings::{Adjustment, Cap, Change, DefaultClass, Rule, Weight};
 
 use crate::BadInput;
 use crate::daemons::Devices;
+use crate::status::hours_and_minutes;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("change").required(true).multiple(true)))]
-#[command(group(ArgGroup::new("selector").multiple(true).conflicts_with_all(["cc", "observe_only"])))]
+#[command(group(ArgGroup::new("selector").multiple(true).conflicts_with_all(["default_traffic_class", "paths"])))]
 pub struct Args {
     #[command(flatten)]
     devices: Devices,
-    /// The algorithm, for present and future flows
+    /// The algorithm, for present and future flows of the device, or of the selected jobs
     #[arg(long, value_name = "NAME", group = "change")]
     cc: Option<cc::Name>,
     /// Caps the payload of a device's flows, or of the selected ones: 10Gbps, or none
     #[arg(long, value_name = "RATE", group = "change")]
     max_rate: Option<Cap>,
-    /// Decide and report as usual, but delay nothing
+    /// Decide and report as usual, but delay nothing of the device, or of the selected jobs
     #[arg(long, value_name = "BOOL", group = "change", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     observe_only: Option<bool>,
-    /// The selected flows' share, against flows of weight 1
+    /// The class for QPs that choose none, from their next connection: a TOS byte such as 106, or none
+    #[arg(long, value_name = "CLASS", group = "change")]
+    default_traffic_class: Option<DefaultClass>,
+    /// off; place chooses a path when a QP connects; move also moves it off a congested one
+    #[arg(long, value_name = "MODE", group = "change")]
+    paths: Option<rocecc::paths::Mode>,
+    /// The class for all QPs that the selected jobs connect from now on: a TOS byte, or none
+    #[arg(long, value_name = "CLASS", group = "change", requires = "selector")]
+    class: Option<DefaultClass>,
+    /// Each selected job's claim at a receiver's port, against jobs of share 1, however many flows it has
+    #[arg(long, value_name = "NUMBER", group = "change", requires = "selector")]
+    share: Option<Weight>,
+    /// normal; background takes what others leave; latency has others keep the queue short
+    #[arg(long, value_name = "NAME", group = "change", requires = "selector")]
+    priority: Option<Priority>,
+    /// Each selected flow's claim, against flows of weight 1
     #[arg(long, value_name = "NUMBER", group = "change", requires = "selector")]
     weight: Option<Weight>,
     /// First drops every earlier change, and so returns to the config file
     #[arg(long, group = "change")]
     reset: bool,
-    /// Selects a job by name; `train*` selects all that start so
+    /// Drops the rule that was set for exactly the selected flows
+    #[arg(long, group = "change", requires = "selector", conflicts_with_all = ["weight", "max_rate", "share", "priority", "cc", "class", "observe_only", "reset", "lasts"])]
+    remove: bool,
+    /// The daemon takes the change back after this time: 90s, 10m, 2h or 1d
+    #[arg(long = "for", value_name = "TIME", value_parser = duration)]
+    lasts: Option<Duration>,
+    /// Selects a job by name, in which `*` stands for any text
     #[arg(long, value_name = "NAME", group = "selector")]
     job: Option<String>,
     /// Selects a user's flows, by name or number
@@ -45,8 +68,24 @@ pub struct Args {
     traffic_class: Option<u8>,
 }
 
+fn duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "s" | "sec" | "secs" | "second" | "seconds" => Some(1.0),
+        "m" | "min" | "mins" | "minute" | "minutes" => Some(60.0),
+        "h" | "hr" | "hrs" | "hour" | "hours" => Some(3_600.0),
+        "d" | "day" | "days" => Some(86_400.0),
+        _ => None,
+    };
+    let seconds = unit.zip(number.trim().parse::<f64>().ok()).map(|(unit, count)| unit * count);
+    (seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
+        .filter(|duration| Adjustment::DURATIONS.contains(duration))
+        .ok_or_else(|| "write one number and its unit, from 1s to 30d, such as 90s or 10m".into())
+}
+
 impl Args {
-    fn change(&self) -> anyhow::Result<Change> {
+    fn adjustment(&self) -> anyhow::Result<Adjustment> {
         let Self { cc, max_rate, observe_only, weight, reset, traffic_class, .. } = *self;
         let rule = Rule {
             job: self.job.clone(),
@@ -55,22 +94,50 @@ impl Args {
             weight,
             max_rate,
         };
-        if rule.selects_the_same_as(&Rule::default()) {
-            return Ok(Change { reset, cc, max_rate, observe_only, policy: Vec::new() });
+        let mut adjustment = Adjustment::default();
+        adjustment.default_traffic_class = self.default_traffic_class;
+        adjustment.paths = self.paths;
+        adjustment.lasts = self.lasts;
+        if self.remove {
+            adjustment.remove = Some(rule);
+        } else if rule.selects_the_same_as(&Rule::default()) {
+            adjustment.change = Change { reset, cc, max_rate, observe_only, policy: Vec::new() };
+        } else {
+            let mut for_jobs = JobRule::default();
+            (for_jobs.job, for_jobs.user) = (self.job.clone(), self.user.clone());
+            (for_jobs.cc, for_jobs.observe_only, for_jobs.class) = (cc, observe_only, self.class);
+            (for_jobs.share, for_jobs.priority) = (self.share, self.priority);
+            for_jobs.check_beside(&rule).map_err(|problem| BadInput(problem.into()))?;
+            adjustment.job_rules.extend(Some(for_jobs).filter(JobRule::has_effect));
+            let policy = Some(rule).filter(Rule::has_effect).into_iter().collect();
+            adjustment.change = Change { reset, policy, ..Change::default() };
         }
-        if let Err(problem) = rule.check() {
-            bail!(BadInput(problem.into()));
-        }
-        Ok(Change { reset, policy: vec![rule], ..Change::default() })
+        Ok(adjustment)
     }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let change = args.change()?;
+    let adjustment = args.adjustment()?;
     let (changed, exit) =
-        args.devices.ask_each(|run_dir, device| admin::set(run_dir, device, &change))?;
+        args.devices.ask_each(|run_dir, device| admin::adjust(run_dir, device, &adjustment))?;
     for status in changed {
-        writeln!(std::io::stdout(), "{}: {}", status.device, status.settings)?;
+        let class = status.default_traffic_class.get();
+        let class = class.map(|class| format!("; default traffic class {class}"));
+        let lasts = args.lasts.map(|lasts| format!("; for {}", hours_and_minutes(lasts.as_secs())));
+        let paths =
+            (status.paths != Default::default()).then(|| format!("; paths {}", status.paths));
+        let job_rules = status.job_rules.iter().map(|rule| format!("; {rule}"));
+        let remarks: String = job_rules.chain(class).chain(paths).chain(lasts).collect();
+        writeln!(std::io::stdout(), "{}: {}{remarks}", status.device, status.settings)?;
+        status.warnings.iter().for_each(|it| eprintln!("rocecc: warning: {}: {it}", status.device));
     }
     Ok(exit)
+}
+
+#[test]
+fn a_duration_needs_its_unit() {
+    let seconds = |text| duration(text).map(|duration| duration.as_secs()).ok();
+    assert_eq!(["10m", " 10 Min", "600s"].map(seconds), [Some(600); 3]);
+    assert_eq!(["1.5h", "30d"].map(seconds), [Some(5_400), Some(2_592_000)]);
+    assert_eq!(["10", "10ms", "31d", "-1h", "1h30m", "", "1e999s"].map(seconds), [None; 7]);
 }

@@ -4,32 +4,38 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rocecc::client::admin;
-use rocecc::client::status::{DeviceStatus, FlowStatus, JobStatus};
+use rocecc::client::status::{DeviceStatus, FlowStatus, FullStatus, HIDDEN_UID, JobStatus};
 use rocecc::units::{Bytes, Rate, Span};
 use tabwriter::TabWriter;
 
-use crate::daemons::Devices;
+use crate::fleet::{self, Answer, Fleet, FleetArgs};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    devices: Devices,
+    fleet: FleetArgs,
     /// Prints JSON instead of tables
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let (devices, exit) = args.devices.ask_each(admin::status)?;
+    let fleet = Fleet::new(&args.fleet)?;
+    let (devices, unanswered) = fleet.ask();
+    fleet::describe(&unanswered).iter().for_each(|line| eprintln!("rocecc: {line}"));
+    let exit = ExitCode::from(u8::from(!unanswered.is_empty()));
     if args.json {
-        writeln!(io::stdout(), "{:#}", serde_json::json!({ "devices": devices }))?;
+        let mut report = serde_json::json!({ "devices": devices });
+        if fleet.is_remote() {
+            report["unanswered"] = serde_json::json!(unanswered);
+        }
+        writeln!(io::stdout(), "{report:#}")?;
         return Ok(exit);
     }
     let mut out = TabWriter::new(io::stdout().lock());
-    for (index, device) in devices.iter().enumerate() {
+    for (index, answer @ Answer { status: device, .. }) in devices.iter().enumerate() {
         write!(out, "{}", if index > 0 { "\n" } else { "" })?;
-        write_settings(&mut out, device)?;
+        write_settings(&mut out, &answer.name(), device)?;
         write_signals(&mut out, device)?;
         out.flush()?;
         write_flows(&mut out, device)?;
@@ -38,19 +44,37 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(exit)
 }
 
-fn write_settings(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
-    let DeviceStatus { device, settings, configured, daemon_version, daemon_pid, .. } = status;
+fn write_settings(out: &mut impl Write, device: &str, status: &FullStatus) -> io::Result<()> {
+    let DeviceStatus { settings, configured, daemon_version, daemon_pid, .. } = &status.base;
     let link_rate = Rate::bps(status.link_rate_bps);
     writeln!(out, "{device}: {link_rate}, roceccd {daemon_version} (pid {daemon_pid})")?;
     writeln!(out, "  algorithm\t{}", against(&settings.cc, &configured.cc))?;
     writeln!(out, "  observe only\t{}", against(&settings.observe_only, &configured.observe_only))?;
     writeln!(out, "  max rate\t{}", against(&settings.max_rate, &configured.max_rate))?;
+    let class = against(&status.default_traffic_class, &status.configured_default_traffic_class);
+    writeln!(out, "  default class\t{class}")?;
+    let limit = if status.only_places {
+        "; the device only places, as its driver cannot move a QP"
+    } else {
+        ""
+    };
+    writeln!(out, "  paths\t{}{limit}", against(&status.paths, &status.configured_paths))?;
     for rule in &settings.policy {
         let origin =
             if configured.policy.contains(rule) { "" } else { " (set; not in the config)" };
         writeln!(out, "  rule\t{rule}{origin}")?;
     }
-    Ok(())
+    status.job_rules.iter().try_for_each(|rule| writeln!(out, "  rule\t{rule}"))?;
+    if let Some(seconds) = status.reverts_in_s {
+        writeln!(out, "  temporary\ta change ends in {}", hours_and_minutes(seconds))?;
+    }
+    status.warnings.iter().try_for_each(|warning| writeln!(out, "  warning\t{warning}"))
+}
+
+pub fn hours_and_minutes(seconds: u64) -> String {
+    let parts = [(seconds / 3_600, 'h'), (seconds / 60 % 60, 'm'), (seconds % 60, 's')];
+    let shown = parts.into_iter().filter(|&(count, unit)| count > 0 || (seconds, unit) == (0, 's'));
+    Vec::from_iter(shown.map(|(count, unit)| format!("{count}{unit}"))).join(" ")
 }
 
 fn against<T: Display + PartialEq>(now: &T, configured: &T) -> String {
@@ -74,20 +98,31 @@ fn write_signals(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> 
     writeln!(out, "  NIC's own control\t{}", status.firmware)
 }
 
-fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
+fn write_flows(out: &mut impl Write, status: &FullStatus) -> io::Result<()> {
     if !status.jobs.is_empty() {
         writeln!(
             out,
-            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS"
+            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS\tSTATE\tPORT\tMOVES"
         )?;
     }
     for JobStatus { job, uid, pid, flows, .. } in &status.jobs {
-        let process = format!("  {job}\t{uid}\t{}", or_dash(*pid));
+        let process = format!(
+            "  {job}\t{}\t{}",
+            or_dash(Some(uid).filter(|&&uid| uid != HIDDEN_UID)),
+            or_dash(*pid)
+        );
         if flows.is_empty() {
-            writeln!(out, "{process}\t-{}", "\t-".repeat(9))?;
+            writeln!(out, "{process}\t-{}", "\t-".repeat(12))?;
         }
         for flow in flows {
-            writeln!(out, "{process}\t{}", flow_columns(flow).join("\t"))?;
+            let (columns, health) = (flow_columns(flow).join("\t"), status.health_of(flow));
+            writeln!(
+                out,
+                "{process}\t{columns}\t{}\t{}\t{}",
+                health.condition,
+                or_dash(health.source_port),
+                health.moves
+            )?;
         }
     }
     for job in &status.jobs {

@@ -94,6 +94,14 @@ fn trust_priority_and_pfc_are_shown_together() {
 }
 
 #[test]
+fn a_class_whose_low_bits_say_congested_is_a_fault() {
+    let host = Host::new();
+    host.finds("--tclass 107", "class", &["warn", "congested", "to 106"]);
+    host.finds("--tclass 163", "class", &["warn", "congested", "to 162"]);
+    host.finds("--tclass 0", "class", &["warn", "default_traffic_class"]);
+}
+
+#[test]
 fn a_class_that_the_driver_forces_is_the_one_checked() {
     let host = Host::new();
     host.write("class/infiniband/nic0/tc/1/traffic_class", "Global tclass=162\n");

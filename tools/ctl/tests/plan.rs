@@ -20,14 +20,16 @@ fn plan(arguments: &[&str]) -> Output {
 #[test]
 fn predictions_are_within_a_tenth_of_the_simulator() {
     const BOTH: &[Name] = &[Name::Swift, Name::Dcqcn];
-    // The model has no algorithm, and so misses what swift loses when jobs must share.
+    // The model has no algorithm, and so misses what swift loses when jobs must share,
+    // as they do for their first few iterations.
     const DCQCN: &[Name] = &[Name::Dcqcn];
     for (name, changes, algorithms) in [
         ("two-jobs", "", BOTH),
         ("three-jobs", "", BOTH),
         ("two-jobs", "job.a.compute=90us job.b.compute=90us", DCQCN),
         ("unequal-jobs", "", BOTH),
-        ("two-jobs", "job.a.iterations=10 job.b.iterations=10", BOTH),
+        ("two-jobs", "job.a.iterations=10 job.b.iterations=10", DCQCN),
+        ("two-jobs", "job.a.iterations=20 job.b.iterations=20", BOTH),
         ("two-jobs", "job.a.kind=alltoall job.b.kind=alltoall", BOTH),
         ("two-jobs", "job.b.compute=330us", BOTH),
         ("two-jobs", "job.b.size=2MiB job.b.compute=900us job.b.iterations=20", DCQCN),

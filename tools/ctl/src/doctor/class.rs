@@ -11,7 +11,8 @@ use serde::de::DeserializeOwned;
 
 use super::Finding;
 
-const USUAL: &str = "Set NCCL_IB_TC (or --tclass) to the fabric's lossless class, usually 106";
+const USUAL: &str = "Set NCCL_IB_TC (or --tclass) to the fabric's lossless class, usually 106. For \
+                     programs with no such setting, set `default_traffic_class` in roceccd's config";
 
 pub fn check(sysfs: &Sysfs, port: &Port, asked: TrafficClass) -> Vec<Finding> {
     let forced = forced_class(sysfs, port);
@@ -25,6 +26,7 @@ pub fn check(sysfs: &Sysfs, port: &Port, asked: TrafficClass) -> Vec<Finding> {
                 asked.0, port.device, port.number
             ),
         ),
+        _ if class.is_marked() => born_marked(class),
         _ if class.dscp() == 0 => Finding::warn(
             "class",
             format!("{class} is the default queue, which is seldom lossless"),
@@ -45,6 +47,14 @@ pub fn check(sysfs: &Sysfs, port: &Port, asked: TrafficClass) -> Vec<Finding> {
         found.push(Finding::note("nic-cc", firmware::describe(sysfs, port)));
     }
     found
+}
+
+pub fn born_marked(class: TrafficClass) -> Finding {
+    Finding::warn(
+        "class",
+        format!("class {class} sends every packet as if a switch had marked it congested"),
+        format!("Set NCCL_IB_TC (or --tclass) to {}", class.with_ect().0),
+    )
 }
 
 /// NVIDIA's own driver can override the class of all QPs.
@@ -117,8 +127,12 @@ fn marks(port: &Port, interfaces: &[String]) -> Finding {
     };
     let (marked, cnps) =
         (count("port_marked_packets_received_total"), count("port_cnps_received_total"));
-    let pauses = interfaces.iter().flat_map(|name| pauses::read(name));
-    let pauses: u64 = pauses.filter(|it| it.received).map(|it| it.frames).sum();
+    let pauses = interfaces.iter().flat_map(|name| pauses::counts(name));
+    let frames = |count: pauses::PauseCount| match count.amount {
+        pauses::Amount::Frames(frames) if count.received => frames,
+        _ => 0,
+    };
+    let pauses: u64 = pauses.map(frames).sum();
     let losses = count("port_sequence_errors_total").unwrap_or(0);
     let counts = [(marked, "marked packets"), (cnps, "CNPs")];
     let counted: Vec<_> =

@@ -5,11 +5,13 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use rocecc::cc::Signal;
-use rocecc::client::status::{DeviceStatus, FlowStatus};
+use rocecc::client::status::{DeviceStatus, FlowHealth, FlowStatus, FullStatus};
 use rocecc::client::{admin, run_dir};
 use rocecc::verbs::Port;
+use rocecc::wire::TrafficClass;
 
 use super::Finding;
+use crate::harm;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const RESTART: &str = "Run `systemctl restart roceccd`; running jobs carry on";
@@ -19,12 +21,74 @@ const QUEUED: f64 = 3.0;
 const WATCH: Duration = Duration::from_secs(1);
 
 pub fn check(port: &Port) -> Vec<Finding> {
-    match admin::status(&run_dir(), &port.device) {
-        Ok(status) => {
-            vec![running(&status), unmarked(port, &status).unwrap_or_else(|| signals(&status))]
-        }
-        Err(error) => vec![absent(&error)],
+    let status = match admin::full_status(&run_dir(), &port.device) {
+        Ok(status) => status,
+        Err(error) => return vec![absent(&error)],
+    };
+    let mut found = vec![running(&status)];
+    found.extend(settings(&status));
+    found.extend(classes(&status));
+    found.extend(harms(&status));
+    found.push(unmarked(port, &status).unwrap_or_else(|| signals(&status)));
+    found
+}
+
+fn settings(status: &FullStatus) -> impl Iterator<Item = Finding> {
+    let overridden = (!status.overrides.is_empty()).then(|| {
+        Finding::warn(
+            "config",
+            format!("`rocecc set` overrides the config: {}", status.overrides.join("; ")),
+            "Write what should stay into the config, reload roceccd, and run `rocecc set --reset`",
+        )
+    });
+    let fix = "Mend the config and reload roceccd, or drop a set rule with `rocecc set --remove`";
+    status.warnings.iter().map(move |seen| Finding::warn("config", seen, fix)).chain(overridden)
+}
+
+fn harms(status: &FullStatus) -> Vec<Finding> {
+    let flows = || status.jobs.iter().flat_map(|job| job.flows.iter().map(move |flow| (job, flow)));
+    let finding = |&condition| {
+        let mut harmed = flows().filter(|(_, flow)| status.health_of(flow).condition == condition);
+        let (job, flow) = harmed.next()?;
+        let seen = format!(
+            "{} of {} flows {condition}, such as QP {} of job {} to {}: {}",
+            1 + harmed.count(),
+            flows().count(),
+            flow.qpn,
+            job.job,
+            flow.peer,
+            harm::cause(condition)
+        );
+        Some(Finding::warn("flows", seen, harm::remedy(condition)))
+    };
+    let mut found: Vec<_> = FlowHealth::HARMS.iter().filter_map(finding).collect();
+    if found.is_empty() && status.health.values().any(|health| !health.observe_only) {
+        found.push(Finding::ok("flows", "none is starved, competing or slowed by its host"));
     }
+    found
+}
+
+/// The classes that running jobs really have, which this process's variables do not tell.
+fn classes(status: &FullStatus) -> Vec<Finding> {
+    let first_job = |is_wrong: fn(TrafficClass) -> bool| {
+        status.jobs.iter().find_map(|job| {
+            let mut classes = job.flows.iter().map(|flow| TrafficClass(flow.traffic_class));
+            Some((&job.job, classes.find(|&class| is_wrong(class))?))
+        })
+    };
+    let marked = first_job(TrafficClass::is_marked).map(|(job, class)| {
+        let Finding { seen, fix, .. } = super::class::born_marked(class);
+        Finding::warn("job-class", format!("in job {job}, {seen}"), fix.unwrap_or_default())
+    });
+    let unset = first_job(|class| class.0 == 0).map(|(job, _)| {
+        Finding::warn(
+            "job-class",
+            format!("job {job} chose no class, so it is in the default queue, and never marked"),
+            "Set `default_traffic_class` in the config to the fabric's lossless class, usually \
+             106. It applies to QPs that connect afterwards, while the daemon enforces",
+        )
+    });
+    marked.into_iter().chain(unset).collect()
 }
 
 /// Never a failure: without a daemon, jobs run unpaced.
@@ -65,16 +129,20 @@ fn queued(status: &DeviceStatus) -> impl Iterator<Item = &FlowStatus> {
 }
 
 /// To an algorithm, a switch that never marks looks idle. Only the delay tells the two apart.
-fn unmarked(port: &Port, before: &DeviceStatus) -> Option<Finding> {
+fn unmarked(port: &Port, before: &FullStatus) -> Option<Finding> {
     let earlier: BTreeMap<_, _> = queued(before).map(|flow| (flow.qpn, flow)).collect();
     earlier.first_key_value()?;
     std::thread::sleep(WATCH);
-    let after = admin::status(&run_dir(), &port.device).ok()?;
+    let after = admin::full_status(&run_dir(), &port.device).ok()?;
     let sending: Vec<_> = queued(&after)
         .filter_map(|flow| Some((*earlier.get(&flow.qpn)?, flow)))
         .filter(|(was, is)| is.acked_bytes > was.acked_bytes)
         .collect();
-    if sending.iter().any(|(was, is)| is.congestion_signals > was.congestion_signals) {
+    // A switch that sends notices may still mark nothing.
+    let marks = |status: &FullStatus, flow: &FlowStatus| {
+        flow.congestion_signals.saturating_sub(status.health_of(flow).notices)
+    };
+    if sending.iter().any(|(was, is)| marks(&after, is) > marks(before, was)) {
         return None;
     }
     let (_, flow) = sending.first()?;

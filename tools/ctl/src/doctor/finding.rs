@@ -24,9 +24,9 @@ pub struct Finding {
     subject: String,
     check: &'static str,
     status: Status,
-    seen: String,
+    pub seen: String,
     /// Every warning and failure has one.
-    fix: Option<String>,
+    pub fix: Option<String>,
 }
 
 impl Finding {

@@ -9,13 +9,13 @@ use anyhow::{Context, bail};
 use rocecc::verbs::{Device, GidPreference, Port, Route};
 use rocecc::wire::{CONTROL_PORT, Check, Message, TrafficClass};
 
-use super::link::{Link, wait};
+use super::sockets::{Sockets, wait};
 
 /// More hosts than this, and they must greet again.
 const MAX_GREETED: usize = 65_536;
 
 struct Listener {
-    link: Link,
+    sockets: Sockets,
     mtu: u16,
     /// An answer to any other host could block while its address is resolved.
     greeted: HashSet<IpAddr>,
@@ -25,17 +25,21 @@ pub fn run(ports: &[Port], gid: &GidPreference) -> anyhow::Result<ExitCode> {
     let mut listeners = Vec::new();
     for port in ports.iter().filter(|port| port.is_roce() && port.is_active()) {
         let device = Device::open(port, gid)?;
-        let link = Link::open(&device, CONTROL_PORT).with_context(|| {
+        let sockets = Sockets::open(&device, CONTROL_PORT).with_context(|| {
             format!("{port}: cannot listen (a running roceccd answers by itself)")
         })?;
         eprintln!("{port}: answering `rocecc doctor --peer {}`", device.gid());
-        listeners.push(Listener { link, mtu: device.mtu().get() as u16, greeted: HashSet::new() });
+        listeners.push(Listener {
+            sockets,
+            mtu: device.mtu().get() as u16,
+            greeted: HashSet::new(),
+        });
     }
     if listeners.is_empty() {
         bail!("there is no active RoCE port to listen on; `rocecc doctor` says why");
     }
     loop {
-        let descriptors = listeners.iter().flat_map(|it| it.link.descriptors());
+        let descriptors = listeners.iter().flat_map(|it| it.sockets.descriptors());
         wait(descriptors, Duration::MAX)?;
         listeners.iter_mut().try_for_each(Listener::answer)?;
     }
@@ -44,18 +48,18 @@ pub fn run(ports: &[Port], gid: &GidPreference) -> anyhow::Result<ExitCode> {
 impl Listener {
     /// An answer that cannot be sent shows at the other end, as a lost one.
     fn answer(&mut self) -> anyhow::Result<()> {
-        while let Some((from, hello)) = self.link.receive_hello()? {
+        while let Some((from, hello)) = self.sockets.receive_hello()? {
             // Another host's daemon would take an answer to mean that it can get feedback here.
             if hello.wants_answer && from.port() != CONTROL_PORT {
                 if self.greeted.len() == MAX_GREETED {
                     self.greeted.clear();
                 }
                 self.greeted.insert(from.ip());
-                let _ = self.link.udp.send_to(&self.link.hello(false), from);
+                let _ = self.sockets.udp.send_to(&self.sockets.hello(false), from);
             }
         }
         let mut answers = Vec::new();
-        self.link.receive(|datagram, message| {
+        self.sockets.receive(|datagram, message| {
             if let Message::Check(Check { number, .. }) = message
                 && self.greeted.contains(&datagram.from.ip())
             {
@@ -66,7 +70,7 @@ impl Listener {
         })?;
         for (gid, qp, answer) in answers {
             let route = Route::new(gid, TrafficClass::CONTROL);
-            let _ = self.link.roce.send(&route, qp, &answer);
+            let _ = self.sockets.roce.send(&route, qp, &answer);
         }
         Ok(())
     }

@@ -3,11 +3,11 @@
 mod class;
 mod daemon;
 mod finding;
-mod link;
 mod listen;
 mod path;
 mod port;
 mod process;
+mod sockets;
 
 use std::process::ExitCode;
 

@@ -9,7 +9,7 @@ use rocecc::clock::Clock;
 use rocecc::verbs::{self, Device, Mtu, Route};
 use rocecc::wire::{CONTROL_PORT, Check, Message, ROCE_PORT, TrafficClass};
 
-use super::link::{DEPTH, Link, wait};
+use super::sockets::{DEPTH, Sockets, wait};
 use super::{Finding, failure};
 use crate::BadInput;
 
@@ -77,8 +77,8 @@ fn ping(device: &Device, peer: IpAddr) -> String {
 }
 
 fn probe(device: &Device, peer: IpAddr, class: TrafficClass) -> anyhow::Result<Vec<Finding>> {
-    let link = Link::open(device, 0)?;
-    let Some(qp) = greet(&link, peer)? else {
+    let sockets = Sockets::open(device, 0)?;
+    let Some(qp) = greet(&sockets, peer)? else {
         return Ok(vec![Finding::fail(
             "reach",
             format!("nothing answers at {peer}, UDP port {CONTROL_PORT}"),
@@ -89,9 +89,18 @@ fn probe(device: &Device, peer: IpAddr, class: TrafficClass) -> anyhow::Result<V
         )]);
     };
     let route = Route::new(peer.into(), class);
-    let mut prober = Prober { link, route, qp, sent: 0 };
+    let mut prober = Prober { sockets, route, qp, sent: 0 };
     let answers = prober.round(0)?;
     let Some(first) = answers.first() else {
+        prober.route.class = TrafficClass::CONTROL;
+        if !prober.round(0)?.is_empty() {
+            return Ok(vec![Finding::warn(
+                "reach",
+                format!("RoCE packets reach {peer} in the control class, but not in class {class}"),
+                "That class's queue is full, paused or dropped on the way. Look for traffic that \
+                 fills the peer's port, and for a PFC storm",
+            )]);
+        }
         return Ok(vec![Finding::fail(
             "reach",
             format!(
@@ -112,12 +121,12 @@ fn probe(device: &Device, peer: IpAddr, class: TrafficClass) -> anyhow::Result<V
 }
 
 /// The peer's queue pair.
-fn greet(link: &Link, peer: IpAddr) -> anyhow::Result<Option<u32>> {
-    link.udp.connect((peer, CONTROL_PORT))?;
+fn greet(sockets: &Sockets, peer: IpAddr) -> anyhow::Result<Option<u32>> {
+    sockets.udp.connect((peer, CONTROL_PORT))?;
     for _ in 0..GREETINGS {
-        link.udp.send(&link.hello(true))?;
-        wait([link.udp.as_fd()], PATIENCE)?;
-        match link.receive_hello() {
+        sockets.udp.send(&sockets.hello(true))?;
+        wait([sockets.udp.as_fd()], PATIENCE)?;
+        match sockets.receive_hello() {
             Ok(Some((_, hello))) => return Ok(Some(hello.qpn)),
             Ok(None) => {}
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => break,
@@ -128,7 +137,7 @@ fn greet(link: &Link, peer: IpAddr) -> anyhow::Result<Option<u32>> {
 }
 
 struct Prober {
-    link: Link,
+    sockets: Sockets,
     route: Route,
     qp: u32,
     sent: u32,
@@ -148,13 +157,13 @@ impl Prober {
             let mut bytes = Message::Check(Check { number, class, mtu: 0 }).to_bytes();
             bytes.resize(size.max(bytes.len()), 0);
             sent_at.push(Some(Instant::now()));
-            self.link.roce.send(&self.route, self.qp, &bytes)?;
+            self.sockets.roce.send(&self.route, self.qp, &bytes)?;
             self.sent += 1;
         }
         let (mut answers, mut deadline) = (Vec::new(), Instant::now() + PATIENCE);
         while answers.len() < sent_at.len() && Instant::now() < deadline {
-            wait([self.link.roce.as_fd()], deadline - Instant::now())?;
-            self.link.receive(|_, message| {
+            wait([self.sockets.roce.as_fd()], deadline - Instant::now())?;
+            self.sockets.receive(|_, message| {
                 if let Message::Checked(check) = message
                     && let Some(slot) = sent_at.get_mut(check.number.wrapping_sub(first) as usize)
                     && let Some(sent_at) = slot.take()

@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use rocecc::client::status::DeviceStatus;
+use rocecc::client::status::FlowHealth;
 use rocecc::units::{Bytes, Rate, Span};
 use tabwriter::TabWriter;
 
-use super::sample::{Flow, Rates, Sample};
+use crate::sample::{Device, Flow, Rates, Sample};
 use crate::status::or_dash;
+use crate::{fleet, harm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Order {
     Goodput,
     Rtt,
+    Queue,
     Signals,
     Throttled,
     Job,
@@ -24,11 +26,18 @@ impl Order {
         match self {
             Self::Goodput => goodput(flows).map_or(0.0, Rate::as_bps),
             Self::Rtt => highest_rtt(flows).unwrap_or(0.0),
+            Self::Queue => longest_queue(flows).unwrap_or(0.0),
             Self::Signals => sum(flows, |rates| rates.signals_per_second).unwrap_or(0.0),
             Self::Throttled => throttled(flows).unwrap_or(0.0),
             Self::Job => 0.0,
         }
     }
+}
+
+/// Which flows are shown, and in what order.
+pub struct Selection {
+    pub job: Option<String>,
+    pub order: Order,
 }
 
 /// Each table's first line is its header.
@@ -40,24 +49,30 @@ pub struct Frame {
 }
 
 impl Frame {
-    pub fn new(sample: &Sample, order: Order) -> anyhow::Result<Self> {
+    pub fn new(sample: &Sample, Selection { job, order }: &Selection) -> anyhow::Result<Self> {
         let mut by_job = BTreeMap::<&str, Vec<&Flow>>::new();
-        for flow in &sample.flows {
+        let mut by_device = vec![Vec::new(); sample.devices.len()];
+        for flow in sample.flows.iter().filter(|flow| job.as_ref().is_none_or(|it| *it == flow.job))
+        {
+            by_device[flow.device].push(flow);
             by_job.entry(&flow.job).or_default().push(flow);
         }
         let mut jobs = Vec::from_iter(by_job.into_values());
         let mut flows = jobs.concat();
         jobs.sort_by(|a, b| order.key(b).total_cmp(&order.key(a)));
         flows.sort_by(|a, b| order.key(&[b]).total_cmp(&order.key(&[a])));
-        let device_row = |device: &DeviceStatus| {
-            let own = |flow: &&Flow| flow.device == device.device;
-            device_row(device, &Vec::from_iter(sample.flows.iter().filter(own)))
-        };
+        let devices = sample.devices.iter().zip(&by_device);
         Ok(Self {
-            devices: table(DEVICE_HEADER, sample.devices.iter().map(device_row))?,
+            devices: table(
+                DEVICE_HEADER,
+                devices.map(|(device, flows)| device_row(device, flows)),
+            )?,
             jobs: table(JOB_HEADER, jobs.iter().map(|flows| job_row(flows)))?,
-            flows: table(FLOW_HEADER, flows.into_iter().map(flow_row))?,
-            remarks: remarks(sample),
+            flows: table(
+                FLOW_HEADER,
+                flows.iter().map(|flow| flow_row(&sample.devices[flow.device], flow)),
+            )?,
+            remarks: remarks(sample, &flows),
         })
     }
 
@@ -68,28 +83,33 @@ impl Frame {
     }
 }
 
-fn remarks(sample: &Sample) -> Vec<String> {
-    let mut remarks = sample.errors.clone();
-    let hidden: usize = sample.devices.iter().map(|it| it.hidden_flows).sum();
+fn remarks(sample: &Sample, flows: &[&Flow]) -> Vec<String> {
+    let mut remarks = fleet::describe(&sample.unanswered);
+    let hidden: usize = sample.devices.iter().map(|it| it.status.hidden_flows).sum();
     if hidden > 0 {
         remarks.push(format!(
             "Flows of other users, which only root and the rocecc group see: {hidden}"
         ));
-    } else if sample.flows.is_empty() && !sample.devices.is_empty() {
+    } else if flows.is_empty() && !sample.devices.is_empty() {
         remarks.push("No paced flows. `rocecc run -- PROGRAM` paces a program.".into());
     }
-    if sample.flows.iter().any(|it| it.status.fallback_from.is_some()) {
+    if flows.iter().any(|it| it.status.fallback_from.is_some()) {
         remarks.push("* The flow's own algorithm has lost its signal.".into());
+    }
+    for &condition in FlowHealth::HARMS {
+        if flows.iter().any(|flow| flow.health.condition == condition) {
+            remarks.push(format!("{condition}: {}.", harm::cause(condition)));
+        }
     }
     remarks
 }
 
-const DEVICE_HEADER: &str = "DEVICE\tCC\tMODE\tLINK\tCAP\tFLOWS\tGOODPUT\tSIGNALS/s\tMARKS IN/s";
+const DEVICE_HEADER: &str = "DEVICE\tCC\tMODE\tLINK\tCAP\tFLOWS\tGOODPUT\tSIGNALS/s\tMARKS IN/s\tPORT OUT\tPORT IN\tPAUSES IN/s\tPAUSES OUT/s\tRETRANSMITS/s";
 
-fn device_row(device: &DeviceStatus, flows: &[&Flow]) -> Vec<String> {
+fn device_row(Device { name, status: device, port, .. }: &Device, flows: &[&Flow]) -> Vec<String> {
     let observes = device.settings.observe_only;
     vec![
-        device.device.clone(),
+        name.clone(),
         device.settings.cc.to_string(),
         if observes { "observing" } else { "pacing" }.into(),
         Rate::bps(device.link_rate_bps).to_string(),
@@ -98,10 +118,15 @@ fn device_row(device: &DeviceStatus, flows: &[&Flow]) -> Vec<String> {
         rate(goodput(flows)),
         whole(sum(flows, |rates| rates.signals_per_second)),
         whole(sum(flows, |rates| rates.marks_per_second)),
+        rate(port.sent),
+        rate(port.received),
+        whole(port.pauses_received_per_second),
+        whole(port.pauses_sent_per_second),
+        whole(port.retransmits_per_second),
     ]
 }
 
-const JOB_HEADER: &str = "JOB\tFLOWS\tGOODPUT\tTOP RTT\tSIGNALS/s\tTHROTTLED\tPERIOD";
+const JOB_HEADER: &str = "JOB\tFLOWS\tGOODPUT\tTOP RTT\tQUEUE\tSIGNALS/s\tTHROTTLED\tSTATE\tPERIOD";
 
 fn job_row(flows: &[&Flow]) -> Vec<String> {
     vec![
@@ -109,23 +134,24 @@ fn job_row(flows: &[&Flow]) -> Vec<String> {
         flows.len().to_string(),
         rate(goodput(flows)),
         time(highest_rtt(flows)),
+        time(longest_queue(flows)),
         whole(sum(flows, |rates| rates.signals_per_second)),
         percent(throttled(flows)),
+        worst_condition(flows),
         time(flows.iter().find_map(|flow| flow.period_us)),
     ]
 }
 
 /// What matters most is on the left, where a narrow terminal still shows it.
-const FLOW_HEADER: &str =
-    "JOB\tDEVICE\tPEER\tGOODPUT\tRATE\tWINDOW\tRTT\tSIGNALS/s\tTHROTTLED\tCC\tBASE RTT\tQP\tPID";
+const FLOW_HEADER: &str = "JOB\tDEVICE\tPEER\tGOODPUT\tRATE\tWINDOW\tRTT\tSIGNALS/s\tTHROTTLED\tQUEUE\tSTATE\tCC\tBASE RTT\tQP\tPID\tPORT\tMOVES";
 
-fn flow_row(flow: &Flow) -> Vec<String> {
+fn flow_row(device: &Device, flow: &Flow) -> Vec<String> {
     const LONGEST_NAME: usize = 20;
     let (status, rates) = (&flow.status, flow.rates);
     let window = status.window_bytes.map(Bytes::new);
     vec![
         flow.job.chars().take(LONGEST_NAME).collect(),
-        flow.device.clone(),
+        device.name.clone(),
         status.peer.to_string(),
         rate(rates.map(|rates| rates.goodput)),
         rate(status.rate_bps.map(Rate::bps)),
@@ -133,10 +159,14 @@ fn flow_row(flow: &Flow) -> Vec<String> {
         time(status.rtt_us),
         whole(rates.map(|rates| rates.signals_per_second)),
         percent(rates.map(|rates| rates.throttled)),
+        time(longest_queue(&[flow])),
+        flow.health.condition.to_string(),
         format!("{}{}", status.cc, status.fallback_from.map_or("", |_| "*")),
         time(status.base_rtt_us),
         status.qpn.to_string(),
         or_dash(flow.pid),
+        or_dash(flow.health.source_port),
+        flow.health.moves.to_string(),
     ]
 }
 
@@ -166,6 +196,16 @@ fn goodput(flows: &[&Flow]) -> Option<Rate> {
 fn throttled(flows: &[&Flow]) -> Option<f64> {
     let known = flows.iter().filter_map(|flow| flow.rates);
     known.map(|rates| rates.throttled).reduce(f64::max)
+}
+
+fn worst_condition(flows: &[&Flow]) -> String {
+    let is_met = |harm: &&_| flows.iter().any(|flow| flow.health.condition == **harm);
+    FlowHealth::HARMS.iter().find(is_met).copied().unwrap_or_default().to_string()
+}
+
+/// In microseconds.
+fn longest_queue(flows: &[&Flow]) -> Option<f64> {
+    flows.iter().filter_map(|flow| flow.rates?.queue).max().map(Span::as_micros_f64)
 }
 
 fn highest_rtt(flows: &[&Flow]) -> Option<f64> {

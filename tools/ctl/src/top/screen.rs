@@ -13,8 +13,8 @@ use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 use nix::sys::signal::{SigSet, Signal};
 
-use super::frame::{Frame, Order};
-use super::sample::{Sample, Sampler};
+use super::frame::{Frame, Order, Selection};
+use crate::sample::{Sample, Sampler};
 
 /// How far a key moves the view sideways.
 const COLUMNS_A_STEP: usize = 16;
@@ -27,18 +27,18 @@ enum Input {
 
 struct View {
     sample: Sample,
-    order: Order,
+    selection: Selection,
     paused: bool,
     /// The first flow and the first column that are shown.
     top: usize,
     left: usize,
 }
 
-pub fn run(sampler: Sampler, interval: Duration, order: Order) -> anyhow::Result<()> {
+pub fn run(sampler: Sampler, interval: Duration, selection: Selection) -> anyhow::Result<()> {
     let (sender, inputs) = mpsc::sync_channel(0);
     let _terminal = Takeover::begin()?;
     start_threads(sampler, interval, sender)?;
-    let mut view = View { sample: Sample::default(), order, paused: false, top: 0, left: 0 };
+    let mut view = View { sample: Sample::default(), selection, paused: false, top: 0, left: 0 };
     for input in inputs {
         match input {
             Input::Stop => break,
@@ -85,7 +85,7 @@ impl View {
         match key {
             KeyCode::Char('s') => {
                 let orders = Order::value_variants();
-                self.order = orders[(self.order as usize + 1) % orders.len()];
+                self.selection.order = orders[(self.selection.order as usize + 1) % orders.len()];
             }
             KeyCode::Char('p' | ' ') => self.paused = !self.paused,
             KeyCode::Up | KeyCode::Char('k') => self.top = self.top.saturating_sub(1),
@@ -102,13 +102,13 @@ impl View {
     fn draw(&mut self) -> anyhow::Result<()> {
         let (width, height) = terminal::size()?;
         let (width, height) = (usize::from(width), usize::from(height));
-        let frame = Frame::new(&self.sample, self.order)?;
+        let frame = Frame::new(&self.sample, &self.selection)?;
         let lines = self.lay_out(&frame, height.saturating_sub(1));
         let widest = lines.iter().map(|(line, _)| line.chars().count()).max();
         self.left = self.left.min(widest.unwrap_or(0).saturating_sub(width));
         let mut out = Vec::new();
         for row in 0..height {
-            let status = self.status_line();
+            let status = self.status_line(&frame);
             let (line, left, stands_out) = match lines.get(row) {
                 _ if row + 1 == height => (status.as_str(), 0, true),
                 Some(&(line, is_header)) => (line, self.left, is_header),
@@ -146,12 +146,12 @@ impl View {
         lines
     }
 
-    fn status_line(&self) -> String {
-        let order = format!("{:?}", self.order).to_lowercase();
+    fn status_line(&self, frame: &Frame) -> String {
+        let order = format!("{:?}", self.selection.order).to_lowercase();
         let pause = if self.paused { "resume" } else { "pause" };
         format!(
             "{} flows by {order}   s sort   p {pause}   arrows scroll   q quit",
-            self.sample.flows.len()
+            frame.flows.len().saturating_sub(1)
         )
     }
 }

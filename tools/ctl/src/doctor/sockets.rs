@@ -13,16 +13,17 @@ use rocecc::wire::{Hello, Message, QKEY};
 /// How many probes may be under way at once.
 pub const DEPTH: u16 = 16;
 
-pub struct Link {
+pub struct Sockets {
     pub udp: UdpSocket,
     pub roce: Datagrams,
 }
 
-impl Link {
+impl Sockets {
     pub fn open(device: &Device, udp_port: u16) -> anyhow::Result<Self> {
         let address = SocketAddr::new(device.gid().ip(), udp_port);
-        let udp = UdpSocket::bind(address).with_context(|| format!("cannot bind {address}"))?;
-        udp.set_nonblocking(true)?;
+        // In the control class, a greeting passes the queue that the jobs fill.
+        let udp = roceccd::control_socket(device.gid_entry(), udp_port)
+            .with_context(|| format!("cannot bind {address}"))?;
         let roce = Datagrams::new(device, QKEY, 2 * DEPTH, device.mtu().get())?;
         Ok(Self { udp, roce })
     }

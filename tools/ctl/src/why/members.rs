@@ -1,0 +1,146 @@
+//! One process that keeps the rest of its job waiting.
+
+use rocecc::bench::quantile;
+use rocecc::control::Condition;
+use rocecc::units::{Rate, Span};
+
+use super::finding::{Finding, Place};
+use super::traffic::{Direction, Traffic, Transfer, busy_share, goodput};
+use crate::harm;
+
+/// A running process answers the daemon's heartbeat ten times as often.
+const STOPPED_AFTER_S: f64 = 1.0;
+/// A straggler's gaps are this many times the usual member's.
+const LONGER_GAPS: f64 = 1.25;
+/// Gaps are compared only if so many of them fit in the time watched.
+const LEAST_GAPS: u64 = 5;
+/// A job that is idle for less of the time waits for the network, not for a member.
+const LEAST_IDLE: f64 = 0.2;
+/// Members do the same work if what they send is within this factor.
+const SAME_WORK: f64 = 1.5;
+
+/// The flows of one process on one device.
+type Member<'a> = &'a [&'a Transfer<'a>];
+
+fn members<'a>(job: &'a [&'a Transfer<'a>]) -> Vec<Member<'a>> {
+    job.chunk_by(|a, b| (a.flow.device, a.flow.process) == (b.flow.device, b.flow.process))
+        .collect()
+}
+
+/// All of the job waits for a member.
+fn finding(
+    traffic: &Traffic<'_>,
+    job: Member<'_>,
+    member: Member<'_>,
+    seen: String,
+    remedy: &str,
+) -> Finding {
+    Finding {
+        place: Place::Member,
+        at: traffic.names([member[0].flow.device]),
+        flows: job.len(),
+        seen,
+        culprits: Vec::new(),
+        remedy: remedy.into(),
+    }
+}
+
+fn process(member: Member<'_>) -> String {
+    member[0].flow.pid.map_or("its process".into(), |pid| format!("process {pid}"))
+}
+
+/// Members that neither run nor move data, while others run.
+pub fn stopped<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Finding> {
+    let silence =
+        |member: Member<'_>| member[0].flow.health.silent_s.filter(|&it| it >= STOPPED_AFTER_S);
+    let members = members(job);
+    // A program that links the library is also silent while it computes, but then all of it is.
+    if members.len() > 1 && members.iter().all(|member| silence(member).is_some()) {
+        return Vec::new();
+    }
+    let judge = |member: Member<'_>| {
+        let seconds = silence(member)?;
+        // The target of one-sided traffic has no need to run.
+        let device = member[0].flow.device;
+        let involves_it = |it: &&&Transfer<'_>| it.flow.device == device || it.peer == Some(device);
+        let is_its_own = |it: &&&Transfer<'_>| {
+            member.iter().any(|own| {
+                std::ptr::eq(*own, **it) || own.flow.status.qpn == it.flow.status.peer_qpn
+            })
+        };
+        job.iter().filter(involves_it).filter(is_its_own).all(|it| it.rates.goodput == Rate::ZERO).then(|| {
+            let seen = format!("{} has not used the network for {seconds:.0} s, and does not answer its daemon", process(member));
+            let remedy = "See there whether it is stopped, frozen, in a debugger or still computing";
+            finding(traffic, job, member, seen, remedy)
+        })
+    };
+    members.iter().copied().filter_map(judge).collect()
+}
+
+pub fn slow<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Finding> {
+    let members = members(job);
+    let mut findings = slow_links(traffic, job, &members);
+    findings.extend(host_limited(traffic, job));
+    findings
+}
+
+fn slow_links(traffic: &Traffic<'_>, job: Member<'_>, members: &[Member<'_>]) -> Vec<Finding> {
+    let link_rate = |member: &Member<'_>| traffic.link_rate(member[0].flow.device);
+    let usual =
+        Rate::bps(quantile(&Vec::from_iter(members.iter().map(|it| link_rate(it).as_bps())), 0.5));
+    let is_filled = |member: &&Member<'_>| {
+        let flow = member[0].flow;
+        Direction::BOTH.iter().any(|&way| traffic.load((flow.device, way), &flow.job).is_full())
+    };
+    let slow = members.iter().filter(|member| link_rate(member) < usual).filter(is_filled);
+    let describe = |member: &Member<'_>| {
+        let seen =
+            format!("its link is full at {}, where the others have {usual}", link_rate(member));
+        finding(traffic, job, member, seen, "Check that port's cable and its negotiated speed")
+    };
+    slow.map(describe).collect()
+}
+
+/// In a collective, the members that are ready send what they can and then wait, which cuts their
+/// idle time in two. The one for whom they wait is idle in one piece.
+pub fn late<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Option<Finding> {
+    let members = members(job);
+    let gap = |member: Member<'_>| {
+        let sending = member.iter().filter(|transfer| transfer.rates.goodput > Rate::ZERO);
+        sending.map(|transfer| transfer.rates.idle_gap).min()
+    };
+    let mut gaps: Vec<(Span, Member<'_>)> =
+        members.iter().map(|&member| Some((gap(member)?, member))).collect::<Option<_>>()?;
+    gaps.sort_by_key(|(gap, _)| *gap);
+    let (&(longest, member), &(usual, typical)) = (gaps.last()?, gaps.get((gaps.len() - 1) / 2)?);
+    let work = goodput(member) / goodput(typical);
+    let is_straggler = members.len() >= 3
+        && longest > usual.scale(LONGER_GAPS)
+        && longest * LEAST_GAPS <= member[0].rates.elapsed
+        && busy_share(member) <= 1.0 - LEAST_IDLE
+        && (1.0 / SAME_WORK..=SAME_WORK).contains(&work);
+    is_straggler.then(|| {
+        let seen = format!(
+            "{} pauses for {longest:.1} at a time, and the usual member for {usual:.1}",
+            process(member)
+        );
+        let remedy =
+            "Look at that member's GPU, CPU and input, which make it late for each collective";
+        finding(traffic, job, member, seen, remedy)
+    })
+}
+
+fn host_limited(traffic: &Traffic<'_>, job: Member<'_>) -> Option<Finding> {
+    let condition = Condition::HostLimited;
+    let limited: Vec<_> =
+        job.iter().filter(|it| it.is_active() && it.flow.health.condition == condition).collect();
+    limited.first()?;
+    Some(Finding {
+        place: Place::OwnHost,
+        at: traffic.names(limited.iter().map(|transfer| transfer.flow.device)),
+        flows: limited.len(),
+        seen: harm::cause(condition).into(),
+        culprits: Vec::new(),
+        remedy: harm::remedy(condition).into(),
+    })
+}

@@ -1,0 +1,147 @@
+//! `rocecc why`: where a job waits, who fills that place, and what to do about it.
+
+mod congestion;
+mod finding;
+mod limits;
+mod members;
+mod traffic;
+
+use std::collections::BTreeSet;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::bail;
+use rocecc::client::clean_job_name;
+
+use crate::fleet::{self, Fleet, FleetArgs, listed, wall_time};
+use crate::sample::{Sample, Sampler};
+use finding::Finding;
+use traffic::{Direction, Traffic, Transfer};
+
+/// The text shows so many findings. JSON has all.
+const FINDINGS_SHOWN: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The job's name, as `rocecc top` shows it: under Slurm, its id
+    #[arg(value_name = "JOB")]
+    job: String,
+    #[command(flatten)]
+    fleet: FleetArgs,
+    /// How long the job is watched; give a job with long iterations five or more of them
+    #[arg(short = 'd', long, value_name = "TIME", default_value = "1s", value_parser = wall_time)]
+    interval: Duration,
+    /// Prints JSON instead of text
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let name = clean_job_name(&args.job);
+    let sample = watch(Fleet::new(&args.fleet)?, args.interval)?;
+    let missing = fleet::describe(&sample.unanswered);
+    let traffic = Traffic::new(&sample);
+    let job: Vec<_> = traffic.transfers.iter().filter(|it| it.flow.job == name).collect();
+    if job.is_empty() {
+        missing.iter().for_each(|line| eprintln!("rocecc: {line}"));
+        bail!(not_found(&name, &sample));
+    }
+    let findings = diagnose(&traffic, &job);
+    let (summary, mut out) = (summary(&name, &traffic, &job, &findings), io::stdout().lock());
+    if args.json {
+        let report = serde_json::json!({
+            "version": 1, "job": name, "summary": summary, "findings": findings,
+            "unanswered": sample.unanswered,
+        });
+        writeln!(out, "{report:#}")?;
+    } else {
+        writeln!(out, "{summary}")?;
+        findings.iter().take(FINDINGS_SHOWN).try_for_each(|it| write!(out, "\n{it}"))?;
+        if findings.len() > FINDINGS_SHOWN {
+            writeln!(out, "\n--json lists {} more places.", findings.len() - FINDINGS_SHOWN)?;
+        }
+        if sample.devices.iter().any(|device| device.status.hidden_flows > 0) {
+            writeln!(out, "\nOther users' flows are hidden from you, and count as unpaced.")?;
+        }
+        if !missing.is_empty() {
+            writeln!(out, "\nLeft out, for want of an answer:\n  {}", missing.join("\n  "))?;
+        }
+    }
+    Ok(ExitCode::from(u8::from(!missing.is_empty())))
+}
+
+/// The second of two samples, which has rates.
+fn watch(fleet: Fleet, interval: Duration) -> anyhow::Result<Sample> {
+    let mut sampler = Sampler::new(fleet)?;
+    let mut first = sampler.take();
+    sampler.fleet.give_up_on(&first.unanswered);
+    // The time spent waiting for silent hosts counts towards the interval.
+    if let Some(last_answer) = first.devices.iter().map(|device| device.answered_at).max() {
+        std::thread::sleep(interval.saturating_sub(last_answer.elapsed()));
+    }
+    let mut second = sampler.take();
+    second.unanswered.append(&mut first.unanswered);
+    second.unanswered.sort_by(|a, b| a.name.cmp(&b.name));
+    second.unanswered.dedup_by(|a, b| a.name == b.name);
+    Ok(second)
+}
+
+fn not_found(name: &str, sample: &Sample) -> String {
+    let jobs =
+        Vec::from_iter(BTreeSet::from_iter(sample.flows.iter().map(|flow| flow.job.as_str())));
+    if sample.devices.is_empty() {
+        "no daemon answered".into()
+    } else if jobs.contains(&name) {
+        format!("job {name} has only just connected; ask again")
+    } else if jobs.is_empty() {
+        format!("no paced job runs there; `rocecc run -- PROGRAM` paces one, such as {name}")
+    } else {
+        format!("no paced job is called {name}; there are: {}", listed(&jobs))
+    }
+}
+
+/// The likeliest first.
+fn diagnose(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Vec<Finding> {
+    // Whatever else shows while a member stands still follows from that.
+    let stopped = members::stopped(traffic, job);
+    if !stopped.is_empty() {
+        return stopped;
+    }
+    let mut findings = limits::find(traffic, job);
+    findings.extend(congestion::find(traffic, job));
+    findings.extend(members::slow(traffic, job));
+    // A member that is behind any of those places is late too, through no fault of its own.
+    if findings.is_empty() {
+        findings.extend(members::late(traffic, job));
+    }
+    findings.sort_by_key(|finding| std::cmp::Reverse(finding.flows));
+    findings
+}
+
+fn summary(name: &str, traffic: &Traffic<'_>, job: &[&Transfer<'_>], found: &[Finding]) -> String {
+    let goodput = traffic::goodput(job);
+    let devices = BTreeSet::from_iter(job.iter().map(|transfer| transfer.flow.device));
+    let plural = if devices.len() == 1 { "" } else { "s" };
+    let sends =
+        format!("Job {name} sends {goodput:.1}, and runs on {} device{plural}.", devices.len());
+    if !found.is_empty() {
+        return sends;
+    }
+    let ports = job.iter().filter(|transfer| transfer.is_active()).flat_map(|transfer| {
+        Direction::BOTH.map(|direction| Some((transfer.end(direction)?, direction)))
+    });
+    let mut ports = BTreeSet::from_iter(ports.flatten());
+    ports.retain(|&port| traffic.load(port, name).is_full());
+    let filled = traffic.names(ports.into_iter().map(|(device, _)| device));
+    let busy = 100.0 * traffic::busy_share(job);
+    match &filled[..] {
+        [] => format!(
+            "{sends} Nothing slows it on the network: its flows have work at most {busy:.0}% of \
+             the time, and meet no queue or limit."
+        ),
+        filled => {
+            format!("{sends} Nothing else slows it: it fills the port of {}.", listed(filled))
+        }
+    }
+}
