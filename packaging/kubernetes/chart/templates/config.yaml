@@ -1,0 +1,5 @@
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "rocecc.metadata" (dict "root" .) | nindent 2 }}
+data:
+  roceccd.toml: {{ toJson .Values.config }}
