@@ -1,10 +1,12 @@
 # Every target first installs the packages that it needs: see scripts/setup.sh.
-# All of them build the release profile, so that they share one set of compiled dependencies.
+# Lints and tests share the profile `checked`, which is `release` with overflow checks.
 
-BIN := $(or $(CARGO_TARGET_DIR),target)/release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BIN := $(TARGET)/release
 SCRIPTS := .ci/run $(shell find scripts packaging soft-roce-setup tools -name "*.sh")
+PYTHON := $(shell find scripts tools -name "*.py")
 
-.PHONY: build demo test test-all lint bench deb
+.PHONY: build build-checked demo test test-all test-aarch64 compat lint bench deb rpm
 .NOTPARALLEL:
 
 build: setup-build
@@ -13,29 +15,49 @@ build: setup-build
 demo: setup-demo build
 	$(BIN)/rocecc-lab demo
 
-test: setup-test lint build
-	cargo test --release --workspace
-	scripts/test-lab.sh
+build-checked: setup-build
+	cargo build --profile checked --workspace
 
-# Adds the slow tests: systemd, Slurm, Open MPI, rdma-core's suite and the long campaigns.
-test-all: setup-test-all lint build
-	cargo test --release --workspace -- --include-ignored
-	scripts/test-lab.sh --include-ignored
+# A failing test hides no other.
+run-tests = cargo test --profile checked --workspace --no-fail-fast -- $(1); \
+	status=$$?; scripts/test-lab.sh $(1) && exit $$status
+
+test: setup-test lint build-checked
+	$(call run-tests)
+
+# Adds the slow tests: systemd, Slurm, Open MPI, Mooncake, rdma-core's suite and the long campaigns.
+test-all: setup-test-all lint build-checked
+	$(call run-tests,--include-ignored)
+
+# The API, the files and a running job of the release, against today's code.
+compat: setup-compat
+	scripts/compat/run.sh
 
 lint:
 	cargo fmt --all --check
 	@# A macro declares the algorithms' modules, which hides them from cargo fmt.
 	rustfmt --check --edition 2024 src/cc/*.rs
-	cargo check --workspace --all-targets
-	cargo clippy --workspace --all-targets -- -D warnings
+	cargo check --profile checked --workspace --all-targets
+	cargo clippy --profile checked --workspace --all-targets -- -D warnings
 	shellcheck $(SCRIPTS)
+	flake8 --max-line-length 120 $(PYTHON)
+	mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy $(PYTHON)
 
 # JSON=FILE saves the rows. ONLY=NAME runs one group of scripts/bench.sh.
 bench: setup-test-all build
 	scripts/bench.sh "$(JSON)" $(ONLY)
 
+# ARCH=aarch64 builds for another architecture than this host's.
 deb: setup-deb
 	packaging/build-deb.sh
+
+rpm: setup-rpm
+	packaging/build-rpm.sh
+
+# The library's pure tests, the NEON kernels' among them, under qemu-user.
+test-aarch64:
+	@ARCH=aarch64 scripts/setup.sh deb
+	packaging/tests/aarch64.sh
 
 setup-%:
 	@scripts/setup.sh $*

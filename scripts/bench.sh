@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-all=(idle control_loop reduction speed bandwidth overhead)
+all=(idle control_loop fleet reduction speed bandwidth overhead)
 json=${1-}
 groups=("${@:2}")
 ((${#groups[@]})) || groups=("${all[@]}")

@@ -20,7 +20,7 @@ TOLERANCE = 0.15
 def total_times(program: str, scenario: str, flags: list[str]) -> dict[tuple[str, str], float]:
     """Each job's total_us, by job and algorithm."""
     with tempfile.NamedTemporaryFile() as result:
-        command = [ROOT / "target/release" / program, "run", ROOT / f"scenarios/{scenario}.toml"]
+        command = [f"{ROOT}/target/release/{program}", "run", f"{ROOT}/scenarios/{scenario}.toml"]
         status = subprocess.run([*command, *flags, "--json", result.name], stdout=sys.stderr, check=False).returncode
         if status != 0:
             sys.exit(status)
@@ -37,7 +37,7 @@ def main() -> int:
         algorithms = list(dict.fromkeys(cc for _, cc in measured))
         for job in dict.fromkeys(job for job, _ in measured):
             errors = {cc: simulated[job, cc] / measured[job, cc] - 1 for cc in algorithms}
-            worst = max(worst, *map(abs, errors.values()))
+            worst = max(worst, *(abs(error) for error in errors.values()))
             cells = [f"{measured[job, cc]:,.0f} ({errors[cc]:+.1%})" for cc in algorithms]
             rows.append([f"{scenario}: {job}", *cells])
     header = ["scenario: job", *(f"`{cc}`" for cc in algorithms)]

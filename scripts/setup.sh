@@ -2,7 +2,7 @@
 # Installs what a make target needs, unattended, on Debian and Ubuntu. Elsewhere it lists what is missing.
 set -euo pipefail
 
-usage='usage: scripts/setup.sh build|demo|test|test-all|deb [--dry-run]'
+usage='usage: scripts/setup.sh build|demo|test|test-all|compat|deb|rpm [--dry-run]'
 PATH=$PATH:/usr/sbin:/sbin
 
 # Each entry is a Debian package and, for other systems, a program or file that shows its presence.
@@ -17,11 +17,26 @@ lab=(
     'ibverbs-providers:/usr/lib*/libibverbs/librxe*' ibverbs-utils:ibv_rc_pingpong rdmacm-utils:rping
     perftest:ib_write_bw
 )
-checks=(tshark:tshark prometheus:promtool shellcheck:shellcheck curl:curl jq:jq procps:ps python3:python3)
-packaging=(dpkg-dev:dpkg-shlibdeps)
+checks=(
+    tshark:tshark prometheus:promtool shellcheck:shellcheck curl:curl jq:jq procps:ps python3:python3
+    python3-pip:pip3 flake8:flake8 mypy:mypy
+)
+deb=(dpkg:dpkg-deb binutils:readelf)
+rpm=(rpm:rpmbuild binutils:readelf)
 slow_checks=(
     openmpi-bin:mpirun libopenmpi-dev:mpicc systemd:systemctl 'python3-pyverbs:/usr/lib*/python3*/site-packages/pyverbs'
-    rdma-core:/usr/share/doc/rdma-core git:git man-db:man
+    openssl:openssl rdma-core:/usr/share/doc/rdma-core git:git man-db:man ucx-utils:ucx_perftest libfabric-bin:fi_pingpong
+)
+# Real programs that Debian lacks, as their makers' wheels. Each is unpacked into a folder of its
+# name, where the tests look for it. Nothing is installed for Python.
+wheels_folder=${XDG_CACHE_HOME:-$HOME/.cache}/rocecc-wheels
+nccl='nvidia-nccl-cu12==2.32.7'
+mooncake='mooncake-transfer-engine-non-cuda==0.3.13.post1'
+# What Debian lacks and conda-forge has, each set in a folder of its own.
+conda_folder=${XDG_CACHE_HOME:-$HOME/.cache}/rocecc-conda
+declare -A conda_sets=(
+    [sysroot-x86_64]='sysroot_linux-64=2.28' [sysroot-aarch64]='sysroot_linux-aarch64=2.28'
+    [libgcc]='libgcc' [kubernetes]='kubernetes-server kubernetes-client kubernetes-helm etcd'
 )
 
 say() { echo "setup: $*" >&2; }
@@ -88,13 +103,67 @@ install_missing() {
     fi
 }
 
-goal=${1-} dry_run=0
+# unpack_wheel NAME==VERSION
+unpack_wheel() {
+    local folder=$wheels_folder/${1%==*}
+    ! compgen -G "$folder/*-${1#*==}.dist-info" >/dev/null || return 0
+    say "will unpack the wheel $1 into $folder"
+    ((dry_run)) && return
+    rm -rf "$folder" "$folder.partial"
+    PIP_ROOT_USER_ACTION=ignore /usr/bin/python3 -m pip install --quiet --no-deps --no-compile --no-cache-dir --only-binary :all: \
+        --target "$folder.partial" "$1" || die 1 "pip cannot get $1, which the tests run"
+    mv "$folder.partial" "$folder"
+}
+
+install_semver_checks() {
+    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/rocecc-tools version=0.51.0
+    [[ $("$folder/bin/cargo-semver-checks" semver-checks --version 2>/dev/null) != *" $version" ]] || return 0
+    say "will install cargo-semver-checks $version into $folder"
+    # Optimising it would take longer than all its runs.
+    local quick=(--debug --config profile.dev.debug=false --config 'profile.dev.package."*".opt-level=0')
+    ((dry_run)) || cargo install --locked "${quick[@]}" --root "$folder" "cargo-semver-checks@$version"
+}
+
+fetch_conda_set() {
+    local folder=$conda_folder/$1 packages
+    read -ra packages <<<"${conda_sets[$1]}"
+    [[ ! -e $folder/complete ]] || return 0
+    say "will fetch ${packages[*]} from conda-forge into $folder"
+    ((dry_run)) && return
+    command -v micromamba >/dev/null ||
+        die 1 "install micromamba. A package can do without: with SYSROOT=/ it needs this host's glibc"
+    rm -rf "$folder"
+    # A sysroot is only linked against, so this host's own glibc does not matter.
+    CONDA_OVERRIDE_GLIBC=2.28 micromamba create --yes --quiet --prefix "$folder" \
+        --override-channels --channel conda-forge "${packages[@]}" || die 1 "micromamba cannot get ${packages[*]}"
+    touch "$folder/complete"
+}
+
+# Adds what packaging/toolchain/env.sh needs to build for an architecture.
+add_toolchain() {
+    local arch=${1/arm64/aarch64}
+    arch=${arch/amd64/x86_64}
+    [[ ${conda_sets[sysroot-$arch]-} ]] || die 2 "ARCH is $1; allowed: x86_64, aarch64"
+    [[ ${SYSROOT-} ]] || conda+=("sysroot-$arch")
+    [[ $arch != "$(uname -m)" ]] || return 0
+    local -A debian_names=([x86_64]=amd64 [aarch64]=arm64)
+    needs+=("crossbuild-essential-${debian_names[$arch]}:$arch-linux-gnu-gcc" "qemu-user:qemu-$arch")
+    [[ ! -d $(rustc --print target-libdir --target "$arch-unknown-linux-gnu") ]] || return 0
+    say "will add Rust's library for $arch"
+    ((dry_run)) || rustup target add "$arch-unknown-linux-gnu"
+}
+
+goal=${1-} dry_run=0 wheels=() conda=()
 case $goal in
     build) needs=("${build[@]}") ;;
-    deb) needs=("${build[@]}" "${packaging[@]}") ;;
+    deb) needs=("${build[@]}" "${deb[@]}") ;;
+    rpm) needs=("${build[@]}" "${rpm[@]}") ;;
     demo) needs=("${build[@]}" "${lab[@]}") ;;
-    test) needs=("${build[@]}" "${lab[@]}" "${checks[@]}") ;;
-    test-all) needs=("${build[@]}" "${lab[@]}" "${checks[@]}" "${packaging[@]}" "${slow_checks[@]}") ;;
+    test) needs=("${build[@]}" "${lab[@]}" "${checks[@]}") wheels=("$nccl") ;;
+    test-all)
+        needs=("${build[@]}" "${lab[@]}" "${checks[@]}" "${deb[@]}" "${rpm[@]}" "${slow_checks[@]}")
+        wheels=("$nccl" "$mooncake") conda=(libgcc kubernetes) ;;
+    compat) needs=("${build[@]}" "${lab[@]}" git:git curl:curl jq:jq) ;;
     *) die 2 "$usage" ;;
 esac
 case ${*:2} in
@@ -104,18 +173,22 @@ case ${*:2} in
 esac
 
 check_rust
+[[ $goal != deb && $goal != rpm && $goal != test-all ]] || add_toolchain "${ARCH:-$(uname -m)}"
 missing=()
 for entry in "${needs[@]}"; do
     is_present "$entry" || missing+=("${entry%%:*}")
 done
-if ! has_apt; then
-    [[ $goal != demo && $goal != test* || ${ROCECC_LAB_KERNEL-} ]] ||
+if has_apt; then
+    if ((${#missing[@]})) || { [[ $goal != build && $goal != deb ]] && ! knows_a_kernel; }; then
+        say "missing: ${missing[*]:-the package lists}; updating apt's lists"
+        ((dry_run)) || as_root apt-get update --quiet=2 || say "apt-get update failed; going on with the lists at hand"
+    fi
+    ((${#missing[@]} == 0)) || install_missing
+else
+    [[ $goal == build || $goal == deb || ${ROCECC_LAB_KERNEL-} ]] ||
         say "without apt the lab needs ROCECC_LAB_KERNEL: see docs/lab.md"
     ((${#missing[@]} == 0)) || die 1 "install this system's equivalents of these Debian packages: ${missing[*]}"
-    exit 0
 fi
-if ((${#missing[@]})) || { [[ $goal == demo || $goal == test* ]] && ! knows_a_kernel; }; then
-    say "missing: ${missing[*]:-the package lists}; updating apt's lists"
-    ((dry_run)) || as_root apt-get update --quiet=2 || say "apt-get update failed; going on with the lists at hand"
-fi
-((${#missing[@]} == 0)) || install_missing
+for wheel in "${wheels[@]}"; do unpack_wheel "$wheel"; done
+[[ $goal != compat ]] || install_semver_checks
+for name in "${conda[@]}"; do fetch_conda_set "$name"; done

@@ -62,7 +62,11 @@ fn the_dashboard_shows_a_nics_own_counters() {
             rises("port_pause_frames_received", r#"port="1",priority="3""#, 30),
             rises("port_pause_frames_received", r#"port="1",priority="4""#, 10),
             rises("port_pause_frames_sent", r#"port="1",priority="3""#, 7),
+            rises("port_paused_seconds", r#"port="1",priority="3""#, 1),
+            rises("port_paused_seconds", r#"port="1",priority="4""#, 0),
             rises("port_marked_packets_received", r#"port="1""#, 500),
+            rises("port_retransmissions", r#"port="1""#, 9),
+            rises("port_sent_bytes", r#"port="1""#, 1_000),
             rises("marked_packets", "", 0),
             rises("port_cnps_received", r#"port="1""#, 200),
             rises("cnps_received", "", 0),
@@ -70,7 +74,10 @@ fn the_dashboard_shows_a_nics_own_counters() {
         "promql_expr_test": [
             shows("PFC pauses", 0, 40.0),
             shows("PFC pauses", 1, 7.0),
+            shows("Time paused by PFC", 0, 1.0),
             shows("Marked packets arriving", 0, 500.0),
+            shows("Retransmissions", 0, 9.0),
+            shows("Sent outside paced flows", 0, 8_000.0),
             shows("CNPs received", 0, 200.0),
         ],
     }]});

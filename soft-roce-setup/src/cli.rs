@@ -4,7 +4,7 @@ use crate::failure::bad_input;
 use crate::lab::Action;
 use crate::setup::{self, MAX_DILATION, Setup, Source};
 use crate::switch::Faults;
-use crate::vm::Shape;
+use crate::vm::{DEFAULT_CPU_MODEL, Shape};
 use anyhow::Result;
 use clap::{Args, Parser};
 use rocecc::cc;
@@ -27,7 +27,7 @@ pub enum Command {
         #[command(flatten)]
         options: RunOptions,
     },
-    /// Run an allreduce beside a checkpoint under none, dcqcn and swift
+    /// Run an allreduce beside a checkpoint: with PFC alone, the NICs' DCQCN, and rocecc above it
     Demo(RunOptions),
     /// Run a command in the lab, as root, and pass on its output and exit status
     ///
@@ -147,6 +147,9 @@ pub struct MachineOptions {
     /// The guest's processors
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=16))]
     pub cpus: u8,
+    /// The processor that QEMU emulates, such as Haswell for programs that need AVX2
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_CPU_MODEL)]
+    pub cpu_model: String,
 }
 
 impl LabOptions {
@@ -173,7 +176,7 @@ impl LabOptions {
 
 impl MachineOptions {
     pub fn shape(&self) -> Shape {
-        Shape { cpus: self.cpus, realtime: self.realtime }
+        Shape { cpus: self.cpus, cpu_model: self.cpu_model.clone(), realtime: self.realtime }
     }
 }
 

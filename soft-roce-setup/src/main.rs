@@ -2,6 +2,7 @@
 
 mod cli;
 mod failure;
+mod interrupt;
 mod lab;
 mod process;
 mod run;
@@ -33,15 +34,7 @@ fn dispatch(command: Command) -> Result<u8> {
                 scenarios.iter().map(|path| Document::read(path)).collect();
             return run::compare(&documents.map_err(failure::bad_input)?, &options);
         }
-        Command::Demo(mut options) => {
-            if options.cc.is_empty() {
-                options.cc = ["none", "dcqcn", "swift"]
-                    .iter()
-                    .map(|name| name.parse())
-                    .collect::<Result<_, _>>()?;
-            }
-            return run::compare(&[Document::new("checkpoint.toml", setup::DEMO)], &options);
-        }
+        Command::Demo(options) => return run::demo(options),
         Command::Exec { lab, machine, systemd: false, command } => {
             return enter(Work::Exec { setup: lab.setup()?, command }, machine);
         }

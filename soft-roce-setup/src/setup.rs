@@ -50,6 +50,11 @@ impl Source {
             );
             return Err(bad_input(scenario.explain(Invalid::new("fabric.hosts", message))));
         }
+        if scenario.routing == rocecc::fabric::Routing::Packet {
+            let message =
+                "Soft-RoCE takes a reordered packet for a loss; use rocecc-sim, or `flowlet`";
+            return Err(bad_input(scenario.explain(Invalid::new("fabric.routing", message))));
+        }
         let document = scenario.document();
         Ok(Self {
             name: std::path::absolute(document.name())?.to_string_lossy().into(),

@@ -55,7 +55,10 @@ fn a_bad_flag_says_what_is_allowed() {
     assert_refused(&scenario, "run s.toml --sweep fabric.hosts=4,40", &["fabric.hosts", "2 to 16"]);
     assert_refused(&scenario, "run s.toml --dilation 0", &["from 1 to"]);
     assert_refused(&scenario, "run s.toml missing.toml", &["missing.toml"]);
+    assert_refused(&scenario, "run s.toml --json same --html same", &["--json", "--html"]);
+    assert_refused(&scenario, "run s.toml --pcap s.toml", &["--pcap", "input"]);
     assert_refused(&scenario, "exec --cpus 0 -- true", &["--cpus"]);
+    assert_refused(&scenario, "exec --cpu-model z80 -- true", &["z80", "Haswell"]);
     assert_refused(&scenario, "attach no-such-link", &["no-such-link", "lo"]);
 }
 

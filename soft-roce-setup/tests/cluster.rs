@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+use tempfile::TempDir;
 
 const LAB: &str = env!("CARGO_BIN_EXE_rocecc-lab");
 const ALLREDUCE: [&str; 7] = ["rocecc-allreduce", "-b", "256K", "-e", "256K", "-n", "2"];
@@ -31,13 +33,20 @@ fn output(command: &mut Command) -> String {
     text
 }
 
+fn built(script: &str) -> PathBuf {
+    let said = output(&mut Command::new(repository().join("packaging").join(script)));
+    repository().join(said.lines().last().unwrap())
+}
+
 /// Built once, since two builds at a time would write the same file.
-fn package() -> &'static Path {
-    static PACKAGE: std::sync::OnceLock<PathBuf> = std::sync::OnceLock::new();
-    PACKAGE.get_or_init(|| {
-        let said = output(&mut Command::new(repository().join("packaging/build-deb.sh")));
-        repository().join(said.lines().last().unwrap())
-    })
+fn deb() -> &'static Path {
+    static PACKAGE: OnceLock<PathBuf> = OnceLock::new();
+    PACKAGE.get_or_init(|| built("build-deb.sh"))
+}
+
+fn rpm() -> &'static Path {
+    static PACKAGE: OnceLock<PathBuf> = OnceLock::new();
+    PACKAGE.get_or_init(|| built("build-rpm.sh"))
 }
 
 /// The demo, made small, from an installation whose programs are in `folders` and nowhere else.
@@ -59,7 +68,7 @@ fn assert_demo_runs(folders: &[PathBuf]) {
 #[ignore = "slow"]
 fn the_package_is_complete_and_its_demo_runs() {
     let root = tempfile::tempdir().unwrap();
-    output(Command::new("dpkg-deb").arg("--extract").arg(package()).arg(root.path()));
+    output(Command::new("dpkg-deb").arg("--extract").arg(deb()).arg(root.path()));
     for (_, program) in PROGRAMS {
         let mut man = Command::new("man");
         assert!(
@@ -90,19 +99,17 @@ fn cargo_installs_from_git_and_the_demo_runs() {
             .current_dir(&root),
     );
     assert_demo_runs(&[root.path().join("bin")]);
+    let mut run = Command::new(root.path().join("bin/rocecc"));
+    run.args(["run", "--", "cat", "/proc/self/maps"]).env("XDG_CACHE_HOME", root.path());
+    assert!(output(&mut run).contains("librocecc_verbs.so"));
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_service_lives_its_whole_life_under_systemd() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut lab = Command::new(LAB);
-    output(
-        lab.args(["exec", "--systemd", "--"])
-            .arg(guest_script("systemd.sh"))
-            .arg(package())
-            .current_dir(&folder),
-    );
+    let (mut lab, folder) = (Command::new(LAB), tempfile::tempdir().unwrap());
+    lab.args(["exec", "--systemd", "--"]).arg(guest_script("systemd.sh")).arg(deb());
+    output(lab.current_dir(&folder));
 }
 
 /// `launcher` must start four ranks, each of which must take its own device.
@@ -152,9 +159,7 @@ fn mpirun_compares_algorithms_on_a_scenario() {
 }
 
 /// Slurm is only unpacked in the guest, since installing it would start its services on the host.
-#[test]
-#[ignore = "slow"]
-fn srun_launches_the_allreduce() {
+fn folder_with_slurm() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let mut apt = Command::new("apt-get");
     let plan = output(apt.args(
@@ -167,5 +172,37 @@ fn srun_launches_the_allreduce() {
             Command::new("apt-get").args(["-qq", "download"]).args(missing).current_dir(&folder),
         );
     }
-    assert_launches(folder.path(), &[guest_script("slurm.sh").to_str().unwrap(), "-n4"]);
+    folder
+}
+
+#[test]
+#[ignore = "slow"]
+fn srun_launches_the_allreduce() {
+    let slurm = guest_script("slurm.sh");
+    assert_launches(folder_with_slurm().path(), &[slurm.to_str().unwrap(), "srun", "-n4"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn one_line_of_slurms_config_paces_every_job() {
+    let (mut lab, folder) = (Command::new(LAB), folder_with_slurm());
+    lab.args(["exec", "--"]).arg(guest_script("slurm-site.sh"));
+    output(lab.arg(deb()).current_dir(&folder));
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_rpm_installs_into_an_empty_root_and_runs_on_glibc_2_28() {
+    output(Command::new(repository().join("packaging/tests/empty-root.sh")).arg(rpm()));
+}
+
+#[test]
+#[ignore = "slow"]
+fn an_api_server_accepts_the_chart_and_its_commands_pace_the_example_job() {
+    let folder = tempfile::tempdir().unwrap();
+    output(Command::new(repository().join("packaging/tests/chart.sh")).current_dir(&folder));
+    let (mut lab, image) = (Command::new(LAB), folder.path().join("image"));
+    output(Command::new("dpkg-deb").arg("--extract").arg(deb()).arg(&image));
+    lab.args(["exec", "--no-daemons", "--"]).arg(guest_script("pods.sh"));
+    output(lab.arg(image).current_dir(&folder));
 }

@@ -1,12 +1,17 @@
 //! The virtual machine, from the host. Some tests use the workspace's other programs, so build those first.
 
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
-use std::fs;
+use pcap_file::pcap::PcapReader;
+use rocecc::report::Report;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+const INCAST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scenarios/incast.toml");
 
 fn lab(folder: &Path, flags: &str) -> Command {
     // A shell starts background jobs with Ctrl-C ignored, and the tests may be one.
@@ -39,6 +44,17 @@ fn exec_passes_on_streams_and_status_and_keeps_only_its_folder() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn the_guest_has_the_cpu_that_was_chosen() {
+    let folder = tempfile::tempdir().unwrap();
+    let has_avx2 = |flags: &str| {
+        let flags = format!("exec --no-daemons {flags}-- grep -cw avx2 /proc/cpuinfo");
+        String::from_utf8(lab(folder.path(), &flags).output().unwrap().stdout).unwrap()
+    };
+    assert_eq!(["", "--cpu-model Haswell "].map(has_avx2), ["0\n", "1\n"]);
+}
+
+#[test]
 fn no_process_outlives_ctrl_c_or_a_kill() {
     for signal in [Signal::SIGINT, Signal::SIGKILL] {
         let folder = tempfile::tempdir().unwrap();
@@ -62,11 +78,33 @@ fn no_process_outlives_ctrl_c_or_a_kill() {
 }
 
 #[test]
+fn ctrl_c_of_a_sweep_keeps_the_finished_runs_and_a_whole_capture() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = "run --sweep job.incast.size=32KiB,128MiB --pcap c.pcap --json r.json";
+    let mut command = lab(folder.path(), flags);
+    // A terminal signals the whole group, and so QEMU too.
+    let mut child = command.arg(INCAST).stderr(Stdio::piped()).process_group(0).spawn().unwrap();
+    let mut said = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
+    said.find(|line| line.starts_with("[2/2]")).unwrap();
+    killpg(Pid::from_raw(child.id() as i32), Signal::SIGINT).unwrap();
+    assert_eq!(said.last().unwrap(), "rocecc-lab: interrupted: only 1 of 2 runs had finished");
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    let json = fs::read_to_string(folder.path().join("r.json")).unwrap();
+    assert!(json.contains("only 1 of 2 runs") && json.contains("rocecc_version"), "{json}");
+    let settings = Vec::from_iter(
+        Report::from_json(&json).unwrap().runs.into_iter().flat_map(|run| run.settings),
+    );
+    assert_eq!(settings, ["job.incast.size=32KiB"]);
+    let mut capture = PcapReader::new(File::open(folder.path().join("c.pcap")).unwrap()).unwrap();
+    let frames = std::iter::from_fn(|| capture.next_packet().map(|frame| drop(frame.unwrap())));
+    assert!(frames.count() >= 4 * 8);
+}
+
+#[test]
 fn tshark_decodes_the_capture() {
     let folder = tempfile::tempdir().unwrap();
-    let incast = concat!(env!("CARGO_MANIFEST_DIR"), "/../scenarios/incast.toml");
     let flags = "run --cc dcqcn --set job.incast.size=512KiB --set fabric.buffer=1MiB --pcap c.pcap --json r.json";
-    assert!(lab(folder.path(), flags).arg(incast).output().unwrap().status.success());
+    assert!(lab(folder.path(), flags).arg(INCAST).output().unwrap().status.success());
     let mut tshark = Command::new("tshark");
     tshark.args(
         "-r c.pcap -T fields -e infiniband.bth.opcode -e ip.dsfield.ecn -e macc.opcode".split(' '),
@@ -77,9 +115,7 @@ fn tshark_decodes_the_capture() {
         frames.iter().filter(|frame| is_wanted(frame)).count() as u64
     };
 
-    let report = rocecc::report::Report::from_json(
-        &fs::read_to_string(folder.path().join("r.json")).unwrap(),
-    );
+    let report = Report::from_json(&fs::read_to_string(folder.path().join("r.json")).unwrap());
     let run = &report.unwrap().runs[0];
     let (marked, cnps) = (count(|frame| frame[1] == "3"), count(|frame| frame[0] == "129"));
     let writes = count(|frame| frame[0].parse().is_ok_and(|opcode: u8| (6..=11).contains(&opcode)));

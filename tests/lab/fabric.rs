@@ -42,15 +42,7 @@ fn sixteen_hosts_come_up_and_a_dumbbell_sends_over_its_trunk() {
         .map(|port| port["name"].as_str().unwrap())
         .collect();
     busy.sort_unstable();
-    assert_eq!(
-        busy,
-        [
-            "switch 0 to host 0",
-            "switch 0 to switch 1",
-            "switch 1 to host 15",
-            "switch 1 to switch 0"
-        ]
-    );
+    assert_eq!(busy, ["tor0 to host0", "tor0 to tor1", "tor1 to host15", "tor1 to tor0"]);
 }
 
 #[test]

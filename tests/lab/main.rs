@@ -7,6 +7,7 @@ mod allreduce;
 mod daemon;
 mod fabric;
 mod faults;
+mod hosts;
 mod interleaving;
 mod interleaving_claims;
 mod jobs;

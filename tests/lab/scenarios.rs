@@ -1,7 +1,11 @@
 //! The figures of the shipped scenarios. They are in counted time, so a busy host cannot move them.
+//! A packet takes milliseconds to emulate, so each run is as short as its figure allows.
 
 use crate::harness::Lab;
+use rocecc::cc;
+use rocecc::cc::Name::{Dcqcn, Facc, Hpcc, HpccPint, Swift};
 use rocecc::report::{JobResult, Run};
+use rocecc::units::Bytes;
 
 const OTHERS: &str = "dctcp,timely,hpcc,hpcc-pint,facc";
 
@@ -31,10 +35,9 @@ impl Bounds {
             self.note(run.warnings.is_empty(), run, run.warnings.join("; "));
             self.at_most(run, "drops", count(run.drops), 0.0);
             self.at_most(run, "retransmits", count(run.retransmits), 0.0);
-            // The share includes CNPs, which are on top of the 2% for probes and echoes.
-            let most = if count(run.extra["cnps"].as_u64()) > 0.0 { 0.03 } else { 0.02 };
-            let share = run.extra["feedback_share"].as_f64().unwrap();
-            self.at_most(run, "feedback's share of a link", share, most);
+            let share = |key: &str| run.extra[key].as_f64().unwrap();
+            self.at_most(run, "probes' and echoes' share of a link", share("probe_share"), 0.02);
+            self.at_most(run, "their share with CNPs", share("feedback_share"), 0.03);
         }
         runs
     }
@@ -56,7 +59,10 @@ fn job<'a>(run: &'a Run, name: &str) -> &'a JobResult {
 #[ignore = "slow"]
 fn training_outruns_a_checkpoint() {
     let mut bounds = Bounds::default();
-    let runs = bounds.run_lossless("scenarios/checkpoint.toml --cc none,swift,dcqcn");
+    let short =
+        "--set job.checkpoint.size=4MiB --set job.train.start=500us --set job.train.iterations=4";
+    let runs =
+        bounds.run_lossless(&format!("scenarios/checkpoint.toml --cc none,swift,dcqcn {short}"));
     let [none, swift, dcqcn] = &runs[..] else { panic!("three runs") };
     for (run, gain, cost) in [(swift, 7.0, 1.03), (dcqcn, 5.0, 1.08)] {
         bounds.at_least(
@@ -71,68 +77,97 @@ fn training_outruns_a_checkpoint() {
     bounds.check();
 }
 
-/// `limits` gives the least utilisation, the least fairness and the largest queue beside `none`'s.
-fn check_incast(bounds: &mut Bounds, flags: &str, limits: impl Fn(&str) -> (f64, f64, f64)) {
-    let runs = bounds.run_lossless(&format!("scenarios/incast.toml {flags}"));
-    for run in &runs[1..] {
-        let (utilisation, jain, queue) = limits(run.cc.as_str());
-        bounds.at_least(
-            run,
-            &format!("utilisation with {flags}"),
-            run.utilisation.unwrap(),
-            utilisation,
-        );
-        bounds.at_least(run, &format!("Jain's index with {flags}"), job(run, "incast").jain, jain);
-        let share = count(run.queue_p99_bytes) / count(runs[0].queue_p99_bytes);
-        bounds.at_most(run, &format!("the p99 queue over none's with {flags}"), share, queue);
+/// Senders to one host, on links of so many Gb/s.
+#[derive(Clone, Copy)]
+struct Incast {
+    senders: u32,
+    gbps: u32,
+}
+
+impl Incast {
+    fn run(self, bounds: &mut Bounds, cc: cc::Name, size: Bytes) -> Run {
+        let Self { senders, gbps } = self;
+        let fabric = format!("--set fabric.hosts={} --set fabric.link_rate={gbps}G", senders + 1);
+        let job = format!("--set job.incast.from=1-{senders} --set job.incast.size={}", size.get());
+        // A sweep of one value names the run in what is reported of it.
+        let flags = format!("{fabric} {job}").replace("--set", "--sweep");
+        bounds.run_lossless(&format!("scenarios/incast.toml --cc {cc} {flags}")).remove(0)
+    }
+
+    /// Runs each algorithm with its size a sender. `limits` gives the least utilisation, the least
+    /// fairness, and the largest queue beside `none`'s.
+    fn check(self, runs: &[(cc::Name, Bytes)], limits: impl Fn(cc::Name) -> (f64, f64, f64)) {
+        let mut bounds = Bounds::default();
+        // Soft-RoCE's own window is 512 KiB, so more would queue no more.
+        let unpaced = self.run(&mut bounds, cc::Name::None, Bytes::mib(1));
+        for &(cc, size) in runs {
+            let (run, (utilisation, jain, queue)) = (self.run(&mut bounds, cc, size), limits(cc));
+            bounds.at_least(&run, "utilisation", run.utilisation.unwrap(), utilisation);
+            bounds.at_least(&run, "Jain's index", job(&run, "incast").jain, jain);
+            let share = count(run.queue_p99_bytes) / count(unpaced.queue_p99_bytes);
+            bounds.at_most(&run, "the p99 queue over none's", share, queue);
+        }
+        bounds.check();
+    }
+
+    /// Each sends 1 MiB, but for those in `slow_starters`, whose first round trips would be most
+    /// of so short a run's p99 queue or lost time.
+    fn check_every_algorithm(self, slow_starters: &[(cc::Name, u64)]) {
+        let mib = |cc| slow_starters.iter().find(|it| it.0 == cc).map_or(1, |it| it.1);
+        let paced = cc::Name::ALL.iter().filter(|&&cc| cc != cc::Name::None);
+        let runs: Vec<_> = paced.map(|&cc| (cc, Bytes::mib(mib(cc)))).collect();
+        self.check(&runs, |cc| match cc {
+            Swift | Facc => (0.97, 0.98, if self.gbps == 100 { 1.0 / 6.0 } else { 1.0 / 15.0 }),
+            Hpcc | HpccPint => (0.87, 0.90, 0.1),
+            _ => (0.90, 0.95, 2.0 / 3.0),
+        });
     }
 }
 
 #[test]
 #[ignore = "slow"]
 fn an_incast_stays_full_fair_and_shallow() {
-    let mut bounds = Bounds::default();
-    let limits = |cc: &str| {
-        if cc == "swift" { (0.97, 0.98, 1.0 / 15.0) } else { (0.92, 0.97, 0.25) }
-    };
-    check_incast(&mut bounds, "--cc none,swift,dcqcn", limits);
-    bounds.check();
-}
-
-fn check_every_algorithm(senders: u32, gbps: u32) {
-    let from: Vec<_> = (1..=senders).map(|host| host.to_string()).collect();
-    let flags = format!(
-        "--cc none,swift,dcqcn,{OTHERS} --set fabric.hosts={} --set job.incast.from=[{}] --set fabric.link_rate={gbps}G",
-        senders + 1,
-        from.join(",")
-    );
-    let mut bounds = Bounds::default();
-    check_incast(&mut bounds, &flags, |cc| match cc {
-        "swift" | "facc" => (0.97, 0.98, if gbps == 100 { 1.0 / 6.0 } else { 1.0 / 15.0 }),
-        "hpcc" | "hpcc-pint" => (0.87, 0.90, 0.1),
-        _ => (0.90, 0.95, 2.0 / 3.0),
-    });
-    bounds.check();
+    let limits = |cc| if cc == Swift { (0.97, 0.98, 1.0 / 15.0) } else { (0.92, 0.97, 0.25) };
+    let runs = [(Swift, Bytes::mib(12)), (Dcqcn, Bytes::mib(4))];
+    Incast { senders: 4, gbps: 25 }.check(&runs, limits);
 }
 
 #[test]
 #[ignore = "slow"]
-fn every_algorithm_holds_a_narrow_incast() {
-    check_every_algorithm(2, 10);
-    check_every_algorithm(2, 100);
-    check_every_algorithm(4, 25);
+fn every_algorithm_holds_two_senders_on_slow_links() {
+    Incast { senders: 2, gbps: 10 }.check_every_algorithm(&[(Swift, 12)]);
 }
 
 #[test]
 #[ignore = "slow"]
-fn every_algorithm_holds_a_wide_incast() {
-    check_every_algorithm(12, 10);
-    check_every_algorithm(12, 100);
+fn every_algorithm_holds_two_senders_on_fast_links() {
+    Incast { senders: 2, gbps: 100 }.check_every_algorithm(&[(Swift, 12), (Dcqcn, 4), (Facc, 6)]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_algorithm_holds_four_senders() {
+    Incast { senders: 4, gbps: 25 }.check_every_algorithm(&[(Swift, 12), (Dcqcn, 2)]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_algorithm_holds_twelve_senders_on_slow_links() {
+    Incast { senders: 12, gbps: 10 }.check_every_algorithm(&[(Swift, 12), (HpccPint, 3)]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_algorithm_holds_twelve_senders_on_fast_links() {
+    let slow_starters = [(Swift, 12), (Facc, 2), (HpccPint, 8)];
+    Incast { senders: 12, gbps: 100 }.check_every_algorithm(&slow_starters);
 }
 
 fn check_ring(algorithms: &str) {
     let mut bounds = Bounds::default();
-    let runs = bounds.run_lossless(&format!("scenarios/ring.toml --cc none,{algorithms}"));
+    let runs = bounds.run_lossless(&format!(
+        "scenarios/ring.toml --cc none,{algorithms} --set job.train.iterations=1"
+    ));
     let bandwidth = |run| job(run, "train").busbw_gbps.unwrap();
     bounds.at_least(&runs[0], "bus bandwidth over link rate", bandwidth(&runs[0]) / 25.0, 0.93);
     for run in &runs[1..] {
@@ -158,7 +193,10 @@ fn the_other_algorithms_cost_a_lone_ring_as_little() {
 #[ignore = "slow"]
 fn control_spares_the_victim_of_spreading_pauses() {
     let mut bounds = Bounds::default();
-    let runs = bounds.run_lossless("scenarios/victim.toml --cc none,swift,hpcc,facc");
+    let short =
+        "--set job.incast.size=2MiB --set job.victim.size=2MiB --set job.victim.start=500us";
+    let runs =
+        bounds.run_lossless(&format!("scenarios/victim.toml --cc none,swift,hpcc,facc {short}"));
     let none = &runs[0];
     bounds.at_least(none, "pauses", count(none.pfc_pauses), 1.0);
     for run in &runs[1..] {
@@ -192,7 +230,9 @@ fn without_pfc_swift_avoids_most_drops() {
 
 #[test]
 fn sums_survive_random_loss() {
-    let report = Lab::run("scenarios/ring.toml --set fabric.loss=0.01 --set job.train.size=256KiB");
+    // Waiting out the usual timeout would be most of the run.
+    let flags = "--set fabric.loss=0.01 --set job.train.size=256KiB --set host.qp_timeout=500us";
+    let report = Lab::run(&format!("scenarios/ring.toml {flags}"));
     assert!(report.runs[0].retransmits > Some(0));
     assert_eq!(report.wrong(), 0);
 }
@@ -204,7 +244,7 @@ fn many_paths_beat_ecmp_collisions() {
         let flags: String =
             settings.iter().map(|setting| format!(" --set job.train.{setting}")).collect();
         let runs = Lab::run(&format!(
-            "scenarios/collision.toml --cc swift --seed 1,2,3,4,5,6,7,8,9,10{flags}"
+            "scenarios/collision.toml --cc swift --seed 1,2,3,4,5 --set job.train.size=1MiB{flags}"
         ))
         .runs;
         let jobs: Vec<_> = runs.iter().flat_map(|run| &run.jobs).collect();

@@ -151,6 +151,7 @@ fn config(scenario: &Scenario, setup: &Setup) -> Result<String> {
         "cc": setup.cc,
         "link_rate": scenario.fabric.link_rate,
         "observe_only": false,
+        "expose": "all",
         "signals": control.signals,
         "interleave": control.interleave,
         "switches": [SWITCH_ADDRESS],
@@ -158,6 +159,12 @@ fn config(scenario: &Scenario, setup: &Setup) -> Result<String> {
         "state_dir": state_file("settings"),
     }))?;
     table.insert("dilation".into(), setup.dilation.into());
+    if scenario.paths != Default::default() {
+        table.insert("paths".into(), toml::Value::try_from(scenario.paths)?);
+    }
+    if !scenario.policy.is_empty() {
+        table.insert("policy".into(), toml::Value::try_from(&scenario.policy)?);
+    }
     if let Some(chunk) = control.chunk {
         table.insert("chunk".into(), toml::Value::try_from(chunk)?);
     }

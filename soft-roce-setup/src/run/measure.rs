@@ -1,21 +1,23 @@
 //! Performs runs in the lab that is up: the jobs' figures come from `rocecc-allreduce`, the
 //! fabric's from the switch.
 
+use super::programs;
+use crate::interrupt;
 use crate::lab::protocol::{Request, ask};
 use crate::lab::{Action, STATE_FOLDER, network};
-use crate::process::{self, Tied};
-use crate::setup::{Setup, Source};
-use crate::switch::Counters;
+use crate::process::Tied;
+use crate::setup::Setup;
+use crate::switch::{Counters, History};
 use crate::work::{self, Event};
 use anyhow::{Context, Result, ensure};
-use rocecc::clock::DILATION_VARIABLE;
 use rocecc::report::{Line, Report, Run, Traces};
 use rocecc::units::{Span, Time};
+use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::net::TcpStream;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::ExitStatus;
 use std::time::Duration;
 
 /// On the guest's clock, which runs a few times faster than the user's.
@@ -39,55 +41,57 @@ pub fn perform(
 fn run_jobs(setup: &Setup, on_event: &mut dyn FnMut(Event)) -> Result<Run> {
     let result = Path::new(STATE_FOLDER).join("result.json");
     let _ = fs::remove_file(&result);
-    let hosts = setup.source.load()?.fabric.hosts;
-    let devices: Vec<_> = (0..hosts).map(network::device).collect();
-    let mut command = Command::new(process::sibling("rocecc-allreduce")?);
-    command.arg("--scenario").arg(file_of(&setup.source)?).arg("--json").arg(&result);
-    command.args(setup.source.overrides.iter().map(|setting| format!("--set={setting}")));
-    command.args(["--devices", &devices.join(","), "--seed", &setup.seed.to_string()]);
-    // The user's own settings for real devices, or a launcher's, must not reach the lab's.
-    command.env_clear().env(DILATION_VARIABLE, setup.dilation.to_string());
     let messages = Path::new(STATE_FOLDER).join("jobs.log");
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(fs::File::create(&messages)?);
-    let mut jobs = Tied::spawn(&mut command)?;
-    while jobs.0.try_wait()?.is_none() {
+    let mut programs = programs::start(setup, &result, &fs::File::create(&messages)?)?;
+    let status = loop {
+        interrupt::check()?;
+        if let Some(status) = outcome(&mut programs)? {
+            break status;
+        }
         std::thread::sleep(PROGRESS_INTERVAL);
         let counters: Counters = ask(&Request::Counters)?;
         on_event(Event::Delivered(
             counters.hosts.iter().map(|host| host.received.payload_bytes).sum(),
         ));
-    }
-    for (host, device) in devices.iter().enumerate() {
+    };
+    for host in 0..setup.source.load()?.fabric.hosts {
+        let device = network::device(host);
         let pid: Option<u32> = ask(&Request::Daemon { host, action: Action::Pid })?;
         let log = || fs::read_to_string(format!("{STATE_FOLDER}/{device}.log")).unwrap_or_default();
         ensure!(pid.is_some(), "the daemon of host {host} ended: {}", log().trim_end());
     }
     // Wrong data also fails the program, but leaves a result that says so.
     let text = fs::read_to_string(&result).ok().filter(|text| !text.is_empty());
-    let status = jobs.0.wait()?;
+    let said = fs::read_to_string(&messages).unwrap_or_default();
     let text = text.with_context(|| {
-        let said = fs::read_to_string(&messages).unwrap_or_default();
         format!("rocecc-allreduce left no result ({status})\n{}", said.trim_end())
     })?;
-    Report::from_json(&text)?.runs.pop().context("rocecc-allreduce reported no run")
+    let mut run =
+        Report::from_json(&text)?.runs.pop().context("rocecc-allreduce reported no run")?;
+    // What the preloaded library could not pace.
+    let notes: BTreeSet<_> =
+        said.lines().filter_map(|line| line.strip_prefix("rocecc: ")).collect();
+    run.warnings.extend(notes.into_iter().map(String::from));
+    Ok(run)
 }
 
-/// The user's own file if we can see it, since the scenario may name files beside it.
-fn file_of(source: &Source) -> Result<PathBuf> {
-    let is_same = |text: String| text.trim_start_matches('\u{feff}') == source.text;
-    if Path::new(&source.name).is_file() && fs::read_to_string(&source.name).is_ok_and(is_same) {
-        return Ok(source.name.clone().into());
-    }
-    let copy = Path::new(STATE_FOLDER).join("scenario.toml");
-    fs::write(&copy, &source.text)?;
-    Ok(copy)
+/// The status of the first program to fail, or success once all have ended.
+fn outcome(programs: &mut [Tied]) -> Result<Option<ExitStatus>> {
+    let statuses: Vec<_> =
+        programs.iter_mut().map(|program| program.0.try_wait()).collect::<Result<_, _>>()?;
+    let failure = statuses.iter().flatten().find(|status| !status.success()).copied();
+    Ok(failure.or(statuses.iter().all(Option::is_some).then(ExitStatus::default)))
 }
 
 fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
     let counters: Counters = ask(&Request::Counters)?;
-    let Traces { queue, rate, rtt } = ask(&Request::History)?;
+    let History { traces: Traces { queue, rate, rtt }, pauses } = ask(&Request::History)?;
     let origin = Time::from_ticks(run.origin_ticks.take().unwrap_or(0));
     let from_origin = |lines: Vec<Line>| lines.iter().map(|line| shift(line, origin)).collect();
+    let since_origin = |(ticks, count): (u64, u64)| {
+        Some((Time::from_ticks(ticks.checked_sub(origin.ticks())?), count))
+    };
+    let pauses: Vec<_> = pauses.into_iter().filter_map(since_origin).collect();
     run.warnings.extend(counters.warnings);
     let fallbacks: u64 = (0..counters.hosts.len()).map(fallbacks).sum::<Result<_>>()?;
     if fallbacks > 0 {
@@ -98,6 +102,7 @@ fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
     run.extra.insert("cnps".into(), counters.cnps.into());
     run.extra.insert("notices".into(), counters.notices.into());
     run.extra.insert("feedback_share".into(), counters.feedback_share.into());
+    run.extra.insert("probe_share".into(), counters.probe_share.into());
     run.extra.insert("switch_late_p99_us".into(), counters.late_p99_us.into());
     Ok(Run {
         utilisation: Some(counters.utilisation),
@@ -112,7 +117,7 @@ fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
             rate: from_origin(rate),
             rtt: from_origin(rtt),
         },
-        ..run
+        ..run.with_pause_history(&pauses)
     })
 }
 

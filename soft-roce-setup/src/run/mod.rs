@@ -1,22 +1,25 @@
 //! `rocecc-lab run`: plans the runs, has the lab perform them, and reports.
 
 mod measure;
+mod programs;
 mod progress;
 
 pub use measure::perform;
 
 use crate::cli::RunOptions;
-use crate::failure::{bad_input, cannot_write};
+use crate::failure::bad_input;
 use crate::lab::protocol;
 use crate::setup::{self, Setup, Source};
 use crate::work::{Event, Work};
+use crate::{interrupt, switch};
 use anyhow::{Context, Result, ensure};
 use progress::Progress;
-use rocecc::report::{Engine, Report, Run};
-use rocecc::scenario::{Document, Invalid, Scenario, Variant};
+use rocecc::cc;
+use rocecc::report::{Engine, Provenance, Report, Run, check_outputs};
+use rocecc::scenario::{Document, Invalid, Override, Scenario, Variant};
 use rocecc::units::Bytes;
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
 
 const MAX_RUNS: usize = 10_000;
@@ -36,15 +39,62 @@ struct Plan {
 }
 
 pub fn compare(documents: &[Document], options: &RunOptions) -> Result<u8> {
-    let plans = plan(documents, options)?;
-    for path in [&options.json, &options.html].into_iter().flatten() {
-        ensure_writable(path).map_err(|error| cannot_write(path, error))?;
+    let mut provenance = Provenance::of_this_command();
+    carry_out(plan(documents, options, &mut provenance)?, provenance, options)
+}
+
+/// Unmodified programs with PFC alone, with the NICs' own DCQCN, and with rocecc above that. Flags
+/// that choose algorithms or sweeps replace those three runs.
+pub fn demo(mut options: RunOptions) -> Result<u8> {
+    // A quarter of the file's traffic shows the same, and spares a first user minutes.
+    let mut settings = vec![
+        "job.checkpoint.size=4MiB",
+        "job.train.start=500us",
+        "job.train.iterations=4",
+        "host.firmware=dcqcn",
+    ];
+    match programs::ensure_library() {
+        Ok(()) => settings.push("host.program=unmodified"),
+        Err(error) => eprintln!("rocecc-lab: the jobs will pace themselves, as {error:#}"),
     }
+    let settings: Result<Vec<Override>, _> = settings.into_iter().map(str::parse).collect();
+    let document = Document::new("checkpoint.toml", setup::DEMO);
+    let documents = [document.with(&settings.map_err(bad_input)?)];
+    if !options.cc.is_empty() || !options.sweep.is_empty() {
+        return compare(&documents, &options);
+    }
+    let (mut plans, mut provenance) = (Vec::new(), Provenance::of_this_command());
+    for (cc, firmware) in [(cc::Name::None, "none,dcqcn"), (cc::Name::default(), "dcqcn")] {
+        options.cc = vec![cc];
+        options.sweep = vec![format!("host.firmware={firmware}").parse().map_err(bad_input)?];
+        plans.extend(plan(&documents, &options, &mut provenance)?);
+    }
+    carry_out(plans, provenance, &options)
+}
+
+fn carry_out(plans: Vec<Plan>, mut provenance: Provenance, options: &RunOptions) -> Result<u8> {
+    let capture = options.machine.pcap.as_deref();
+    let (json, html) = (options.json.as_deref(), options.html.as_deref());
+    let outputs = [("--json", json), ("--html", html), ("--pcap", capture)];
+    check_outputs(&outputs, &provenance.inputs()).map_err(bad_input)?;
+    provenance.warnings.iter().for_each(|warning| eprintln!("rocecc-lab: warning: {warning}"));
+
     let (finished, status) = perform_all(&plans, options);
-    // What finished before a failure is still worth having.
-    let wrong = if finished.is_empty() { 0 } else { report(&plans, finished, options)? };
-    ensure!(wrong == 0, "{wrong} elements or bytes failed their check");
-    status
+    let kept = format!("only {} of {} runs had finished", finished.len(), plans.len());
+    provenance.warnings.extend((finished.len() < plans.len()).then(|| kept.clone()));
+    // What finished before a failure or Ctrl-C is still worth having.
+    if !finished.is_empty() {
+        let wrong = report(&plans, finished, &provenance, options)?;
+        ensure!(wrong == 0, "{wrong} elements or bytes failed their check");
+    }
+    match interrupt::exit_status().filter(|_| !matches!(status, Ok(0))) {
+        Some(interrupted) => {
+            capture.map(switch::trim_capture).transpose()?;
+            eprintln!("rocecc-lab: interrupted: {kept}");
+            Ok(interrupted)
+        }
+        None => status,
+    }
 }
 
 /// Deals the runs out to the guests in turn. Returns those that finished, by position, and the worst outcome.
@@ -72,6 +122,11 @@ fn perform_all(plans: &[Plan], options: &RunOptions) -> (BTreeMap<usize, Run>, R
         let threads: Vec<_> = (0..guests).map(start).collect();
         drop(sender);
         let (mut finished, mut progress) = (BTreeMap::new(), Progress::new(plans));
+        let mut events = events.into_iter().peekable();
+        // Until a guest has started there is nothing to keep, and Ctrl-C ends us at once.
+        if let Some(Err(error)) = events.peek().map(|_| interrupt::listen()) {
+            eprintln!("rocecc-lab: warning: Ctrl-C will lose the finished runs: {error}");
+        }
         for (position, event) in events {
             match event {
                 Event::Delivered(bytes) => progress.advance(position, bytes),
@@ -96,7 +151,11 @@ fn guests(options: &RunOptions) -> usize {
     options.guests.map_or(cores.min(DEFAULT_GUESTS), usize::from)
 }
 
-fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
+fn plan(
+    documents: &[Document],
+    options: &RunOptions,
+    provenance: &mut Provenance,
+) -> Result<Vec<Plan>> {
     let mut plans = Vec::new();
     for document in documents {
         let name = Path::new(document.name()).file_name().unwrap_or_default().to_string_lossy();
@@ -105,6 +164,7 @@ fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
         for Variant { settings, scenario } in variants {
             scenario.require_jobs().map_err(bad_input)?;
             ensure_fits(&scenario)?;
+            provenance.add_scenario(&scenario);
             let source = Source::of(&scenario)?;
             let dilation = options.dilation.map_or_else(|| setup::dilation_for(&scenario), Ok)?;
             let file = (documents.len() > 1).then(|| format!("scenario={name}"));
@@ -112,6 +172,7 @@ fn plan(documents: &[Document], options: &RunOptions) -> Result<Vec<Plan>> {
                 file.into_iter().chain(settings.iter().map(ToString::to_string)).collect();
             let algorithms =
                 if options.cc.is_empty() { &[scenario.control.cc][..] } else { &options.cc };
+            algorithms.iter().try_for_each(|&cc| programs::ensure_playable(&scenario, cc))?;
             if plans.len() + algorithms.len() * options.seed.len() > MAX_RUNS {
                 return Err(bad_input(format!("too many runs; allowed: up to {MAX_RUNS}")));
             }
@@ -154,7 +215,12 @@ fn ensure_fits(scenario: &Scenario) -> Result<()> {
 }
 
 /// Prints a table per scenario, writes the files, and returns how much data was wrong.
-fn report(plans: &[Plan], finished: BTreeMap<usize, Run>, options: &RunOptions) -> Result<u64> {
+fn report(
+    plans: &[Plan],
+    finished: BTreeMap<usize, Run>,
+    provenance: &Provenance,
+    options: &RunOptions,
+) -> Result<u64> {
     let named: Vec<_> =
         finished.iter().map(|(&position, run)| (plans[position].scenario.as_str(), run)).collect();
     let mut names = Vec::new();
@@ -169,14 +235,7 @@ fn report(plans: &[Plan], finished: BTreeMap<usize, Run>, options: &RunOptions) 
     let write = |path: &Path, text: String| {
         fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))
     };
-    options.json.as_deref().map(|path| write(path, report.to_json())).transpose()?;
-    options.html.as_deref().map(|path| write(path, report.html())).transpose()?;
+    options.json.as_deref().map(|path| write(path, report.to_json_with(provenance))).transpose()?;
+    options.html.as_deref().map(|path| write(path, report.html_with(provenance))).transpose()?;
     Ok(report.wrong())
-}
-
-/// Finds out before the runs, without harm to an earlier result.
-fn ensure_writable(path: &Path) -> std::io::Result<()> {
-    let existed = path.symlink_metadata().is_ok();
-    File::options().append(true).create(true).open(path)?;
-    if existed { Ok(()) } else { fs::remove_file(path) }
 }

@@ -1,22 +1,25 @@
 //! Moves frames between the TAP devices and the fabric model.
 
 use super::capture::Capture;
-use super::figures::{Counters, Port};
+use super::figures::{Counters, History, Port};
+use super::firmware::Firmware;
 use super::observer::Observer;
 use super::packet::{self, Notifier, Packet};
 use super::{Faults, Tap};
-use crate::lab::network::{SWITCH_MAC, host_with_mac};
+use crate::lab::network::{SWITCH_MAC, host_with_mac, mac, router_address};
 use crate::setup::Setup;
 use anyhow::Result;
+use etherparse::{Ethernet2Header, Ipv4HeaderSlice};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rocecc::cc::Signal;
 use rocecc::clock::Clock;
-use rocecc::fabric::{Config, Event, FRAMING, Fabric, Header, Kind, NodeId, PortStats};
-use rocecc::report::{Line, Traces};
-use rocecc::scenario::Scenario;
+use rocecc::fabric::{Config, Event, FRAMING, Fabric, Fault, Header, Kind, NodeId, PortStats};
+use rocecc::report::{Line, PortNames, Traces};
+use rocecc::scenario::{self, Scenario};
 use rocecc::units::{Bytes, Rate, Span, Time};
-use rocecc::wire::{Frame, Pfc};
+use rocecc::wire::trace::{self, TRACE_HOPS};
+use rocecc::wire::{self, Frame, Pfc};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -31,6 +34,10 @@ pub struct Engine {
     pub faults: Faults,
     pub capture: Option<Capture>,
     fabric: Fabric<Packet>,
+    /// The scenario's faults, until the first RDMA packet starts their clock.
+    link_faults: Option<(Config, Vec<Fault>)>,
+    names: PortNames,
+    firmware: Option<Firmware>,
     clock: Clock,
     taps: Vec<Tap>,
     buffer: Vec<u8>,
@@ -72,10 +79,18 @@ impl Engine {
         for tap in taps {
             while tap.receive(&mut buffer).is_some() {}
         }
+        let mut fabric = Fabric::new(&config)?;
+        fabric.set_pause_thresholds(&scenario.pause);
+        fabric.set_routing(scenario.routing, config.base_rtt);
+        let has_firmware = scenario.host.firmware == scenario::Firmware::Dcqcn;
+        let on_switches = fabric.ports().filter(|port| port.on_switch);
+        let names = PortNames::new(&Vec::from_iter(on_switches.map(|port| (port.node, port.peer))));
         Ok(Self {
             faults: Faults::default(),
             capture,
-            fabric: Fabric::new(&config)?,
+            fabric,
+            names,
+            firmware: has_firmware.then(|| Firmware::new(Bytes::new(scenario.fabric.mtu.into()))),
             clock,
             taps: taps.to_vec(),
             buffer,
@@ -89,6 +104,7 @@ impl Engine {
             lateness: [0; 256],
             rng: Pcg64Mcg::seed_from_u64(setup.seed),
             lost_to_faults: 0,
+            link_faults: Some((config, scenario.faults.clone())),
         })
     }
 
@@ -108,6 +124,9 @@ impl Engine {
                 Event::Delivered { header, packet } => {
                     self.taps[header.tuple.dst as usize].send(packet.frame.as_bytes());
                     self.observer.delivered(at, &header, &packet);
+                    if let (Some(firmware), Kind::Data) = (&mut self.firmware, header.kind) {
+                        firmware.on_delivery(&mut self.fabric, &header, &packet);
+                    }
                     let late = (now.max(at) - at).as_nanos() as f64;
                     self.lateness[((late + 1.0).log2() * LATENESS_STEPS) as u8 as usize] += 1;
                 }
@@ -130,7 +149,17 @@ impl Engine {
                 Event::Pause { priority, pause, .. } => {
                     self.record(at, || Pfc::for_priority(priority, pause).emit(SWITCH_MAC).into());
                 }
-                Event::Notice(_) | Event::Departed { .. } | Event::Timer(_) => {}
+                Event::Departed { qp, at } => {
+                    if let Some(firmware) = &mut self.firmware {
+                        firmware.on_departure(&mut self.fabric, qp, at);
+                    }
+                }
+                Event::Timer(token) => {
+                    if let Some(firmware) = &mut self.firmware {
+                        firmware.on_timer(&mut self.fabric, token);
+                    }
+                }
+                Event::Notice(_) => {}
             }
         }
         while self.arrivals.peek().is_some_and(|&Reverse(arrival)| arrival <= now) {
@@ -152,18 +181,49 @@ impl Engine {
     }
 
     fn admit(&mut self, host: usize, peer: usize, frame: Frame<Vec<u8>>) {
-        let (header, mut packet) =
+        let (mut header, mut packet) =
             packet::classify(frame, host as NodeId, peer as NodeId, &self.faults);
+        if self.answer_if_expiring(&header, packet.frame.as_bytes()).is_some() {
+            return;
+        }
+        if let Some((config, mut faults)) = self.link_faults.take_if(|_| header.kind == Kind::Data)
+        {
+            let start = self.fabric.now().since_zero();
+            faults
+                .iter_mut()
+                .for_each(|it| it.during = it.during.start + start..it.during.end + start);
+            self.fabric.schedule_faults(&config, faults);
+        }
         packet.shows_marks = self.shows_marks;
+        if let (Some(firmware), Kind::Data) = (&mut self.firmware, header.kind) {
+            firmware.adopt(&mut header);
+        }
+        header.ecn_capable &= !self.faults.no_marks;
         if let Some(notifier) = self.notifier.as_mut().filter(|_| !self.faults.no_notices) {
             notifier.see(&header, &mut packet.frame);
         }
         self.observer.sent(&header, &packet);
         if self.is_lost(&header, &packet) {
             self.lost_to_faults += 1;
+        } else if let (Some(firmware), Kind::Data) = (&mut self.firmware, header.kind) {
+            firmware.send(&mut self.fabric, header, packet);
         } else {
             self.fabric.send(header, packet);
         }
+    }
+
+    /// A router's answer to an untagged IPv4 packet whose hop limit ends on its way. Like ARP, it
+    /// takes no time.
+    fn answer_if_expiring(&self, header: &Header, frame: &[u8]) -> Option<()> {
+        let packet = frame.get(Ethernet2Header::LEN..)?;
+        let hops = Ipv4HeaderSlice::from_slice(packet).ok()?.ttl();
+        let path =
+            self.fabric.routes().path(Some(&header.tuple).filter(|_| hops <= TRACE_HOPS)?)?;
+        let switch = self.fabric.port(*path.ports.get(usize::from(hops))?).node;
+        let error = trace::time_exceeded(router_address(switch), packet)?;
+        let host = header.tuple.src as usize;
+        self.taps[host].send(&wire::ethernet(SWITCH_MAC, mac(host), &error));
+        Some(())
     }
 
     fn is_lost(&mut self, header: &Header, packet: &Packet) -> bool {
@@ -216,6 +276,7 @@ impl Engine {
             cnps: self.observer.cnps,
             notices: totals.notices,
             feedback_share: self.observer.feedback_share(self.link_rate),
+            probe_share: self.observer.probe_share(self.link_rate),
             late_p99_us: late.as_micros_f64(),
             hosts: self.observer.hosts.clone(),
             ports: self
@@ -228,17 +289,21 @@ impl Engine {
         }
     }
 
-    pub fn history(&self) -> Traces {
+    pub fn history(&self) -> History {
         let mut ports: Vec<_> =
             self.fabric.ports().filter(|port| port.on_switch && !port.active().is_zero()).collect();
         ports.sort_by_key(|port| Reverse(port.sent_bytes));
         let queue = ports.into_iter().map(|port| {
-            let mut line = Line::new(self.name(port));
+            let mut line = Line::new(self.names.name(port.node, port.peer));
             port.series.iter().for_each(|sample| line.push(sample.at, sample.queue.as_f64()));
             line
         });
         let (rate, rtt) = self.observer.lines();
-        Traces { queue: queue.collect(), rate, rtt }
+        let pauses = PortStats::pause_history(self.fabric.ports().filter(|port| port.on_switch));
+        History {
+            traces: Traces { queue: queue.collect(), rate, rtt },
+            pauses: pauses.into_iter().map(|(at, count)| (at.ticks(), count)).collect(),
+        }
     }
 
     fn late_p99(&self) -> Span {
@@ -255,20 +320,12 @@ impl Engine {
 
     fn describe(&self, port: &PortStats) -> Port {
         Port {
-            name: self.name(port),
+            name: self.names.name(port.node, port.peer),
             sent_bytes: port.sent_bytes.get(),
             utilisation: port.utilisation(),
             queue_p99_bytes: port.queue_percentile(0.99).get(),
             queue_max_bytes: port.queue_max().get(),
             pauses: port.pauses,
         }
-    }
-
-    fn name(&self, port: &PortStats) -> String {
-        let node = |node: NodeId| match (node as usize).checked_sub(self.taps.len()) {
-            Some(switch) => format!("switch {switch}"),
-            None => format!("host {node}"),
-        };
-        format!("{} to {}", node(port.node), node(port.peer))
     }
 }

@@ -1,5 +1,6 @@
 //! What the switch reports.
 
+use rocecc::report::Traces;
 use serde::{Deserialize, Serialize};
 
 /// Counted since the lab was last brought up or reset.
@@ -23,6 +24,8 @@ pub struct Counters {
     /// The largest share of any host's link, in either direction, that probes and feedback took
     /// between the first data packet and the last.
     pub feedback_share: f64,
+    /// The same without CNPs.
+    pub probe_share: f64,
     /// How late the switch handed frames over, in fabric time.
     pub late_p99_us: f64,
     pub hosts: Vec<Host>,
@@ -52,7 +55,7 @@ pub struct Traffic {
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Port {
-    /// For example "switch 0 to host 3".
+    /// For example "tor0 to host3".
     pub name: String,
     pub sent_bytes: u64,
     pub utilisation: f64,
@@ -60,4 +63,12 @@ pub struct Port {
     pub queue_max_bytes: u64,
     /// Pause frames that stopped this port.
     pub pauses: u64,
+}
+
+/// What the page plots.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct History {
+    pub traces: Traces,
+    /// How many had been sent by each time, which is in ticks.
+    pub pauses: Vec<(u64, u64)>,
 }

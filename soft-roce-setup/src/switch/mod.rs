@@ -4,13 +4,14 @@ mod capture;
 mod engine;
 mod faults;
 mod figures;
+mod firmware;
 mod observer;
 mod packet;
 mod tap;
 
-pub use capture::create as create_capture;
+pub use capture::{create as create_capture, trim as trim_capture};
 pub use faults::Faults;
-pub use figures::Counters;
+pub use figures::{Counters, History};
 pub use tap::Tap;
 
 use crate::process;
@@ -21,7 +22,6 @@ use engine::Engine;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use rocecc::clock::Clock;
-use rocecc::report::Traces;
 use rocecc::scenario::Scenario;
 use std::io::PipeWriter;
 use std::path::Path;
@@ -79,7 +79,7 @@ impl Switch {
         lock(&self.engine).counters()
     }
 
-    pub fn history(&self) -> Traces {
+    pub fn history(&self) -> History {
         lock(&self.engine).history()
     }
 

@@ -29,8 +29,15 @@ pub struct Observer {
     /// The first and the last data packet.
     active: Option<(Time, Time)>,
     /// The bytes of feedback on each host's link in each direction, up to the last data packet and since.
-    feedback: Vec<u64>,
-    recent_feedback: Vec<(usize, u32)>,
+    feedback: Vec<Feedback>,
+    recent_feedback: Vec<(usize, Feedback)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Feedback {
+    cnps: Bytes,
+    /// Probes, their replies, echoes and notices.
+    probes: Bytes,
 }
 
 struct Pair {
@@ -50,7 +57,7 @@ impl Observer {
             highest_psn: HashMap::new(),
             unacknowledged: HashMap::new(),
             active: None,
-            feedback: vec![0; 2 * hosts],
+            feedback: vec![Feedback::default(); 2 * hosts],
             recent_feedback: Vec::new(),
         }
     }
@@ -83,18 +90,33 @@ impl Observer {
                     pair.rtt.push(now, (now - sent).as_micros_f64());
                 }
             }
-            (Kind::Control, _)
+            (Kind::Control, bth)
                 if self.active.is_some() && self.recent_feedback.len() < MAX_ENTRIES =>
             {
+                let size = Bytes::new(header.size.into());
+                let bytes = match bth {
+                    Some(bth) if bth.opcode == Opcode::CNP => {
+                        Feedback { cnps: size, probes: Bytes::ZERO }
+                    }
+                    _ => Feedback { cnps: Bytes::ZERO, probes: size },
+                };
                 self.recent_feedback
-                    .extend([(2 * src as usize, header.size), (2 * dst as usize + 1, header.size)]);
+                    .extend([(2 * src as usize, bytes), (2 * dst as usize + 1, bytes)]);
             }
             _ => {}
         }
     }
 
     pub fn feedback_share(&self, link: Rate) -> f64 {
-        let most = Bytes::new(self.feedback.iter().copied().max().unwrap_or(0));
+        self.largest_share(link, |bytes| bytes.cnps + bytes.probes)
+    }
+
+    pub fn probe_share(&self, link: Rate) -> f64 {
+        self.largest_share(link, |bytes| bytes.probes)
+    }
+
+    fn largest_share(&self, link: Rate, counted: fn(&Feedback) -> Bytes) -> f64 {
+        let most = self.feedback.iter().map(counted).max().unwrap_or(Bytes::ZERO);
         self.active
             .filter(|(first, last)| first < last)
             .map_or(0.0, |(first, last)| most / (last - first) / link)
@@ -116,14 +138,15 @@ impl Observer {
 
     fn note_data(&mut self, now: Time, hosts: Hosts, packet: &Packet) {
         self.active = Some((self.active.map_or(now, |(first, _)| first), now));
-        for (link, size) in self.recent_feedback.drain(..) {
+        for (link, recent) in self.recent_feedback.drain(..) {
             // A switch's notice has no host's link at its source.
             if let Some(bytes) = self.feedback.get_mut(link) {
-                *bytes += u64::from(size);
+                bytes.cnps += recent.cnps;
+                bytes.probes += recent.probes;
             }
         }
         let pair = self.pairs.entry(hosts).or_insert_with(|| {
-            let line = Line::new(format!("host {} to {}", hosts.0, hosts.1));
+            let line = Line::new(format!("host{} to host{}", hosts.0, hosts.1));
             Pair { since: packet.left_host, payload: 0, rate: line.clone(), rtt: line }
         });
         pair.payload += packet.payload();

@@ -17,6 +17,7 @@ const MAX_FLOWS: usize = 1 << 16;
 pub struct Packet {
     pub frame: Frame<Vec<u8>>,
     pub left_host: Time,
+    pub is_marked: bool,
     pub shows_marks: bool,
 }
 
@@ -28,6 +29,7 @@ impl Packet {
 
 impl fabric::Packet for Packet {
     fn mark(&mut self) {
+        self.is_marked = true;
         if self.shows_marks {
             self.frame.mark_ce();
         }
@@ -67,14 +69,14 @@ pub fn classify(
         size: frame.as_bytes().len() as u32 + FRAMING,
         priority: frame.traffic_class().priority(),
         kind: kind(bth.map(|bth| bth.opcode), dst_port),
-        ecn_capable: frame.traffic_class().is_ecn_capable() && !faults.no_marks,
+        ecn_capable: frame.traffic_class().is_ecn_capable(),
         telemetry: match frame.probe().filter(|_| !faults.no_stamps).map(|probe| probe.wants) {
             Some(Signal::Int) => Telemetry::Int,
             Some(Signal::Pint) => Telemetry::Pint,
             _ => Telemetry::None,
         },
     };
-    (header, Packet { frame, left_host: Time::ZERO, shows_marks: true })
+    (header, Packet { frame, left_host: Time::ZERO, is_marked: false, shows_marks: true })
 }
 
 fn kind(opcode: Option<Opcode>, port: u16) -> Kind {

@@ -7,8 +7,9 @@ mod qemu;
 mod streams;
 mod system;
 
-pub use qemu::Shape;
+pub use qemu::{DEFAULT_CPU_MODEL, Shape};
 
+use crate::interrupt;
 use crate::work::{Event, Work};
 use anyhow::{Context, Result, bail};
 use channel::{BLOCK, Sender, Stream};
@@ -50,7 +51,7 @@ pub fn perform(
         terminal: interactive.then(|| console::Term::stdout().size()),
         work,
     };
-    let mut machine = qemu::Machine::start(shape, job.work.writes_files().then_some(&job.folder))?;
+    let mut machine = qemu::Machine::start(&shape, job.work.writes_files().then_some(&job.folder))?;
     let program = [std::env::current_exe()?.as_os_str().as_bytes(), b"\n"].concat();
     machine.port.write_all(&program)?;
     let sender = Sender::new(machine.port.try_clone()?);
@@ -86,6 +87,7 @@ fn relay(
             (Stream::Exit, _) => return Ok(payload.first().copied()),
             _ => bail!("the guest sent an unexpected {stream:?} frame"),
         }
+        interrupt::check()?;
     }
     Ok(None)
 }

@@ -1,6 +1,7 @@
 //! QEMU. A machine boots once per user and shape; every later start restores a snapshot of it.
 
 use super::kernel;
+use crate::failure::bad_input;
 use crate::process::{self, Tied, tool};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
@@ -16,6 +17,9 @@ use std::time::Duration;
 
 const QEMU: &str = "qemu-system-x86_64";
 
+/// The quickest to emulate. It has SSE3 and nothing newer.
+pub const DEFAULT_CPU_MODEL: &str = "qemu64";
+
 /// Everything after `panic` only makes emulation cheaper. The steady tick also bounds how far
 /// counted time leaps while the guest waits for one of the host's files.
 const KERNEL_OPTIONS: &str = "console=ttyS0 loglevel=4 panic=-1 mitigations=off init_on_alloc=0 tsc=reliable \
@@ -27,9 +31,11 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(600);
 const CONSOLE_LINES_KEPT: usize = 40;
 
 /// What a snapshot depends on.
-#[derive(Debug, Clone, Copy, Hash)]
+#[derive(Debug, Clone, Hash)]
 pub struct Shape {
     pub cpus: u8,
+    /// One of QEMU's.
+    pub cpu_model: String,
     /// The guest's clock follows the host's, not the count of instructions.
     pub realtime: bool,
 }
@@ -45,10 +51,11 @@ pub struct Machine {
 
 impl Machine {
     /// A machine that waits for the path of its next program. It may write to `folder` only.
-    pub fn start(shape: Shape, folder: Option<&Path>) -> Result<Self> {
+    pub fn start(shape: &Shape, folder: Option<&Path>) -> Result<Self> {
         if !cfg!(target_arch = "x86_64") {
             bail!("the lab's virtual machine needs an x86-64 host; elsewhere use `rocecc-lab up`");
         }
+        ensure_known_model(&shape.cpu_model)?;
         let cache = cache_folder()?;
         let snapshot = snapshot(&cache, shape)?;
         let mut machine = Self::spawn(&cache, shape, folder, &["-incoming", "defer"])?;
@@ -71,7 +78,7 @@ impl Machine {
         anyhow::anyhow!("{error:#}; the virtual machine's console ended with:\n{console}")
     }
 
-    fn spawn(cache: &Path, shape: Shape, folder: Option<&Path>, more: &[&str]) -> Result<Self> {
+    fn spawn(cache: &Path, shape: &Shape, folder: Option<&Path>, more: &[&str]) -> Result<Self> {
         let (port, guest_port) = UnixStream::pair()?;
         let (monitor, qemu_monitor) = UnixStream::pair()?;
         let (console, qemu_console) = std::io::pipe()?;
@@ -136,8 +143,24 @@ impl Machine {
     }
 }
 
+fn ensure_known_model(model: &str) -> Result<()> {
+    if model == DEFAULT_CPU_MODEL {
+        return Ok(());
+    }
+    let listing = process::output(tool(QEMU).args(["-cpu", "help"]), b"")?;
+    let is_listed =
+        |row: &str| row.trim_start_matches("x86").split_whitespace().next() == Some(model);
+    // `host` needs KVM.
+    if model != "host" && String::from_utf8_lossy(&listing).lines().any(is_listed) {
+        return Ok(());
+    }
+    Err(bad_input(format!(
+        "QEMU emulates no CPU model {model:?}; try Nehalem, Haswell or max, or see `{QEMU} -cpu help`"
+    )))
+}
+
 /// The name of the snapshot in `cache`, which is made if need be.
-fn snapshot(cache: &Path, shape: Shape) -> Result<String> {
+fn snapshot(cache: &Path, shape: &Shape) -> Result<String> {
     let version = process::output(tool(QEMU).arg("-version"), b"")?;
     let name = format!("snapshot-{}", digest((version, hardware(shape))));
     let lock = File::create(cache.join("lock"))?;
@@ -180,13 +203,13 @@ fn digest(value: impl Hash) -> String {
     format!("{:016x}", hasher.finish())
 }
 
-fn hardware(shape: Shape) -> Vec<String> {
+fn hardware(shape: &Shape) -> Vec<String> {
     let clock = if shape.realtime { "" } else { "-icount shift=0,sleep=off" };
     let options = format!(
-        "-nodefaults -no-user-config -nic none -display none -no-reboot -accel tcg -cpu qemu64 -m 3G -smp {} {clock} \
+        "-nodefaults -no-user-config -nic none -display none -no-reboot -accel tcg -cpu {} -m 3G -smp {} {clock} \
          -kernel vmlinuz -initrd initrd -serial stdio -mon chardev=monitor,mode=control \
          -device virtio-serial -device virtserialport,chardev=port,nr=1 -append",
-        shape.cpus
+        shape.cpu_model, shape.cpus
     );
     options.split_whitespace().chain([KERNEL_OPTIONS]).map(String::from).collect()
 }

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Starts a one-node Slurm in the guest from the packages in the current folder, and has srun run the arguments.
+# Starts a one-node Slurm in the guest from the packages in the current folder, and runs the arguments.
+# SITE_CONFIG is added to slurm.conf.
 set -euo pipefail
 shopt -s nullglob
 for package in *.deb; do dpkg-deb --fsys-tarfile "$package" | tar -x --keep-directory-symlink -C /; done
@@ -25,6 +26,7 @@ StateSaveLocation=/run/slurm/controller
 SlurmdSpoolDir=/run/slurm/node
 NodeName=$HOSTNAME CPUs=4
 PartitionName=all Nodes=ALL Default=YES State=UP
+${SITE_CONFIG-}
 CONFIG
 slurmctld
 slurmd
@@ -32,4 +34,4 @@ until [[ $(sinfo --noheader --format %T) == idle ]]; do
     ((SECONDS < 300)) || { echo "the node did not come up" >&2; exit 1; }
     sleep 1
 done
-srun "$@"
+"$@"

@@ -36,6 +36,28 @@ fn on_ranks<T: Send>(
 }
 
 #[test]
+#[ignore = "slow"]
+fn why_names_the_rank_that_is_late_for_every_collective() {
+    let lab = Lab::up("--set fabric.hosts=3");
+    let why_when_rank_1_computes_for = |millis| {
+        let job = rocecc::client::job_name();
+        let mut why = lab.spawn(&format!("sleep 1; rocecc why '{job}' -d 2"));
+        let outcomes = on_ranks(3, |mut communicator| {
+            let compute = if communicator.rank() == 1 { millis } else { 100 };
+            for _ in 0..4_000 / millis {
+                std::thread::sleep(Duration::from_millis(compute));
+                communicator.allreduce_slice(&mut [1u32; 12_000], Operation::Sum)?;
+            }
+            communicator.close()
+        });
+        outcomes.into_iter().for_each(Result::unwrap);
+        why.wait().ok()
+    };
+    assert_says(&why_when_rank_1_computes_for(200), &["for its member on rxe1:", "pauses for"]);
+    assert_says(&why_when_rank_1_computes_for(100), &["Nothing"]);
+}
+
+#[test]
 fn calls_of_changing_size_follow_each_other_while_ranks_lag() {
     let _lab = Lab::up("--set fabric.hosts=3");
     let outcomes = on_ranks(3, |mut communicator| {

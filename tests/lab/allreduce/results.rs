@@ -56,6 +56,23 @@ fn the_header_and_json_give_account_and_no_daemon_means_unpaced() {
 }
 
 #[test]
+fn a_sites_job_script_runs_and_its_split_makes_groups() {
+    let lab = Lab::up("--no-daemons");
+    let stdout = lab.ok(&format!(
+        "NCCL_TESTS_SPLIT='MOD 2' NCCL_IB_RETRY_CNT=13 NCCL_IB_TIMEOUT=200 {ONCE} -b 16K -e 16K \
+         -G 0 -R 1 -x 1 --devices rxe0,rxe1,rxe2,rxe3 --json $SCRATCH/out.json"
+    ));
+    assert_right(&stdout, 1);
+    let said = ["Rank  3 Group  1", "on ranks 0,2", "on ranks 1,3", "-x 1 is taken as --gid-index"];
+    assert_says(&stdout, &said);
+    let json = std::fs::read_to_string(lab.file("out.json")).unwrap();
+    let json: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let (figures, link) = (&json["results"][0]["in_place"], &json["slowest_link"]);
+    assert_eq!(figures["busbw"], figures["algbw"], "as it is between two ranks");
+    assert_eq!(link["from"].as_u64().unwrap().abs_diff(link["to"].as_u64().unwrap()), 2);
+}
+
+#[test]
 fn ranks_come_from_each_launchers_variables() {
     let lab = Lab::up("--no-daemons");
     for (launcher, variables) in [

@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use rocecc::cc::Name;
 use rocecc::units::{Bytes, Rate};
-use rocecc::wire::{CONTROL_PORT, Echo, FlowKey, Message, Notice};
+use rocecc::wire::{CONTROL_PORT, Echo, FlowKey, Message, Notice, TrafficClass};
 
 use super::stream::{Plan, Stream};
 use super::{flow, incast, lab, pass, shares};
@@ -74,8 +74,8 @@ fn needs_the_switch(cc: Name, cut: &str) {
 }
 
 /// With no samples the limits stand still, so a flow left alone never takes the free link.
-fn needs_rtts(cc: Name) {
-    let (_lab, mut streams) = controlled(cc, "");
+fn needs_rtts(cc: Name, flags: &str) {
+    let (_lab, mut streams) = controlled(cc, flags);
     streams[0].hide_rtt();
     streams.truncate(1);
     pass(200);
@@ -114,14 +114,24 @@ fn facc_needs_notices() {
 
 #[test]
 #[ignore = "slow"]
+fn the_published_swift_needs_rtts() {
+    needs_rtts(Name::Swift, "--set control.swift.adaptive=false");
+}
+
+/// It takes a lack of samples for a late host, not for a queue, so the queue grows.
+#[test]
+#[ignore = "slow"]
 fn swift_needs_rtts() {
-    needs_rtts(Name::Swift);
+    let (_lab, streams) = controlled(Name::Swift, "");
+    streams[..2].iter().for_each(Stream::hide_rtt);
+    pass(700);
+    assert!(flow(3).rtt_us.unwrap() > longest_rtt_us(Name::Swift));
 }
 
 #[test]
 #[ignore = "slow"]
 fn timely_needs_rtts() {
-    needs_rtts(Name::Timely);
+    needs_rtts(Name::Timely, "");
 }
 
 #[test]
@@ -131,6 +141,38 @@ fn with_hardware_signals_marks_come_from_probes() {
     assert!(flow(1).marks_from_probes);
     assert!(lab.metric(1, "rocecc_marked_probes_total", &[]) > 0.0);
     assert_eq!(lab.metric(0, "rocecc_marked_packets_total", &[]), 0.0);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_class_whose_low_bits_say_congested_runs_at_full_speed() {
+    for cc in [Name::Dcqcn, Name::Dctcp] {
+        let lab = lab(&format!("--cc {cc}"));
+        let streams = [Plan { class: TrafficClass(107), ..Plan::new(1, 0) }.start()];
+        pass(200);
+        let share = shares(&streams, 200)[0];
+        assert!(share > 0.9 && flow(1).cc == cc, "{cc} gets {share}");
+        assert!(lab.sh("rocecc doctor --device rxe1").stdout.contains("WARN  job-class"));
+    }
+}
+
+/// Only the way from host 0 to host 1 is congested.
+#[test]
+#[ignore = "slow"]
+fn the_probes_of_a_flow_that_reads_sample_the_way_back() {
+    let lab = lab("--cc dctcp --set control.signals=hardware");
+    lab.ok("rocecc set --device rxe2 --cc none; rocecc set --device rxe3 --cc none");
+    let _floods = [2, 3].map(|from| Plan::new(from, 1).start());
+    pass(200);
+    let marked_probes = |claims_to_read| {
+        let stream = Plan { claims_to_read, ..Plan::new(1, 0) }.start();
+        while stream.acked() < 256 << 10 && flow(1).congestion_signals == 0 {
+            pass(100);
+        }
+        lab.metric(1, "rocecc_marked_probes_total", &[])
+    };
+    assert_eq!(marked_probes(false), 0.0);
+    assert!(marked_probes(true) > 0.0);
 }
 
 #[test]
@@ -211,14 +253,16 @@ fn feedback_from_a_stranger_is_counted_and_dropped() {
 
 #[test]
 #[ignore = "slow"]
-fn probes_and_echoes_take_under_two_percent_of_the_link() {
+fn probes_and_echoes_take_under_two_percent_of_the_link_and_one_of_a_core() {
     let cases = [Name::Dcqcn, Name::Dctcp, Name::Hpcc, Name::HpccPint].map(|cc| (cc, "all"));
     for (cc, signals) in cases.into_iter().chain([(Name::Dctcp, "hardware")]) {
         let lab = lab(&format!("--cc {cc} --set control.signals={signals}"));
         let _streams = incast();
         pass(5000);
         let share = lab.counter("/feedback_share");
-        println!("{cc}, {signals} signals: {share:.4}");
+        let cpu = [0, 1].map(|host| lab.metric(host, "rocecc_probe_cpu_seconds_total", &[]) / 5.0);
+        println!("{cc}, {signals} signals: {share:.4} of the link, {cpu:.4?} of a core");
+        assert!(cpu.iter().all(|share| (1e-6..0.01).contains(share)), "{cc} takes {cpu:?}");
         assert!(share < 0.02, "{cc} takes {share}");
     }
 }

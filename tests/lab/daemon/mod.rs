@@ -1,8 +1,11 @@
 //! `roceccd` and `rocecc`, under real paced traffic.
 
+mod budget;
 mod devices;
 mod feedback;
+mod harm;
 mod settings;
+mod shares;
 mod stream;
 mod tenants;
 

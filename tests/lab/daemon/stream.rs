@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use rocecc::client::{Client, FlowId, Options, Registration};
+use rocecc::client::{Client, FlowId, Options, Registration, Traits};
 use rocecc::pacer::{self, Cap, Chunk, Demand, Pacer};
 use rocecc::units::{Bytes, Span};
 use rocecc::verbs::{
@@ -25,6 +25,11 @@ pub struct Plan {
     pub job: &'static str,
     pub flow_label: u32,
     pub gid: GidPreference,
+    pub class: TrafficClass,
+    /// It writes all the same, but tells the daemon that it reads.
+    pub claims_to_read: bool,
+    /// It writes 64 bytes at a time, and waits for each.
+    pub pings: bool,
 }
 
 /// Stops when dropped.
@@ -36,6 +41,9 @@ pub struct Stream {
 #[derive(Default)]
 struct Shared {
     acked: AtomicU64,
+    pings: bool,
+    /// From a post to its completion, in ticks.
+    worst_round_trip: AtomicU64,
     hides_rtt: AtomicBool,
     stop: AtomicBool,
 }
@@ -50,14 +58,33 @@ struct End {
 
 impl Plan {
     pub fn new(from: usize, to: usize) -> Self {
-        Self { hosts: [from, to], job: "stream", flow_label: 0, gid: GidPreference::default() }
+        Self {
+            hosts: [from, to],
+            job: "stream",
+            flow_label: 0,
+            gid: GidPreference::default(),
+            class: TrafficClass::DATA,
+            claims_to_read: false,
+            pings: false,
+        }
     }
 
-    pub fn start(&self) -> Stream {
+    /// A connection that sends nothing, and lasts until it is dropped.
+    pub fn idle(&self) -> impl Sized + use<> {
+        self.connect()
+    }
+
+    fn connect(&self) -> (End, End, FlowId) {
         let [mut sender, mut receiver] = self.hosts.map(|host| End::open(host, self));
         receiver.connect(&sender, self);
         let flow = sender.connect(&receiver, self);
-        let shared = Arc::new(Shared::default());
+        sender.client.describe(flow, Traits::new(0, self.claims_to_read));
+        (sender, receiver, flow)
+    }
+
+    pub fn start(&self) -> Stream {
+        let (sender, receiver, flow) = self.connect();
+        let shared = Arc::new(Shared { pings: self.pings, ..Shared::default() });
         let theirs = shared.clone();
         let thread = std::thread::spawn(move || write(sender, receiver, flow, &theirs));
         Stream { shared, thread: Some(thread) }
@@ -82,7 +109,7 @@ impl End {
     }
 
     fn connect(&mut self, peer: &Self, plan: &Plan) -> FlowId {
-        let class = TrafficClass(self.client.traffic_class(TrafficClass::DATA.0));
+        let class = TrafficClass(self.client.traffic_class(plan.class.0));
         let route = Route { flow_label: plan.flow_label, ..Route::new(peer.device.gid(), class) };
         let retry = Retry::default().dilated(clock().dilation());
         let connection = Connection { route, peer_qp: peer.qp.number(), mtu: Mtu::MAX, retry };
@@ -105,6 +132,8 @@ fn write(mut sender: End, mut receiver: End, flow: FlowId, shared: &Shared) {
     let config =
         pacer::Config { mtu: Mtu::MAX.bytes(), slots: SLOTS, wake_slack: Span::nanos(200) };
     let (mut pacer, mut cap, mut completed) = (Pacer::new(config), Cap::default(), Vec::new());
+    let (size, most_in_flight) = if shared.pings { (64, 1) } else { (MESSAGE as u64, 1 << 20) };
+    let mut pushed_at = clock().now();
     while !shared.stop.load(Relaxed) {
         completions.arm().unwrap();
         completions.poll(&mut completed).unwrap();
@@ -114,11 +143,16 @@ fn write(mut sender: End, mut receiver: End, flow: FlowId, shared: &Shared) {
             let mut progress = pacer.complete(now, Span::ZERO);
             progress.sample.take_if(|_| shared.hides_rtt.load(Relaxed));
             shared.acked.store(progress.acked.get(), Relaxed);
+            shared.worst_round_trip.fetch_max((now - pushed_at).ticks(), Relaxed);
             client.report(flow, progress);
         }
-        while pacer.queued() < 2 && pacer.progress().sent - pacer.progress().acked < Bytes::mib(1) {
-            let size = Bytes::new(MESSAGE as u64);
-            pacer.push((), Demand { size, splittable: true, signalled: true });
+        let is_wanted = |pacer: &Pacer<()>| {
+            let in_flight = (pacer.progress().sent - pacer.progress().acked).get();
+            pacer.queued() < if shared.pings { 1 } else { 2 } && in_flight < most_in_flight
+        };
+        while is_wanted(&pacer) {
+            pacer.push((), Demand { size: Bytes::new(size), splittable: true, signalled: true });
+            pushed_at = now;
         }
         pacer.set_grant(client.grant(flow));
         cap.set_rate(client.cap(), now);
@@ -145,6 +179,11 @@ fn write(mut sender: End, mut receiver: End, flow: FlowId, shared: &Shared) {
 impl Stream {
     pub fn acked(&self) -> u64 {
         self.shared.acked.load(Relaxed)
+    }
+
+    /// Of a stream that pings, since the last call.
+    pub fn take_worst_round_trip(&self) -> Span {
+        Span::from_ticks(self.shared.worst_round_trip.swap(0, Relaxed))
     }
 
     /// From now on its reports carry no RTT.

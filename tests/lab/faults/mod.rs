@@ -32,20 +32,29 @@ type Outcome<T = ()> = Result<T, String>;
 
 #[test]
 fn one_fault_of_each_kind() {
-    campaign(Fault::ALL.len());
+    campaign(Fault::ALL.len(), FABRIC);
+}
+
+#[test]
+#[ignore = "slow"]
+fn one_fault_of_each_kind_while_paths_move_at_random() {
+    campaign(
+        Fault::ALL.len(),
+        &format!("{FABRIC} --set paths.mode=move --set paths.shuffle_every=50ms"),
+    );
 }
 
 #[test]
 #[ignore = "slow"]
 fn two_hundred_faults() {
-    campaign(200);
+    campaign(200, FABRIC);
 }
 
-fn campaign(count: usize) {
+fn campaign(count: usize, fabric: &str) {
     let seed = std::env::var("ROCECC_FAULT_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut faults = Vec::from_iter(Fault::ALL.into_iter().cycle().take(count));
     faults.shuffle(&mut Pcg64Mcg::seed_from_u64(seed));
-    let lab = Lab::up(FABRIC);
+    let lab = Lab::up(fabric);
     let (mut job, mut witness, mut failures) = (None, Witness::new(), Vec::new());
     for (index, fault) in faults.into_iter().enumerate() {
         // Its own generator, so that a fault is the same whatever came of the others.
@@ -62,7 +71,7 @@ fn campaign(count: usize) {
             (0..HOSTS).for_each(|host| println!("host {host} logged:\n{}", tail(&lab.log(host))));
             failures.push(format!("{what}: {failure}"));
             job = None;
-            lab.ok(&format!("rocecc-lab up {FABRIC}"));
+            lab.ok(&format!("rocecc-lab up {fabric}"));
             witness = Witness::new();
         }
     }

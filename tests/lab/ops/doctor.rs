@@ -107,9 +107,12 @@ fn faults_of_the_path_get_their_fixes() {
     let unrouted = format!("{DOCTOR} --peer 10.77.0.99");
     finds(&lab, &unrouted, &["fail reach", "ping -I 10.77.0.1 10.77.0.99"]);
 
+    lab.ok("ip link set h1 mtu 1500");
+    eventually("the peer's daemon sees its new MTU", Duration::from_secs(20), || {
+        lab.sh(TO_PEER).stdout.contains("4096 here, but 1024 there")
+    });
     lab.daemon(1, "stop");
     finds(&lab, TO_PEER, &["fail reach", "--listen"]);
-    lab.ok("ip link set h1 mtu 1500");
     let listener = lab.spawn("exec rocecc doctor --listen --device rxe1");
     eventually("it listens", Duration::from_secs(20), || listener.stderr().contains("answering"));
     finds(&lab, TO_PEER, &["warn peer-mtu", "4096 here, but 1024 there", "4192"]);
@@ -119,8 +122,6 @@ fn faults_of_the_path_get_their_fixes() {
 #[ignore = "slow"]
 fn a_switch_that_never_marks_is_named_and_probing_disturbs_no_flow() {
     let lab = Lab::up(&format!("{FABRIC} --cc dcqcn"));
-    // As an ordinary switch: notices would count as signals too.
-    lab.ok("rocecc-lab faults --no-notices");
     let _incast = start_incast(&lab);
     let to_receiver = "rocecc doctor --json --device rxe3 --peer 10.77.0.1";
     assert_eq!(complaints(&lab, to_receiver), (vec![], 0));
@@ -129,7 +130,8 @@ fn a_switch_that_never_marks_is_named_and_probing_disturbs_no_flow() {
 
     assert_eq!(complaints(&lab, DOCTOR), (vec![], 0));
 
-    lab.ok("rocecc-lab faults --no-notices --no-marks");
+    // The switch's notices go on, and must not pass for marks.
+    lab.ok("rocecc-lab faults --no-marks");
     std::thread::sleep(Duration::from_secs(3));
     finds(&lab, DOCTOR, &["warn signals", "the cnp signal is absent", "switches mark"]);
 }

@@ -1,8 +1,9 @@
-//! What an operator looks through: `rocecc doctor`, `rocecc top` and the dashboard.
+//! What an operator looks through: `rocecc doctor`, `top`, `why` and the dashboard.
 
 mod dashboard;
 mod doctor;
 mod top;
+mod why;
 
 use std::time::Duration;
 

@@ -1,0 +1,64 @@
+//! A scenario's `[host]` table in the lab: the NICs' own DCQCN, and unmodified programs.
+
+use crate::harness::Lab;
+use rocecc::report::{Report, Run};
+
+const SMALL_INCAST: &str = "scenarios/incast.toml --set job.incast.size=1MiB";
+
+fn queue(run: &Run) -> u64 {
+    run.queue_p99_bytes.unwrap()
+}
+
+#[test]
+fn the_firmware_drains_a_queue_that_no_pacer_limits() {
+    let flags = "--cc none --set fabric.link_rate=10G --sweep host.firmware=none,dcqcn";
+    let runs = Lab::run(&format!("{SMALL_INCAST} {flags}")).runs;
+    let [plain, firmware] = &runs[..] else { panic!("two runs") };
+    assert!(queue(firmware) * 3 < queue(plain), "{} and {}", queue(firmware), queue(plain));
+    assert!(firmware.utilisation > Some(0.8) && firmware.retransmits == Some(0), "{firmware:?}");
+}
+
+#[test]
+fn unmodified_programs_are_paced_by_the_library_unless_their_job_is_not() {
+    let flags = "--cc swift --set host.program=unmodified --sweep job.incast.paced=false,true";
+    let report = Lab::run(&format!("{SMALL_INCAST} {flags}"));
+    let [bare, paced] = &report.runs[..] else { panic!("two runs") };
+    assert!(queue(paced) * 8 < queue(bare), "{} and {}", queue(paced), queue(bare));
+    assert!(paced.warnings.is_empty() && report.wrong() == 0, "{paced:?}");
+}
+
+/// Every job's time in the simulator is within 15% of the lab's, with and without rocecc.
+fn check_agreement(scenario: &str) {
+    let arguments = format!("tests/lab/cluster/{scenario}.toml --cc none,swift");
+    let measured = Lab::run(&arguments);
+    let script = format!("rocecc-sim run {arguments} --json \"$SCRATCH/sim.json\" >&2");
+    let simulated = Lab::take().ok(&format!("{script} && cat \"$SCRATCH/sim.json\""));
+    let mut misses = 0;
+    for (lab, sim) in measured.runs.iter().zip(Report::from_json(&simulated).unwrap().runs) {
+        assert!(lab.warnings.is_empty(), "{:?}", lab.warnings);
+        for job in &lab.jobs {
+            let error = sim.job(&job.name).unwrap().total_us / job.total_us - 1.0;
+            println!(
+                "{} {}: {:.0} us, simulated {:+.1}%",
+                lab.cc,
+                job.name,
+                job.total_us,
+                error * 100.0
+            );
+            misses += usize::from(error.abs() > 0.15);
+        }
+    }
+    assert_eq!(misses, 0);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_simulator_agrees_on_a_victim() {
+    check_agreement("victim");
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_simulator_agrees_on_an_unpaced_neighbour() {
+    check_agreement("neighbour");
+}
