@@ -17,10 +17,12 @@ const SHORT: f64 = 1.1;
 /// under this share of that mean.
 const JUDGED_OVER: f64 = 3.0;
 const DRAINING: f64 = 0.7;
-/// A flow with this much of what it would claim has no cause to.
+/// A flow with this much of what it is due has no cause to compete.
 const ENOUGH: f64 = 0.7;
 /// A long queue is borne for so many round trips of an empty path, and so many times its length.
 const PATIENCE: (u64, u64) = (8, 3);
+/// It takes more than so many samples to use that up.
+const LEAST_SAMPLES: u64 = 3;
 /// A rival's own control empties the queue now and then. That takes back so many times its length
 /// of the time borne, and not all of it.
 const RELIEF: u64 = 4;
@@ -83,12 +85,11 @@ impl Contest {
         let standing = self.standing_queue;
         let round = flow.path.base_rtt.max(COMMON_RTT) + ends.loop_delay;
         let patience = round * PATIENCE.0 + standing * PATIENCE.1;
+        // A flow in a wide crowd samples less often than its patience lasts. One sample must not decide.
+        let witnessed = reading.elapsed.min(patience / LEAST_SAMPLES);
         let extend = |so_far: &mut Span, goes_on: bool| {
-            *so_far = if goes_on {
-                *so_far + reading.elapsed
-            } else {
-                *so_far - reading.elapsed * RELIEF
-            };
+            *so_far =
+                if goes_on { *so_far + witnessed } else { *so_far - reading.elapsed * RELIEF };
         };
         let queue_of = |crowd: f64| target.among(crowd * flow.weight.max(1.0));
         let least_crowd = LEAST_CROWD.max(ends.own_flows.into());
@@ -111,9 +112,11 @@ impl Contest {
         if standing * 2 < usual {
             self.found_crowd *= (1.0 - reading.weight / CROWD_MEMORY) as f32;
         }
+        // A crowd's first windows make a long queue too, but one in which each has its part.
+        let due = ceiling.min(flow.path.link_rate / known.max(1.0));
         let is_long = standing > usual.scale(LONG)
             && reading.queue > standing.scale(DRAINING)
-            && reading.rate < ceiling * ENOUGH;
+            && reading.rate < due * ENOUGH;
         extend(&mut self.lasted, is_long);
         if self.lasted > patience {
             let goal = fair_rate(flow, ends.receiver_flows).max(reading.rate * 2.0).min(ceiling);

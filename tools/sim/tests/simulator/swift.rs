@@ -20,6 +20,21 @@ fn it_competes_with_an_unpaced_sender_and_stops_when_that_leaves() {
 }
 
 #[test]
+fn a_crowd_that_its_receiver_has_counted_does_not_compete_with_itself() {
+    for (gbps, senders) in [(5, 16), (10, 8), (10, 60), (10, 64), (25, 8), (25, 128)] {
+        let text = format!(
+            "fabric = {{ hosts = {}, link_rate = '{gbps}G', link_delay = '2us', mtu = 4096 }}
+            job = [{{ name = 'a', kind = 'incast', from = '1-{senders}', to = 0, size = '4MiB' }}]",
+            senders + 1
+        );
+        let (result, _) = run(&text, &[], &[]);
+        let (queue, jain) = (result.queue_p99_bytes.unwrap(), result.jobs[0].jain);
+        let most = Bytes::kib(96 + 4 * senders).get();
+        assert!(queue < most && jain > 0.99, "{senders} at {gbps}G: {queue} B, Jain {jain}");
+    }
+}
+
+#[test]
 fn the_published_law_gives_way_to_it() {
     let (_, samples) =
         run(TWO_SENDERS, &["job.b.paced=false", "control.swift.adaptive=false"], &[]);
