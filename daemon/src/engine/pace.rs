@@ -31,10 +31,10 @@ impl Demand {
         is_high
     }
 
-    /// For a loop that spins: the reports of the last `elapsed`, if they are enough to go on.
-    pub fn sustained(&mut self, elapsed: Duration) -> Option<u64> {
+    /// For a loop that spins: whether the reports of the last `elapsed` are enough to go on.
+    pub fn is_sustained(&mut self, elapsed: Duration) -> bool {
         let least = BURST_REPORTS as f64 / 2.0 * elapsed.div_duration_f64(BURST_TIME);
-        Some(std::mem::take(&mut self.reports)).filter(|&reports| reports as f64 >= least)
+        std::mem::take(&mut self.reports) as f64 >= least
     }
 }
 
@@ -118,8 +118,8 @@ mod tests {
             })
         };
         assert_eq!([10, 25, 50, 10_000].map(starts), [true, true, false, false]);
-        let lasts = |reports| Demand { reports, ..Demand::default() }.sustained(BURST_TIME * 2);
-        assert_eq!([40, 20].map(lasts), [Some(40), None]);
+        let lasts = |reports| Demand { reports, ..Demand::default() }.is_sustained(BURST_TIME * 2);
+        assert_eq!([40, 20].map(lasts), [true, false]);
     }
 
     #[test]

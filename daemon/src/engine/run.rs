@@ -64,11 +64,13 @@ impl Loop for Box<Engine> {
     fn review(&mut self, elapsed: Duration) -> Need {
         self.stats.spun += elapsed;
         self.share_delay();
-        match self.demand.sustained(elapsed) {
-            _ if self.is_stopped || self.is_reconfigured => Need::Leaving,
-            _ if self.must_spin() => Need::Spinning(0),
-            Some(reports) => Need::Spinning(reports),
-            None => Need::Nothing,
+        let is_sustained = self.demand.is_sustained(elapsed);
+        if self.is_stopped || self.is_reconfigured {
+            Need::Leaving
+        } else if is_sustained || self.must_spin() {
+            Need::Spinning
+        } else {
+            Need::Nothing
         }
     }
 }

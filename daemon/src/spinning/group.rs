@@ -19,6 +19,9 @@ const QUIET_REVIEWS: u32 = 3;
 /// It has fallen behind when its mean round is this long, for so many reviews in a row.
 const SLOW_ROUND: Duration = Duration::from_micros(2);
 const SLOW_REVIEWS: u32 = 10;
+/// After so long, a further group hands its loops back to the first. Only trying shows whether that
+/// one can keep up by now.
+const LEASE: Duration = Duration::from_secs(2);
 
 pub(super) struct Group<'a, L> {
     host: &'a Host,
@@ -34,15 +37,13 @@ pub(super) struct Sharing<'a, L> {
     arrivals: Receiver<Guest<L>>,
     cpu_time: Duration,
     slow_reviews: u32,
-    /// Reports a second: smoothed, and the most that this has been.
-    load: f64,
-    peak_load: f64,
+    began: Duration,
 }
 
 impl<'a, L> Sharing<'a, L> {
     pub fn new(spinners: &'a Spinners<L>, place: usize, arrivals: Receiver<Guest<L>>) -> Self {
         let cpu_time = thread_cpu_time();
-        Self { spinners, place, arrivals, cpu_time, slow_reviews: 0, load: 0.0, peak_load: 0.0 }
+        Self { spinners, place, arrivals, cpu_time, slow_reviews: 0, began: monotonic() }
     }
 }
 
@@ -51,7 +52,6 @@ struct Stretch {
     end: Duration,
     length: Duration,
     rounds: u32,
-    reports: u64,
 }
 
 impl<'a, L: Loop> Group<'a, L> {
@@ -95,13 +95,11 @@ impl<'a, L: Loop> Group<'a, L> {
                 last_round += now - start;
             }
             let length = now - std::mem::replace(&mut reviewed_at, now);
-            let mut stretch = Stretch { end: now, length, rounds, reports: 0 };
+            let stretch = Stretch { end: now, length, rounds };
             quiet_reviews += 1;
             for control_loop in &mut self.loops {
                 match control_loop.review(length) {
-                    Need::Spinning(count) => {
-                        (quiet_reviews, stretch.reports) = (0, stretch.reports + count);
-                    }
+                    Need::Spinning => quiet_reviews = 0,
                     Need::Nothing => {}
                     Need::Leaving => return,
                 }
@@ -136,19 +134,16 @@ impl<'a, L: Loop> Group<'a, L> {
     fn balance(&mut self, sharing: &mut Sharing<'_, L>, stretch: &Stretch) -> bool {
         let is_slow = stretch.length > SLOW_ROUND * stretch.rounds;
         sharing.slow_reviews = if is_slow { sharing.slow_reviews + 1 } else { 0 };
-        sharing.load += (stretch.reports as f64 / stretch.length.as_secs_f64() - sharing.load) / 8.;
-        sharing.peak_load = sharing.peak_load.max(sharing.load);
         if sharing.slow_reviews >= SLOW_REVIEWS
             && let Some(place) = sharing.spinners.free_place()
         {
             self.send_away(self.loops.len() / 2, Some(place));
-            (sharing.slow_reviews, sharing.load, sharing.peak_load) = (0, 0.0, 0.0);
+            sharing.slow_reviews = 0;
         }
-        // The first group could then probably take this one's loops back.
-        let is_spare = sharing.place > 0 && sharing.load < sharing.peak_load / 3.0;
+        let has_lapsed = sharing.place > 0 && stretch.end > sharing.began + LEASE;
         let cpu_time_before = std::mem::replace(&mut sharing.cpu_time, thread_cpu_time());
         let ran = sharing.cpu_time - cpu_time_before;
-        sharing.spinners.account(stretch.length, ran, stretch.end) && !is_spare
+        sharing.spinners.account(stretch.length, ran, stretch.end) && !has_lapsed
     }
 
     fn admit(&mut self, Guest { control_loop, home }: Guest<L>) {

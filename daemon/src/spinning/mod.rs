@@ -44,8 +44,7 @@ pub trait Loop: Send {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Need {
-    /// With the number of reports since the last review.
-    Spinning(u64),
+    Spinning,
     Nothing,
     /// It has business on its own thread.
     Leaving,

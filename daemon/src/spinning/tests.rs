@@ -36,12 +36,8 @@ impl Loop for &Script {
         }
     }
 
-    fn review(&mut self, elapsed: Duration) -> Need {
-        let per_microsecond = if self.is_slow.load(Relaxed) { 10 } else { 1 };
-        match self.is_busy.load(Relaxed) {
-            true => Need::Spinning(elapsed.as_micros() as u64 * per_microsecond),
-            false => Need::Nothing,
-        }
+    fn review(&mut self, _: Duration) -> Need {
+        if self.is_busy.load(Relaxed) { Need::Spinning } else { Need::Nothing }
     }
 }
 
