@@ -141,7 +141,8 @@ fn every_algorithm_holds_two_senders_on_slow_links() {
 #[test]
 #[ignore = "slow"]
 fn every_algorithm_holds_two_senders_on_fast_links() {
-    Incast { senders: 2, gbps: 100 }.check_every_algorithm(&[(Swift, 12), (Dcqcn, 4), (Facc, 6)]);
+    let slow_starters = [(Swift, 12), (Dcqcn, 4), (Facc, 6), (Hpcc, 12)];
+    Incast { senders: 2, gbps: 100 }.check_every_algorithm(&slow_starters);
 }
 
 #[test]
@@ -159,14 +160,14 @@ fn every_algorithm_holds_twelve_senders_on_slow_links() {
 #[test]
 #[ignore = "slow"]
 fn every_algorithm_holds_twelve_senders_on_fast_links() {
-    let slow_starters = [(Swift, 12), (Facc, 2), (HpccPint, 8)];
+    let slow_starters = [(Swift, 12), (Facc, 2), (Hpcc, 4), (HpccPint, 8)];
     Incast { senders: 12, gbps: 100 }.check_every_algorithm(&slow_starters);
 }
 
-fn check_ring(algorithms: &str) {
+fn check_ring(algorithms: &str, iterations: u32) {
     let mut bounds = Bounds::default();
     let runs = bounds.run_lossless(&format!(
-        "scenarios/ring.toml --cc none,{algorithms} --set job.train.iterations=1"
+        "scenarios/ring.toml --cc none,{algorithms} --set job.train.iterations={iterations}"
     ));
     let bandwidth = |run| job(run, "train").busbw_gbps.unwrap();
     bounds.at_least(&runs[0], "bus bandwidth over link rate", bandwidth(&runs[0]) / 25.0, 0.93);
@@ -180,13 +181,13 @@ fn check_ring(algorithms: &str) {
 
 #[test]
 fn a_lone_ring_runs_at_link_rate() {
-    check_ring("swift,dcqcn");
+    check_ring("swift,dcqcn", 1);
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_other_algorithms_cost_a_lone_ring_as_little() {
-    check_ring(OTHERS);
+    check_ring(OTHERS, 3);
 }
 
 #[test]
