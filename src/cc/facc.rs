@@ -62,12 +62,14 @@ struct Facc {
     notice: Option<Notice>,
     /// When the current interval began, and what was acknowledged then.
     interval: Option<(Time, Bytes)>,
+    /// The delivery rate of the interval before, if that had a notice.
+    last_delivery: Option<Rate>,
 }
 
 impl Facc {
     fn new(params: Params, path: &Path, rate: Rate) -> Self {
         let rate = path.bound(rate, params.min_rate);
-        Self { params, rate, integral: 0.0, notice: None, interval: None }
+        Self { params, rate, integral: 0.0, notice: None, interval: None, last_delivery: None }
     }
 
     fn on_notice(&mut self, flow: &Context, flows: u32, port_rate: Rate) {
@@ -89,7 +91,7 @@ impl Facc {
         let path = &flow.path;
         if flow.in_flight().is_zero() {
             // It has no backlog, and the pause that may follow is no measure of the network.
-            self.interval = None;
+            (self.interval, self.last_delivery) = (None, None);
             self.rate = self.rate * GROWTH;
             return;
         }
@@ -101,10 +103,13 @@ impl Facc {
         self.interval = Some((flow.now, flow.acked));
         let delivery = acked / elapsed;
         let Some(notice) = self.notice.filter(|notice| notice.at + path.base_rtt >= began) else {
-            self.integral = 0.0;
+            (self.integral, self.last_delivery) = (0.0, None);
             self.rate = (self.rate * GROWTH).min(self.rate.max(delivery * 2.0));
             return;
         };
+        // A rate shows in the deliveries an interval late. Steered by one interval alone, the odd
+        // and the even ones would drift apart.
+        let delivery = (self.last_delivery.replace(delivery).unwrap_or(delivery) + delivery) / 2.0;
         let backlog = flow.in_flight() - delivery * path.base_rtt;
         let share = given_or(self.params.q_ref, path.bdp() / 4) / u64::from(notice.flows);
         let wanted = share.max(path.mtu * 2).as_f64() * flow.weight;
@@ -160,6 +165,24 @@ mod tests {
             assert_near(facc.integral, integral);
             assert_gbps(facc.rate, rate);
         }
+    }
+
+    /// The port delivers in each round trip what the flow sent in the one before.
+    #[test]
+    fn a_rate_that_alternates_settles() {
+        let mut facc = Facc::new(Params::default(), &REFERENCE, Rate::gbps(20.0));
+        let (mut acked, mut sent) = (Bytes::ZERO, Rate::gbps(25.0) * REFERENCE.base_rtt);
+        facc.on_feedback(&Context { sent, acked, ..at_micros(0.0) }, ACK);
+        let mut rates = Vec::new();
+        for round in 1..=30 {
+            (acked, sent) = (sent, sent + facc.rate * REFERENCE.base_rtt);
+            let now = at_micros(0.0).now + REFERENCE.base_rtt * round;
+            let flow = Context { now, sent, acked, ..at_micros(0.0) };
+            facc.on_feedback(&flow, Feedback::Notice { flows: 1, port_rate: REFERENCE.link_rate });
+            facc.on_feedback(&flow, ACK);
+            rates.push(facc.rate);
+        }
+        assert!(rates[10..].is_sorted(), "with no backlog, it only grows: {rates:?}");
     }
 
     #[test]
