@@ -86,13 +86,17 @@ impl Dctcp {
             self.alpha += *self.params.g * (share - self.alpha);
         }
         self.cutting.take_if(|round| round.is_over(flow));
+        let one_packet = path.mtu / path.base_rtt;
         if std::mem::take(&mut self.marked_since_ack) && self.cutting.is_none() {
-            self.rate = self.rate * (1.0 - self.alpha / 2.0);
+            // A slow flow hears nothing until its next packet, so halving it for a few marks in a
+            // row would starve it. A cut adds at most one round trip to the gap between packets.
+            let least_kept = one_packet / (one_packet + self.rate);
+            self.rate = self.rate * (1.0 - self.alpha / 2.0).max(least_kept);
             self.cutting = Some(Round::begin(flow));
         }
         if round_ended && self.cutting.is_none() {
-            let one_packet = (path.mtu / path.base_rtt).min(path.link_rate / 25.0);
-            self.rate = self.rate + given_or(self.params.rate_ai, one_packet) * flow.weight;
+            let increase = given_or(self.params.rate_ai, one_packet.min(path.link_rate / 25.0));
+            self.rate = self.rate + increase * flow.weight;
         }
         self.rate = path.bound(self.rate, self.params.min_rate);
     }
@@ -130,6 +134,17 @@ mod tests {
             dctcp.on_feedback(&progressed(200_000, acked), ACK);
             assert_near(dctcp.alpha, 0.484375);
             assert_eq!(dctcp.limits(&REFERENCE).window, Bytes::new(75_781));
+        }
+    }
+
+    #[test]
+    fn below_a_packet_a_round_trip_each_mark_adds_a_round_trip_between_packets() {
+        let mut dctcp = Dctcp::new(Params::default(), &REFERENCE, Rate::gbps(1.0));
+        for round in 1..=7 {
+            let flow = progressed(round * 1000, round * 1000);
+            dctcp.on_feedback(&flow, Feedback::Marked(Bytes::new(1000)));
+            dctcp.on_feedback(&flow, ACK);
+            assert_gbps(dctcp.rate, 1.0 / (round + 1) as f64);
         }
     }
 

@@ -47,6 +47,21 @@ fn two_fast_senders_under_dcqcn_recover_from_their_first_cuts() {
     }
 }
 
+/// A fair share is a small part of a packet per round trip, so a flow that is cut too far sleeps long.
+#[test]
+fn a_crowd_under_dctcp_starves_none_of_its_senders() {
+    for (senders, link) in [(32, "10G"), (128, "25G")] {
+        let settings = [
+            &format!("fabric.hosts={}", senders + 1),
+            &format!("job.incast.from='1-{senders}'"),
+            &format!("fabric.link_rate={link}"),
+            "job.incast.size=256KiB",
+        ];
+        let run = run("incast.toml", &settings, Name::Dctcp);
+        assert!(run.utilisation > Some(0.9), "{senders} senders: {:?}", run.utilisation);
+    }
+}
+
 /// So short a run that its first round trips are the 99th percentile.
 #[test]
 fn a_wide_incast_under_hpcc_queues_little_even_before_its_first_reading() {
