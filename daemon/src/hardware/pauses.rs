@@ -80,27 +80,33 @@ pub(super) fn recognise(name: &str, value: u64) -> Option<PauseCount> {
 /// What `ethtool -S` prints.
 pub fn statistics(interface: &str) -> io::Result<Vec<(String, u64)>> {
     let mask = (1u64 << STATISTICS_SET).to_ne_bytes();
-    let info = ethtool(interface, &[GET_STRING_SET_INFO.to_ne_bytes(), [0; 4]], &mask, 4)?;
+    let info = ethtool(interface, &[GET_STRING_SET_INFO.to_ne_bytes(), [0; 4]], &mask, (1, 4))?;
     let count = *info[16..].first_chunk().ok_or(io::ErrorKind::InvalidData)?;
     let len = u32::from_ne_bytes(count) as usize;
     if len > ROOM / 2 {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let head = [GET_STRINGS.to_ne_bytes(), STATISTICS_SET.to_ne_bytes(), count];
-    let names = ethtool(interface, &head, &[], ROOM * NAME_LEN)?;
-    let values = ethtool(interface, &[GET_STATISTICS.to_ne_bytes(), count], &[], ROOM * 8)?;
+    let names = ethtool(interface, &head, &[], (len, NAME_LEN))?;
+    let values = ethtool(interface, &[GET_STATISTICS.to_ne_bytes(), count], &[], (len, 8))?;
     let names = names[12..]
         .chunks(NAME_LEN)
         .map(|name| String::from_utf8_lossy(name).trim_end_matches('\0').to_owned());
     let values = values[8..].as_chunks().0.iter().map(|value| u64::from_ne_bytes(*value));
-    Ok(names.zip(values).take(len).collect())
+    Ok(names.zip(values).collect())
 }
 
-/// Runs the command that `head` and `tail` spell, with `room` after them for its answer.
-fn ethtool(interface: &str, head: &[[u8; 4]], tail: &[u8], room: usize) -> io::Result<Vec<u8>> {
-    let command = [head.as_flattened(), tail].concat();
-    let mut buffer = vec![0; command.len() + room];
-    buffer[..command.len()].copy_from_slice(&command);
+/// Runs the command that `head` and `tail` spell, and returns it with the answer's first `items`.
+fn ethtool(
+    interface: &str,
+    head: &[[u8; 4]],
+    tail: &[u8],
+    (items, item_len): (usize, usize),
+) -> io::Result<Vec<u8>> {
+    let mut buffer = [head.as_flattened(), tail].concat();
+    // Zeroing all the room would leave megabytes resident in each thread's malloc arena.
+    buffer.reserve_exact(ROOM * item_len);
+    buffer.resize(buffer.len() + items * item_len, 0);
     let mut request = libc::ifreq {
         ifr_name: [0; libc::IFNAMSIZ],
         ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: buffer.as_mut_ptr().cast() },
@@ -109,7 +115,7 @@ fn ethtool(interface: &str, head: &[[u8; 4]], tail: &[u8], room: usize) -> io::R
         *to = from as libc::c_char;
     }
     let socket = UnixDatagram::unbound()?;
-    // SAFETY: the name ends in a zero, and the callers leave room for all that the kernel writes.
+    // SAFETY: the name ends in a zero, and the buffer's capacity holds all that the kernel writes.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(buffer) }
 }
