@@ -1,6 +1,7 @@
 //! A scenario's `[host]` table in the lab: the NICs' own DCQCN, and unmodified programs.
 
 use crate::harness::Lab;
+use rocecc::cc::Name;
 use rocecc::report::{Report, Run};
 
 const SMALL_INCAST: &str = "scenarios/incast.toml --set job.incast.size=1MiB";
@@ -27,25 +28,26 @@ fn unmodified_programs_are_paced_by_the_library_unless_their_job_is_not() {
     assert!(paced.warnings.is_empty() && report.wrong() == 0, "{paced:?}");
 }
 
-/// Every job's time in the simulator is within 15% of the lab's, with and without rocecc.
-fn check_agreement(scenario: &str) {
-    let arguments = format!("tests/lab/cluster/{scenario}.toml --cc none,swift");
+/// Over so many `seeds`, every job's mean time in the simulator is within 15% of the lab's, with and
+/// without rocecc.
+fn check_agreement(scenario: &str, seeds: u32) {
+    let list = Vec::from_iter((1..=seeds).map(|seed| seed.to_string())).join(",");
+    let arguments = format!("tests/lab/cluster/{scenario}.toml --cc none,swift --seed {list}");
     let measured = Lab::run(&arguments);
+    measured.runs.iter().for_each(|run| assert!(run.warnings.is_empty(), "{:?}", run.warnings));
     let script = format!("rocecc-sim run {arguments} --json \"$SCRATCH/sim.json\" >&2");
     let simulated = Lab::take().ok(&format!("{script} && cat \"$SCRATCH/sim.json\""));
+    let simulated = Report::from_json(&simulated).unwrap();
     let mut misses = 0;
-    for (lab, sim) in measured.runs.iter().zip(Report::from_json(&simulated).unwrap().runs) {
-        assert!(lab.warnings.is_empty(), "{:?}", lab.warnings);
-        for job in &lab.jobs {
-            let error = sim.job(&job.name).unwrap().total_us / job.total_us - 1.0;
-            println!(
-                "{} {}: {:.0} us, simulated {:+.1}%",
-                lab.cc,
-                job.name,
-                job.total_us,
-                error * 100.0
-            );
-            misses += usize::from(error.abs() > 0.15);
+    for cc in [Name::None, Name::Swift] {
+        for job in &measured.runs[0].jobs {
+            let [lab, sim] = [&measured, &simulated].map(|report| {
+                let runs = report.runs.iter().filter(|run| run.cc == cc);
+                runs.map(|run| run.job(&job.name).unwrap().total_us).sum::<f64>() / f64::from(seeds)
+            });
+            let error = sim / lab - 1.0;
+            println!("{cc} {}: {lab:.0} us, simulated {:+.1}%", job.name, error * 100.0);
+            misses += usize::from(!(-0.15..=0.15).contains(&error));
         }
     }
     assert_eq!(misses, 0);
@@ -54,11 +56,12 @@ fn check_agreement(scenario: &str) {
 #[test]
 #[ignore = "slow"]
 fn the_simulator_agrees_on_a_victim() {
-    check_agreement("victim");
+    check_agreement("victim", 1);
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_simulator_agrees_on_an_unpaced_neighbour() {
-    check_agreement("neighbour");
+    // The firmware's chance cuts decide who wins the port, so one run's time varies by a tenth.
+    check_agreement("neighbour", 20);
 }
