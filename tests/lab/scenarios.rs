@@ -141,7 +141,7 @@ fn every_algorithm_holds_two_senders_on_slow_links() {
 #[test]
 #[ignore = "slow"]
 fn every_algorithm_holds_two_senders_on_fast_links() {
-    let slow_starters = [(Swift, 12), (Dcqcn, 4), (Facc, 6), (Hpcc, 12)];
+    let slow_starters = [(Swift, 12), (Dcqcn, 6), (Facc, 6), (Hpcc, 12)];
     Incast { senders: 2, gbps: 100 }.check_every_algorithm(&slow_starters);
 }
 
@@ -160,7 +160,7 @@ fn every_algorithm_holds_twelve_senders_on_slow_links() {
 #[test]
 #[ignore = "slow"]
 fn every_algorithm_holds_twelve_senders_on_fast_links() {
-    let slow_starters = [(Swift, 12), (Facc, 2), (Hpcc, 4), (HpccPint, 8)];
+    let slow_starters = [(Swift, 12), (Dcqcn, 3), (Facc, 2), (Hpcc, 4), (HpccPint, 8)];
     Incast { senders: 12, gbps: 100 }.check_every_algorithm(&slow_starters);
 }
 
