@@ -26,6 +26,9 @@ use std::net::IpAddr;
 use survey::{Findings, MOST_CANDIDATES, Survey, Surveyor};
 use watch::{Load, Watch};
 
+/// A flow lets no more of its chances to move go by, so that bad luck cannot keep it on a bad path.
+const MOST_PASSES: u32 = 2;
+
 /// What the driver must do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -69,6 +72,8 @@ struct Pending {
     latest: Time,
     /// It has let this pause go by.
     has_passed: bool,
+    /// How many chances it has let go by in all.
+    passes: u32,
 }
 
 /// The paths of one device's flows.
@@ -172,8 +177,8 @@ impl Steering {
             self.moves.set(id, pause.min(pending.latest));
         } else if let Some(gap) = self.paths.shuffle_every {
             let latest = now + gap.scale(self.random.random_range(0.5..1.5));
-            flow.pending =
-                Some(Pending { label: Label::draw(&mut self.random), latest, has_passed: true });
+            let label = Label::draw(&mut self.random);
+            flow.pending = Some(Pending { label, latest, has_passed: true, passes: 0 });
             self.moves.set(id, latest);
         } else if is_slowed && flow.watch.is_worth_a_move() && self.surveyor.is_free() {
             if let Some((label, all)) = self.placement.take_paths(id) {
@@ -234,17 +239,17 @@ impl Steering {
     /// The flow has paused, or has waited long enough for that.
     fn decide(&mut self, id: FlowId, now: Time) -> Option<()> {
         let (flow, is_forced) = (self.flows[id].as_mut()?, self.paths.shuffle_every.is_some());
-        let Pending { label, .. } =
+        let Pending { label, passes, .. } =
             flow.pending.take().filter(|_| is_forced || flow.watch.is_worth_a_move())?;
         // Of two flows that collide only one should leave, and they cannot ask each other.
-        if is_forced || self.random.random() {
+        if is_forced || passes == MOST_PASSES || self.random.random() {
             flow.watch.begin_move(now);
             flow.label = Some(label);
             self.placement.forget(id);
             self.actions.push_back(Action::Take(id, label));
         } else {
             let latest = now + flow.watch.patience();
-            flow.pending = Some(Pending { label, latest, has_passed: true });
+            flow.pending = Some(Pending { label, latest, has_passed: true, passes: passes + 1 });
             self.moves.set(id, latest);
         }
         Some(())
@@ -258,9 +263,11 @@ impl Steering {
             return None;
         };
         // A pause that is under way may end before the move does.
-        let (latest, has_passed) =
-            (now + flow.watch.patience(), now >= flow.watch.pause_is_sure_at());
-        flow.pending = Some(Pending { label, latest, has_passed });
+        let has_passed = now >= flow.watch.pause_is_sure_at();
+        // A flow that is sending has been waiting for a pause since its last one.
+        let waits_since = if has_passed { now } else { flow.watch.resumed_at() };
+        let latest = (waits_since + flow.watch.patience()).max(now);
+        flow.pending = Some(Pending { label, latest, has_passed, passes: 0 });
         self.moves
             .set(id, if has_passed { latest } else { flow.watch.pause_is_sure_at().min(latest) });
         Some(())

@@ -75,7 +75,7 @@ const COLLIDING: Case = Case {
     burst: Span::micros(500),
 };
 
-/// Returns its first move and how far into a millisecond that came, and the packets of its trains.
+/// Returns its first move and how long that took, and the packets of its trains.
 fn run(case: Case, seed: u64) -> (Option<(Label, Span)>, u32) {
     let (mut steering, mut acked, step) = (steering(seed), Bytes::ZERO, Span::micros(2));
     let (mut reply, mut train, mut packets) = (None::<(Time, Label, Span)>, None, 0);
@@ -95,7 +95,7 @@ fn run(case: Case, seed: u64) -> (Option<(Label, Span)>, u32) {
         }
         steering.on_timer(now);
         match steering.pop_action() {
-            Some(Action::Take(_, label)) => return (Some((label, phase)), packets),
+            Some(Action::Take(_, label)) => return (Some((label, step * tick)), packets),
             Some(Action::Train(_, label, count)) => {
                 (train, packets) = (Some(label), packets + count)
             }
@@ -113,7 +113,8 @@ fn run(case: Case, seed: u64) -> (Option<(Label, Span)>, u32) {
 #[test]
 fn a_colliding_flow_moves_to_the_one_free_path_in_its_jobs_pause() {
     for seed in 0..8 {
-        let (label, phase) = run(COLLIDING, seed).0.unwrap();
+        let (label, took) = run(COLLIDING, seed).0.unwrap();
+        let phase = took - Span::millis((took / Span::millis(1)) as u64);
         assert!(spine(label) == 3 && phase > COLLIDING.burst, "seed {seed}: {label:?} at {phase}");
     }
 }
@@ -122,6 +123,18 @@ fn a_colliding_flow_moves_to_the_one_free_path_in_its_jobs_pause() {
 fn a_flow_that_never_pauses_moves_all_the_same() {
     let (moved, _) = run(Case { burst: Span::secs(1), ..COLLIDING }, 1);
     assert_eq!(moved.map(|(label, _)| spine(label)), Some(3));
+}
+
+#[test]
+fn flows_that_collide_move_at_different_times_and_none_waits_long() {
+    for (burst, most) in [(COLLIDING.burst, Span::millis(5)), (Span::secs(1), Span::millis(8))] {
+        let took = |seed| run(Case { burst, ..COLLIDING }, seed).0.unwrap().1;
+        let mut times: Vec<Span> = (0..200).map(took).collect();
+        times.sort_unstable();
+        assert!(times[199] <= most, "bursts of {burst}: {}", times[199]);
+        let together = times.chunk_by(|&early, &late| late - early < Span::micros(500));
+        assert!(together.map(<[Span]>::len).max() < Some(130), "bursts of {burst}");
+    }
 }
 
 #[test]

@@ -73,6 +73,10 @@ impl Watch {
         self.base_rtt
     }
 
+    pub fn resumed_at(&self) -> Time {
+        self.resumed_at
+    }
+
     pub fn share(&self) -> f64 {
         self.share
     }
