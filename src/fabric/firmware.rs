@@ -11,6 +11,8 @@ pub struct Limiter {
     /// When the latest packet left, and its size on the wire.
     departed_at: Time,
     size: Bytes,
+    /// All that has left, on the wire.
+    sent: Bytes,
     next_cnp: Time,
 }
 
@@ -22,17 +24,20 @@ impl Limiter {
             path,
             departed_at: Time::ZERO,
             size: Bytes::ZERO,
+            sent: Bytes::ZERO,
             next_cnp: Time::ZERO,
         }
     }
 
-    /// `counts` are the payload sent and acknowledged. Timers run only when something asks.
+    /// Runs the timers and the byte counter, which act only when something asks.
     #[inline]
-    fn catch_up(&mut self, now: Time, (sent, acked): (Bytes, Bytes)) -> Context {
-        let context = Context { sent, acked, ..Context::new(now, self.path) };
+    fn catch_up(&mut self, now: Time) -> Context {
+        let context = Context { sent: self.sent, acked: self.sent, ..Context::new(now, self.path) };
         if self.algorithm.deadline() <= now {
             self.algorithm.on_timer(&context);
         }
+        // The law reads its byte counter at an ACK. A NIC counts as it sends, however rare ACKs are.
+        self.algorithm.on_feedback(&context, Feedback::Ack { rtt: None });
         context
     }
 
@@ -43,8 +48,8 @@ impl Limiter {
 
     /// When to ask again, if a packet may not go now.
     #[inline]
-    pub fn holds_until(&mut self, now: Time, counts: (Bytes, Bytes)) -> Option<Time> {
-        self.catch_up(now, counts);
+    pub fn holds_until(&mut self, now: Time) -> Option<Time> {
+        self.catch_up(now);
         let ready_at = self.ready_at();
         (ready_at > now).then(|| ready_at.min(self.algorithm.deadline()))
     }
@@ -56,16 +61,41 @@ impl Limiter {
         let ready_at = self.ready_at();
         self.departed_at = if at - ready_at < Span::nanos(1) { at.min(ready_at) } else { at };
         self.size = size;
+        self.sent += size;
     }
 
-    /// An acknowledgement is back. One that answers a `marked` packet stands for a CNP.
+    /// Word of a marked packet is back. It stands for a CNP, unless one came too lately.
     #[inline]
-    pub fn on_ack(&mut self, now: Time, counts: (Bytes, Bytes), marked: bool) {
-        let context = self.catch_up(now, counts);
-        if marked && now >= self.next_cnp {
+    pub fn on_mark(&mut self, now: Time) {
+        if now >= self.next_cnp {
+            let context = self.catch_up(now);
             self.next_cnp = now + self.algorithm.notification_gap(&self.path);
             self.algorithm.on_feedback(&context, Feedback::Cnp);
         }
-        self.algorithm.on_feedback(&context, Feedback::Ack { rtt: None });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::units::Rate;
+
+    #[test]
+    fn sent_bytes_raise_the_rate_with_no_acknowledgement_and_no_timer() {
+        let path = cc::Path {
+            link_rate: Rate::gbps(100.0),
+            base_rtt: Span::micros(8),
+            mtu: Bytes::kib(4),
+            chunk: Bytes::ZERO,
+        };
+        let mut limiter = Limiter::new(path);
+        limiter.on_mark(Time::ZERO);
+        let mut gbps_after = |size| {
+            limiter.on_departure(Time::ZERO, size);
+            limiter.holds_until(Time::ZERO);
+            (limiter.algorithm.limits(&path).rate / Rate::gbps(1.0)).round()
+        };
+        // The counter steps at two full windows, and a step closes half of the gap.
+        assert_eq!([(); 2].map(|()| gbps_after(path.full_window())), [50.0, 75.0]);
     }
 }

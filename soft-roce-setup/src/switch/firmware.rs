@@ -19,12 +19,10 @@ pub struct Firmware {
 struct Flow {
     limiter: Option<Limiter>,
     backlog: VecDeque<(Header, Packet)>,
-    /// The size on the wire and the payload of the one packet that waits at the port.
-    offered: Option<(Bytes, Bytes)>,
+    /// The size on the wire of the one packet that waits at the port.
+    offered: Option<Bytes>,
     /// When the earliest timer that will release a packet is due.
     release_at: Option<Time>,
-    sent: Bytes,
-    delivered: Bytes,
 }
 
 /// A timer's token is a flow's number, and below it a bit that says which timer it is.
@@ -55,8 +53,7 @@ impl Firmware {
 
     pub fn on_departure(&mut self, fabric: &mut Fabric<Packet>, number: u32, at: Time) {
         let flow = &mut self.flows[number as usize];
-        if let Some((size, payload)) = flow.offered.take() {
-            flow.sent += payload;
+        if let Some(size) = flow.offered.take() {
             flow.limiter.iter_mut().for_each(|limiter| limiter.on_departure(at, size));
         }
         self.release(fabric, number);
@@ -64,7 +61,6 @@ impl Firmware {
 
     pub fn on_delivery(&mut self, fabric: &mut Fabric<Packet>, header: &Header, packet: &Packet) {
         let (flow, now) = (&mut self.flows[header.qp as usize], fabric.now());
-        flow.delivered += Bytes::new(packet.payload());
         if packet.is_marked
             && let Some(route) = fabric.routes().path(&header.tuple)
         {
@@ -77,19 +73,13 @@ impl Firmware {
                 })
             });
             fabric.set_timer(now + route.latency(ACK_SIZE), header.qp << 1 | CNP);
-        } else if let Some(limiter) = &mut flow.limiter {
-            // This only lets it count the bytes sent, which is not worth a timer.
-            limiter.on_ack(now, (flow.sent, flow.delivered), false);
-            self.release(fabric, header.qp);
         }
     }
 
     pub fn on_timer(&mut self, fabric: &mut Fabric<Packet>, token: u32) {
         let (flow, now) = (&mut self.flows[token as usize >> 1], fabric.now());
         match &mut flow.limiter {
-            Some(limiter) if token & 1 == CNP => {
-                limiter.on_ack(now, (flow.sent, flow.delivered), true)
-            }
+            Some(limiter) if token & 1 == CNP => limiter.on_mark(now),
             _ => flow.release_at = flow.release_at.filter(|&at| at > now),
         }
         self.release(fabric, token >> 1);
@@ -101,15 +91,14 @@ impl Firmware {
         if flow.offered.is_some() || flow.backlog.is_empty() {
             return;
         }
-        let counts = (flow.sent, flow.delivered);
-        let held = flow.limiter.as_mut().and_then(|it| it.holds_until(fabric.now(), counts));
+        let held = flow.limiter.as_mut().and_then(|it| it.holds_until(fabric.now()));
         if let Some(until) = held {
             if flow.release_at.is_none_or(|at| until < at) {
                 flow.release_at = Some(until);
                 fabric.set_timer(until, number << 1 | RELEASE);
             }
         } else if let Some((header, packet)) = flow.backlog.pop_front() {
-            flow.offered = Some((Bytes::new(header.size.into()), Bytes::new(packet.payload())));
+            flow.offered = Some(Bytes::new(header.size.into()));
             fabric.offer(header, packet);
         }
     }

@@ -140,7 +140,7 @@ impl Hosts {
             return None;
         }
         if let Some((limiter, wakeup)) = qp.limiter.as_deref_mut()
-            && let Some(at) = limiter.holds_until(self.fabric.now(), qp.sender.counts())
+            && let Some(at) = limiter.holds_until(self.fabric.now())
         {
             if wakeup.bring_forward(at) {
                 self.set_alarm(at, Alarm::Firmware, id);
@@ -252,21 +252,18 @@ impl Hosts {
             let sender = qp.header.tuple.src;
             self.tell(sender, Happening::Acknowledged(token));
         }
-        if self.model.firmware == Firmware::Dcqcn {
-            self.inform_firmware(id, packet.marked);
+        if packet.marked && self.model.firmware == Firmware::Dcqcn {
+            self.notify_firmware(id);
         }
         completions
     }
 
     #[inline]
-    fn inform_firmware(&mut self, id: QpId, marked: bool) {
-        if marked && self.qps[id].limiter.is_none() {
-            self.qps[id].limiter = Some(Box::new((Limiter::new(self.path(id)), Wakeup::UNSET)));
-        }
-        let qp = &mut self.qps[id];
-        if let Some((limiter, _)) = qp.limiter.as_deref_mut() {
-            limiter.on_ack(self.fabric.now(), qp.sender.counts(), marked);
-        }
+    fn notify_firmware(&mut self, id: QpId) {
+        let mut limiter = (self.qps[id].limiter.take())
+            .unwrap_or_else(|| Box::new((Limiter::new(self.path(id)), Wakeup::UNSET)));
+        limiter.0.on_mark(self.now());
+        self.qps[id].limiter = Some(limiter);
     }
 
     /// Keeps a spent acknowledgement's room for telemetry, to save the next packet an allocation.

@@ -85,12 +85,6 @@ impl Sender {
         self.posts.len()
     }
 
-    /// The payload sent, and the payload acknowledged.
-    #[inline]
-    pub fn counts(&self) -> (Bytes, Bytes) {
-        (self.sent(), self.acked())
-    }
-
     #[inline]
     pub fn sent(&self) -> Bytes {
         Bytes::new(self.next)
