@@ -28,27 +28,30 @@ fn unmodified_programs_are_paced_by_the_library_unless_their_job_is_not() {
     assert!(paced.warnings.is_empty() && report.wrong() == 0, "{paced:?}");
 }
 
-/// Over so many `seeds`, every job's mean time in the simulator is within 15% of the lab's, with and
-/// without rocecc.
-fn check_agreement(scenario: &str, seeds: u32) {
+/// The firmware's chance cuts decide who wins a port, so one run's time varies by up to a quarter.
+const SEEDS_AGAINST_CHANCE: u32 = 20;
+/// Simulated runs are cheap, and more of them leave only the lab's noise in the comparison.
+const SIMULATED_PER_MEASURED: u32 = 5;
+
+/// Over so many `seeds`, every job's mean time in the simulator is within 15% of the lab's.
+fn check_agreement(scenario: &str, cc: Name, seeds: u32) {
     let list = Vec::from_iter((1..=seeds).map(|seed| seed.to_string())).join(",");
-    let arguments = format!("tests/lab/cluster/{scenario}.toml --cc none,swift --seed {list}");
-    let measured = Lab::run(&arguments);
+    let arguments = format!("tests/lab/cluster/{scenario}.toml --cc {cc}");
+    let measured = Lab::run(&format!("{arguments} --seed {list}"));
     measured.runs.iter().for_each(|run| assert!(run.warnings.is_empty(), "{:?}", run.warnings));
+    let arguments = format!("{arguments} --seed 1-{}", seeds * SIMULATED_PER_MEASURED);
     let script = format!("rocecc-sim run {arguments} --json \"$SCRATCH/sim.json\" >&2");
     let simulated = Lab::take().ok(&format!("{script} && cat \"$SCRATCH/sim.json\""));
     let simulated = Report::from_json(&simulated).unwrap();
     let mut misses = 0;
-    for cc in [Name::None, Name::Swift] {
-        for job in &measured.runs[0].jobs {
-            let [lab, sim] = [&measured, &simulated].map(|report| {
-                let runs = report.runs.iter().filter(|run| run.cc == cc);
-                runs.map(|run| run.job(&job.name).unwrap().total_us).sum::<f64>() / f64::from(seeds)
-            });
-            let error = sim / lab - 1.0;
-            println!("{cc} {}: {lab:.0} us, simulated {:+.1}%", job.name, error * 100.0);
-            misses += usize::from(!(-0.15..=0.15).contains(&error));
-        }
+    for job in &measured.runs[0].jobs {
+        let [lab, sim] = [&measured.runs, &simulated.runs].map(|runs| {
+            let times = runs.iter().map(|run| run.job(&job.name).unwrap().total_us);
+            times.sum::<f64>() / runs.len() as f64
+        });
+        let error = sim / lab - 1.0;
+        println!("{cc} {}: {lab:.0} us, simulated {:+.1}%", job.name, error * 100.0);
+        misses += usize::from(!(-0.15..=0.15).contains(&error));
     }
     assert_eq!(misses, 0);
 }
@@ -56,12 +59,13 @@ fn check_agreement(scenario: &str, seeds: u32) {
 #[test]
 #[ignore = "slow"]
 fn the_simulator_agrees_on_a_victim() {
-    check_agreement("victim", 1);
+    check_agreement("victim", Name::None, SEEDS_AGAINST_CHANCE);
+    check_agreement("victim", Name::Swift, 1);
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_simulator_agrees_on_an_unpaced_neighbour() {
-    // The firmware's chance cuts decide who wins the port, so one run's time varies by a tenth.
-    check_agreement("neighbour", 20);
+    check_agreement("neighbour", Name::None, SEEDS_AGAINST_CHANCE);
+    check_agreement("neighbour", Name::Swift, SEEDS_AGAINST_CHANCE);
 }
