@@ -28,7 +28,7 @@ fn unmodified_programs_are_paced_by_the_library_unless_their_job_is_not() {
     assert!(paced.warnings.is_empty() && report.wrong() == 0, "{paced:?}");
 }
 
-/// The firmware's chance cuts decide who wins a port, so one run's time varies by up to a quarter.
+/// The firmware's chance cuts decide who wins a port, so one run says little about the mean.
 const SEEDS_AGAINST_CHANCE: u32 = 20;
 /// Simulated runs are cheap, and more of them leave only the lab's noise in the comparison.
 const SIMULATED_PER_MEASURED: u32 = 5;
