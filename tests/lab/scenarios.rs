@@ -160,7 +160,7 @@ fn every_algorithm_holds_twelve_senders_on_slow_links() {
 #[test]
 #[ignore = "slow"]
 fn every_algorithm_holds_twelve_senders_on_fast_links() {
-    let slow_starters = [(Swift, 12), (Dcqcn, 3), (Facc, 2), (Hpcc, 4), (HpccPint, 8)];
+    let slow_starters = [(Swift, 12), (Dcqcn, 3), (Facc, 2), (Hpcc, 12), (HpccPint, 8)];
     Incast { senders: 12, gbps: 100 }.check_every_algorithm(&slow_starters);
 }
 
