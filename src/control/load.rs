@@ -4,9 +4,9 @@
 //! It is no congestion: the NIC shares itself fairly, and what waits in it is in nobody's way.
 
 use super::Settings;
-use crate::units::{Bytes, Rate, Time};
+use crate::units::{Bytes, Rate, Span, Time};
 
-/// The rate is measured over so many chunks, which evens out the batches in which they complete.
+/// The rate is measured over so many chunks.
 const CHUNKS: u64 = 128;
 /// The payload of a full link, less a margin for error.
 const FULL: f64 = 0.93;
@@ -18,10 +18,14 @@ pub(super) struct Load {
     /// How many flows have work.
     busy: usize,
     acked: Bytes,
+    /// The most that one report of this count acknowledged.
+    largest: Bytes,
     since: Time,
     counted_at: Time,
     /// The link counts as full until then.
-    full_until: Time,
+    full_until: Option<Time>,
+    /// How far the counts have fallen behind a full link's, since it was found full.
+    shortfall: Span,
 }
 
 impl Load {
@@ -36,9 +40,7 @@ impl Load {
         if self.busy == 0 && is_busy {
             let idle = now - self.counted_at;
             self.since += idle;
-            if self.full_until > Time::ZERO {
-                self.full_until += idle;
-            }
+            self.full_until = self.full_until.map(|until| until + idle);
         }
         self.busy = self.busy + usize::from(is_busy) - usize::from(was_busy);
         self.counted_at = now;
@@ -51,17 +53,80 @@ impl Load {
     #[inline]
     pub fn count(&mut self, acked: Bytes, settings: &Settings, now: Time) {
         self.acked += acked;
+        self.largest = self.largest.max(acked);
         if self.acked >= settings.chunk * CHUNKS {
             let at_most = std::mem::take(&mut self.acked) / (settings.link_rate * FULL);
-            let is_full = now - std::mem::replace(&mut self.since, now) <= at_most;
-            self.full_until = if is_full { now + at_most * 2 } else { Time::ZERO };
+            let shortfall =
+                self.shortfall + (now - std::mem::replace(&mut self.since, now)) - at_most;
+            let excused = self.full_until.map_or(Span::ZERO, |_| self.batch(settings));
+            (self.full_until, self.shortfall) = match shortfall <= excused {
+                true => (Some(now + at_most * 2), shortfall),
+                false => (None, Span::ZERO),
+            };
+            self.largest = acked;
         }
+    }
+
+    /// Flows that take turns complete together, and a late poll finds them all at once. A count may
+    /// end before the rest of such a batch, which is then this much of the link's time.
+    #[inline]
+    fn batch(&self, settings: &Settings) -> Span {
+        self.largest * self.busy as u64 / settings.link_rate
     }
 
     /// The rate from which a flow is held back only by the device's other flows, if any is.
     #[inline]
     pub fn link_bound(&self, settings: &Settings, now: Time) -> Option<Rate> {
-        (self.busy > 1 && now <= self.full_until)
+        let until = self.full_until.filter(|_| self.busy > 1)?;
+        (now <= until || now - until <= self.batch(settings))
             .then(|| settings.link_rate * (EVEN_ENOUGH / self.busy as f64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LINK: Rate = Rate::gbps(400.0);
+
+    /// The verdict after each report of `flows` that complete together, a `chunk` each. Each of
+    /// `batches` gives the share of the link that they had, and how late the poll came.
+    fn verdicts(
+        flows: u64,
+        chunk: Bytes,
+        batches: impl IntoIterator<Item = (f64, Span)>,
+    ) -> Vec<bool> {
+        let (settings, mut load, mut now) = (Settings::new(LINK), Load::default(), Time::ZERO);
+        (0..flows).for_each(|_| load.change_flow(false, true, now));
+        let mut verdicts = Vec::new();
+        for (share, lateness) in batches {
+            now += chunk * flows / (LINK * share);
+            for _ in 0..flows {
+                load.count(chunk, &settings, now + lateness);
+                verdicts.push(load.link_bound(&settings, now + lateness).is_some());
+            }
+        }
+        verdicts
+    }
+
+    #[test]
+    fn a_full_link_stays_so_however_its_completions_are_batched() {
+        for (flows, kib) in [(3, 256), (7, 256), (8, 96), (12, 128), (40, 256), (100, 32)] {
+            let batches = (0..400).map(|batch| (0.98, Span::micros(batch % 4 * 3)));
+            let verdicts = verdicts(flows, Bytes::kib(kib), batches);
+            let first = verdicts.iter().position(|&is_full| is_full).unwrap();
+            assert!(first < verdicts.len() / 10, "{flows} flows");
+            assert!(verdicts[first..].iter().all(|&is_full| is_full), "{flows} flows");
+        }
+    }
+
+    #[test]
+    fn a_link_that_slows_down_is_soon_no_longer_full() {
+        for (share, most_batches) in [(0.5, 3), (0.8, 8), (0.9, 32)] {
+            let shares = [(0.98, Span::ZERO); 100].into_iter().chain([(share, Span::ZERO); 100]);
+            let verdicts = verdicts(8, Bytes::kib(256), shares);
+            assert!(verdicts[100 * 8 - 1]);
+            assert!(!verdicts[(100 + most_batches) * 8..].contains(&true), "{share}");
+        }
     }
 }
