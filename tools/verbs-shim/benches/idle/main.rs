@@ -93,7 +93,8 @@ fn single_writes(host: &Host) {
 /// Under the real daemon with its defaults, on a modelled link of 400 Gb/s and 5 us.
 fn nccls_shape(host: &Host) {
     let mut system_calls = 0.0;
-    for (variables, how) in [(&[][..], ""), (&STAMPS[..], " with timestamps")] {
+    let one_queue = (&[("MOCK_ONE_QUEUE", "1")][..], " on a NIC with one queue for all QPs");
+    for (variables, how) in [(&[][..], ""), (&STAMPS[..], " with timestamps"), one_queue] {
         let [ours, direct] = [true, false].map(|is_paced| {
             let mut command = host.command(is_paced, &host.folder.join("proxy"));
             command.envs([("MOCK_GBPS", "400"), ("MOCK_RTT_NS", "5000")]).envs(variables.to_vec());

@@ -1,12 +1,14 @@
 /* A libmlx5 whose NIC moves no data. As in rdma-core's, its own calls reach the provider without
  * passing through ibv_open_device or ibv_create_qp. Like irdma, it cannot read the NIC's clock.
  *
- * MOCK_GBPS, MOCK_RTT_NS  posts take turns on such a link; without them, they complete at once
+ * MOCK_GBPS, MOCK_RTT_NS  QPs take turns on such a link; without them, posts complete at once
+ * MOCK_ONE_QUEUE          posts leave in the order in which they came, whatever their QP
  * MOCK_MOVES              its firmware can change a connected QP's source port
  * MOCK_STAMPS             it stamps completions; with "no-lid", it refuses InfiniBand's fields
  *
  * A post to the remote address 0xdead raises SIGALRM, and one to 0xcace is a cancellation point. */
 #include "mock.h"
+#include "link.h"
 #include <errno.h>
 #include <infiniband/mlx5dv.h>
 #include <signal.h>
@@ -22,9 +24,7 @@ struct cq {
     struct entry { uint64_t id, due; uint32_t qpn; } ring[RING], current;
 };
 
-static double nanos_per_byte;
-static uint64_t rtt, link_free_at;
-static unsigned handles;
+static unsigned handles, queues_in_use;
 
 static uint64_t now(void)
 {
@@ -36,19 +36,22 @@ static uint64_t now(void)
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
     struct cq *cq = (struct cq *)qp->send_cq;
-    uint64_t posted_at = rtt ? now() : 0;
+    if (rtt)
+        share_link(now());
     for (; wr; wr = wr->next, ((struct qp *)qp)->attr.sq_psn++) {
         if (wr->wr.rdma.remote_addr == 0xdead)
             raise(SIGALRM);
         if (wr->wr.rdma.remote_addr == 0xcace)
             pthread_testcancel();
+        uint64_t *due = NULL;
+        if (wr->send_flags & IBV_SEND_SIGNALED) {
+            if (cq->produced - cq->consumed == (unsigned)cq->public.cqe)
+                abort();
+            struct entry *entry = &cq->ring[cq->produced++ % RING];
+            *entry = (struct entry){wr->wr_id, 0, qp->qp_num}, due = &entry->due;
+        }
         if (rtt)
-            link_free_at = (link_free_at > posted_at ? link_free_at : posted_at) + (uint64_t)(wr->sg_list->length * nanos_per_byte);
-        if (!(wr->send_flags & IBV_SEND_SIGNALED))
-            continue;
-        if (cq->produced - cq->consumed == (unsigned)cq->public.cqe)
-            abort();
-        cq->ring[cq->produced++ % RING] = (struct entry){wr->wr_id, link_free_at + rtt, qp->qp_num};
+            enqueue(&queues[qp->handle % queues_in_use], wr->sg_list->length, due);
     }
     return 0;
 }
@@ -56,7 +59,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
 static struct entry *take(struct cq *cq)
 {
     struct entry *next = &cq->ring[cq->consumed % RING];
-    if (cq->consumed == cq->produced || (rtt && next->due > now()))
+    if (cq->consumed == cq->produced || (rtt && !is_due(&next->due, now())))
         return NULL;
     /* Nothing runs between calls, so an event comes only when its completion is polled. */
     if (cq->is_armed)
@@ -126,6 +129,7 @@ static struct ibv_context *open_context(struct ibv_device *device)
 {
     if (getenv("MOCK_GBPS"))
         nanos_per_byte = 8 / atof(getenv("MOCK_GBPS")), rtt = atoll(getenv("MOCK_RTT_NS"));
+    queues_in_use = getenv("MOCK_ONE_QUEUE") ? 1 : QUEUES;
     struct verbs_context *whole = malloc(sizeof *whole);
     *whole = (struct verbs_context){.sz = sizeof *whole, .create_cq_ex = create_cq_ex, .query_device_ex = query_device_ex};
     whole->context = (struct ibv_context){device, {.post_send = post_send, .poll_cq = poll_cq, .req_notify_cq = req_notify_cq},
