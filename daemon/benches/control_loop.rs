@@ -68,10 +68,10 @@ impl Pair {
         figure
     }
 
-    /// One more chunk for each flow. Every eighth meets a queue, so the windows keep moving.
-    fn next_progress(&mut self) -> Progress {
+    /// One more chunk for each flow. Every eighth takes `queued`, so the windows keep moving.
+    fn next_progress(&mut self, queued: Span) -> Progress {
         self.round += 1;
-        let rtt = Span::micros(if self.round.is_multiple_of(8) { 60 } else { 10 });
+        let rtt = if self.round.is_multiple_of(8) { queued } else { Span::micros(10) };
         let (acked, sample) = (CHUNK * self.round, Some(Sample { rtt, size: CHUNK }));
         Progress { sent: acked + CHUNK, acked, backlog: CHUNK, sample, ..Progress::default() }
     }
@@ -80,7 +80,9 @@ impl Pair {
     fn reaction(&mut self) -> f64 {
         let flow = self.flows[0];
         let times = (0..ROUND_TRIPS).filter_map(|_| {
-            let (progress, before) = (self.next_progress(), self.client.grant(flow));
+            // The pause after an unanswered report passes for a stall, which would hide a short queue.
+            let (progress, before) =
+                (self.next_progress(Span::from(NO_ANSWER) * 4), self.client.grant(flow));
             let start = Instant::now();
             self.client.report(flow, progress);
             loop {
@@ -95,7 +97,9 @@ impl Pair {
                 }
             }
         });
-        quantile(&times.collect::<Vec<_>>(), 0.5)
+        let times: Vec<_> = times.collect();
+        assert!(times.len() as u64 * 2 > ROUND_TRIPS, "only {} reports were answered", times.len());
+        quantile(&times, 0.5)
     }
 
     /// Nanoseconds of the daemon's core per report, by its own count, with its ring kept full.
@@ -104,7 +108,7 @@ impl Pair {
         let (before, start) = (read(&self.rig), Instant::now());
         while start.elapsed() < FLOOD {
             for _ in 0..10_000 / self.flows.len() {
-                let progress = self.next_progress();
+                let progress = self.next_progress(Span::micros(60));
                 self.flows.iter().for_each(|&flow| self.client.report(flow, progress));
             }
         }
