@@ -315,11 +315,14 @@ impl ClientMemory {
 
     #[inline(always)]
     pub fn holds_grant(&self, flow: FlowId, grant: &Grant) -> bool {
-        self.layout.slot(flow).is_some_and(|[generation, values @ ..]| {
-            let first = generation.load(Relaxed) ^ u64::from(flow.generation);
-            let pairs = values.iter().zip(words::from_grant(*grant));
-            pairs.fold(first, |changes, (word, known)| changes | word.load(Relaxed) ^ known) == 0
-        })
+        let Some([generation, values @ ..]) = self.layout.slot(flow) else {
+            return false;
+        };
+        let mut changes = generation.load(Relaxed) ^ u64::from(flow.generation);
+        for (word, known) in values.iter().zip(&words::from_grant(*grant)) {
+            changes |= word.load(Relaxed) ^ known;
+        }
+        changes == 0
     }
 
     pub fn set_traits(&self, flow: FlowId, traits: Traits) {

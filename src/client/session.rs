@@ -67,8 +67,14 @@ impl Session {
 
     #[inline]
     pub fn announce(&mut self) {
-        if std::mem::take(&mut self.is_unannounced)
-            && self.memory.must_wake_daemon()
+        if std::mem::take(&mut self.is_unannounced) {
+            self.wake_daemon();
+        }
+    }
+
+    #[inline(never)]
+    fn wake_daemon(&self) {
+        if self.memory.must_wake_daemon()
             && let Some(doorbell) = self.doorbell.get()
         {
             // An eventfd refuses only when it is full, and then it has rung already.

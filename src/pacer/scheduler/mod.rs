@@ -198,15 +198,10 @@ impl<R> Scheduler<R> {
     }
 
     /// Reports completions, and posts what they, the time and new grants have made room for.
-    #[inline]
+    #[inline(always)]
     pub fn run(&mut self, now: Time, driver: &mut impl Driver<R>) {
-        while let Some(key) = self.completed.pop() {
-            let flow = &mut self.flows[key.index()];
-            flow.has_completed = false;
-            flow.report(now, driver);
-            if flow.is_holding() {
-                self.reconsider(key, now, driver);
-            }
+        if !self.completed.is_empty() {
+            self.serve_completed(now, driver);
         }
         if !self.holding.is_empty() {
             // One grant a run keeps a poll's cost the same however many flows wait.
@@ -340,6 +335,17 @@ impl<R> Scheduler<R> {
     /// The driver's numbers of the flows that hold work.
     pub fn holders(&self) -> impl Iterator<Item = usize> {
         self.holding.iter().map(|key| self.flows[key.index()].qp)
+    }
+
+    fn serve_completed(&mut self, now: Time, driver: &mut impl Driver<R>) {
+        while let Some(key) = self.completed.pop() {
+            let flow = &mut self.flows[key.index()];
+            flow.has_completed = false;
+            flow.report(now, driver);
+            if flow.is_holding() {
+                self.reconsider(key, now, driver);
+            }
+        }
     }
 
     #[inline]

@@ -129,6 +129,7 @@ impl<'a> Posted<'a> {
 
     #[inline]
     pub fn len(self) -> u64 {
+        #[cold]
         #[inline(never)]
         fn sum(sges: &[Sge]) -> u64 {
             sges.iter().map(|sge| u64::from(sge.length)).sum()

@@ -35,7 +35,8 @@ impl Guarded {
     pub fn with<T>(&self, mut work: impl FnMut(&mut Device) -> T) -> Option<T> {
         let mut device = self.device.lock()?;
         let deferred = Deferred::if_cancels_are_used();
-        let result = match catch_unwind(AssertUnwindSafe(|| work(&mut device))) {
+        let entered = &mut *device;
+        let result = match catch_unwind(AssertUnwindSafe(|| work(entered))) {
             Ok(result) => Some(result),
             Err(_) => recover(&mut device, &mut work),
         };

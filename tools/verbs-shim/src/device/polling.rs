@@ -44,11 +44,14 @@ impl Device {
         let mut outcome = Ok(());
         while *shown < into.len() {
             let start = *shown;
-            let end = start
-                + self.nic.cqs[handle].raw.poll(&mut into[start..]).unwrap_or_else(|error| {
+            let end = match self.nic.cqs[handle].raw.poll(&mut into[start..]) {
+                Ok(count) => start + count,
+                Err(error) => {
+                    cold_path();
                     outcome = Err(error);
-                    0
-                });
+                    break;
+                }
+            };
             for index in start..end {
                 if self.nic.complete(handle, &mut into[index], 0) {
                     if *shown < index {
@@ -61,6 +64,7 @@ impl Device {
             if end < into.len() {
                 break;
             }
+            cold_path();
         }
         self.finish_poll(handle);
         outcome
@@ -77,9 +81,10 @@ impl Device {
         let outcome = if is_short { self.try_drain(handle) } else { Ok(()) };
         let stash = &mut self.nic.cqs[handle].stash;
         while *shown < into.len()
-            && let Some((wc, _)) = stash.pop_front()
+            && let Some((wc, _)) = stash.front()
         {
-            into[*shown] = wc;
+            into[*shown] = *wc;
+            stash.pop_front();
             *shown += 1;
         }
         outcome
@@ -154,11 +159,14 @@ impl Device {
         }
         self.nic.polled.clear();
         let outcome = cq.raw.drain(&mut self.nic.polled);
-        for index in 0..self.nic.polled.len() {
-            let (mut wc, extras) = self.nic.polled[index];
-            if self.nic.complete(handle, &mut wc, extras.timestamp) {
-                self.nic.cqs[handle].stash.push_back((wc, extras));
+        if !self.nic.polled.is_empty() {
+            let mut polled = std::mem::take(&mut self.nic.polled);
+            for entry in &mut polled {
+                if self.nic.complete(handle, &mut entry.0, entry.1.timestamp) {
+                    self.nic.cqs[handle].stash.push_back(*entry);
+                }
             }
+            self.nic.polled = polled;
         }
         self.finish_poll(handle);
         outcome

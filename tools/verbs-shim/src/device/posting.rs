@@ -50,11 +50,9 @@ impl Device {
         if let Some(posted) = call.rest.filter(|posted| posted.next().is_none())
             && let Stage::Paced(key, queue) = &mut qp.stage
         {
-            let key = *key;
+            let (key, size) = (*key, Bytes::new(posted.len()));
             queue.immediates.observe(posted);
-            if queue.is_plain(posted)
-                && self.scheduler.spend_credit(key, Bytes::new(posted.len()), &mut self.nic)
-            {
+            if queue.is_plain(posted) && self.scheduler.spend_credit(key, size, &mut self.nic) {
                 let qp = &mut self.nic.qps[id.handle];
                 let (changes, _) = qp.queue().pass(posted, false);
                 let outcome = qp.raw.post_one(posted, changes);

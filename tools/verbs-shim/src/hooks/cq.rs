@@ -166,9 +166,10 @@ pub unsafe extern "C" fn poll_cq(cq: *mut ibv_cq, room: c_int, into: *mut ffi::i
             return (shared.operations.poll_cq)(cq, room, into);
         }
         let (wcs, mut shown) = (std::slice::from_raw_parts_mut(into.cast(), room as usize), 0);
+        let (handle, filling) = ((*cq).handle, &mut *wcs);
         let count = shared.device.with(
             #[inline(always)]
-            |device| device.poll((*cq).handle, wcs, &mut shown),
+            move |device| device.poll(handle, filling, &mut shown),
         );
         match count {
             Some(Some(0)) => {

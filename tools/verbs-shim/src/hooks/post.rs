@@ -26,9 +26,11 @@ pub unsafe fn post(
     // SAFETY: the caller's promise.
     unsafe {
         let mut call = Call::new(Posted::new(list), acceptance);
+        // What is read before the lock is taken does not wait for it.
+        let (id, under_way) = (id_of(qp), &mut call);
         let errno = shared.device.with(
             #[inline(always)]
-            |device| match device.post(id_of(qp), &mut call) {
+            move |device| match device.post(id, under_way) {
                 Some(Ok(())) => 0,
                 Some(Err(Rejected { errno, at })) => {
                     if let Some(bad) = bad.as_mut() {

@@ -100,7 +100,7 @@ impl RawCq {
             let mut errno = start(cq, &mut ffi::ibv_poll_cq_attr::default());
             if errno == 0 {
                 while errno == 0 {
-                    into.push(read_current(cq, poll));
+                    read_current(cq, poll, into.push_mut(Default::default()));
                     errno = next(cq);
                 }
                 end(cq);
@@ -115,7 +115,7 @@ impl RawCq {
 ///
 /// A poll of `cq` is at a completion, and `poll` is its provider's.
 #[inline]
-unsafe fn read_current(cq: *mut ibv_cq_ex, poll: &ExtendedPoll) -> (Wc, Extras) {
+unsafe fn read_current(cq: *mut ibv_cq_ex, poll: &ExtendedPoll, (wc, extras): &mut (Wc, Extras)) {
     let ExtendedPoll { entries, fields } = poll;
     // Providers leave null the readers of fields that were not asked for.
     macro_rules! read {
@@ -125,16 +125,10 @@ unsafe fn read_current(cq: *mut ibv_cq_ex, poll: &ExtendedPoll) -> (Wc, Extras) 
     }
     // SAFETY: the caller's promise.
     unsafe {
-        let mut wc = Wc {
-            id: (*cq).wr_id,
-            status: (*cq).status,
-            vendor_error: read!(read_vendor_err),
-            qpn: read!(read_qp_num),
-            ..Wc::default()
-        };
-        let mut extras = Extras::default();
+        (wc.id, wc.status) = ((*cq).wr_id, (*cq).status);
+        (wc.vendor_error, wc.qpn) = (read!(read_vendor_err), read!(read_qp_num));
         if wc.failed() {
-            return (wc, extras);
+            return;
         }
         (wc.opcode, wc.flags) = (read!(read_opcode), read!(read_wc_flags));
         wc.len = read!(read_byte_len);
@@ -151,6 +145,5 @@ unsafe fn read_current(cq: *mut ibv_cq_ex, poll: &ExtendedPoll) -> (Wc, Extras) 
                 read(cq, &mut extras.tag_matching);
             }
         }
-        (wc, extras)
     }
 }

@@ -27,8 +27,11 @@ pub struct Changes {
 impl Changes {
     #[inline(always)]
     fn applied_to(self, posted: Posted) -> Wr {
-        let flags = posted.wr().flags | if self.adds_signal { SIGNALLED } else { 0 };
-        Wr { id: self.tag, next: ptr::null(), immediate: self.immediate, flags, ..*posted.wr() }
+        // One whole copy. Field by field, the compiler reads back across its own stores, which stalls.
+        let mut wr = *posted.wr();
+        (wr.id, wr.next, wr.immediate) = (self.tag, ptr::null(), self.immediate);
+        wr.flags |= if self.adds_signal { SIGNALLED } else { 0 };
+        wr
     }
 }
 
