@@ -26,6 +26,8 @@ pub(super) struct Load {
     full_until: Option<Time>,
     /// How far the counts have fallen behind a full link's, since it was found full.
     shortfall: Span,
+    /// The longest recent time with work but no report.
+    silence: Span,
 }
 
 impl Load {
@@ -37,13 +39,14 @@ impl Load {
     /// Time with no work does not count, so a job's next phase starts with its last one's verdict.
     #[inline]
     pub fn change_flow(&mut self, was_busy: bool, is_busy: bool, now: Time) {
-        if self.busy == 0 && is_busy {
-            let idle = now - self.counted_at;
-            self.since += idle;
-            self.full_until = self.full_until.map(|until| until + idle);
+        let gap = now - std::mem::replace(&mut self.counted_at, now);
+        if self.busy > 0 {
+            self.silence = self.silence.max(gap);
+        } else if is_busy {
+            self.since += gap;
+            self.full_until = self.full_until.map(|until| until + gap);
         }
         self.busy = self.busy + usize::from(is_busy) - usize::from(was_busy);
-        self.counted_at = now;
     }
 
     pub fn remove_flow(&mut self, was_busy: bool) {
@@ -56,29 +59,30 @@ impl Load {
         self.largest = self.largest.max(acked);
         if self.acked >= settings.chunk * CHUNKS {
             let at_most = std::mem::take(&mut self.acked) / (settings.link_rate * FULL);
-            let shortfall =
-                self.shortfall + (now - std::mem::replace(&mut self.since, now)) - at_most;
-            let excused = self.full_until.map_or(Span::ZERO, |_| self.batch(settings));
+            let elapsed = now - std::mem::replace(&mut self.since, now);
+            let shortfall = self.shortfall + elapsed - at_most;
+            let excused = self.full_until.map_or(Span::ZERO, |_| self.unreported(settings));
             (self.full_until, self.shortfall) = match shortfall <= excused {
                 true => (Some(now + at_most * 2), shortfall),
                 false => (None, Span::ZERO),
             };
-            self.largest = acked;
+            // A silence excuses no more than it has cost.
+            (self.largest, self.silence) = (acked, self.silence.min(self.shortfall));
         }
     }
 
-    /// Flows that take turns complete together, and a late poll finds them all at once. A count may
-    /// end before the rest of such a batch, which is then this much of the link's time.
+    /// For how long a full link may have sent what is not reported yet. Flows that take turns
+    /// complete together, and a program that comes back from a stall polls them one by one.
     #[inline]
-    fn batch(&self, settings: &Settings) -> Span {
-        self.largest * self.busy as u64 / settings.link_rate
+    fn unreported(&self, settings: &Settings) -> Span {
+        self.largest * self.busy as u64 / settings.link_rate + self.silence
     }
 
     /// The rate from which a flow is held back only by the device's other flows, if any is.
     #[inline]
     pub fn link_bound(&self, settings: &Settings, now: Time) -> Option<Rate> {
         let until = self.full_until.filter(|_| self.busy > 1)?;
-        (now <= until || now - until <= self.batch(settings))
+        (now <= until || now - until <= self.unreported(settings))
             .then(|| settings.link_rate * (EVEN_ENOUGH / self.busy as f64))
     }
 }
@@ -102,6 +106,7 @@ mod tests {
         for (share, lateness) in batches {
             now += chunk * flows / (LINK * share);
             for _ in 0..flows {
+                load.change_flow(true, true, now + lateness);
                 load.count(chunk, &settings, now + lateness);
                 verdicts.push(load.link_bound(&settings, now + lateness).is_some());
             }
@@ -121,8 +126,23 @@ mod tests {
     }
 
     #[test]
+    fn a_stall_of_the_host_leaves_it_full() {
+        for stalled_at in 100..110 {
+            // The first batch after it is polled late, and the next ones with it.
+            let period = Bytes::kib(7 * 256) / (LINK * 0.98);
+            let lateness = |batch: u64| match batch.checked_sub(stalled_at) {
+                Some(since) => Span::micros(150) - period * since,
+                None => Span::ZERO,
+            };
+            let verdicts = verdicts(7, Bytes::kib(256), (0..200).map(|it| (0.98, lateness(it))));
+            assert!(!verdicts[50 * 7..].contains(&false), "{stalled_at}");
+        }
+    }
+
+    #[test]
     fn a_link_that_slows_down_is_soon_no_longer_full() {
-        for (share, most_batches) in [(0.5, 3), (0.8, 8), (0.9, 32)] {
+        // What is excused here is two batches.
+        for (share, most_batches) in [(0.5, 6), (0.8, 16), (0.9, 64)] {
             let shares = [(0.98, Span::ZERO); 100].into_iter().chain([(share, Span::ZERO); 100]);
             let verdicts = verdicts(8, Bytes::kib(256), shares);
             assert!(verdicts[100 * 8 - 1]);

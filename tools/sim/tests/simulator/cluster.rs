@@ -39,6 +39,14 @@ fn an_uncongested_ring_loses_under_one_percent_stalls_included() {
 }
 
 #[test]
+fn an_alltoall_whose_flows_fill_their_own_nics_loses_under_one_percent() {
+    let slower = ["fabric.link_rate=100G", "job.alltoall.size=64MiB"];
+    assert_at_most("alltoall-alone", &[], &[1.01], 0.0);
+    assert_at_most("alltoall-alone", &["host.stall_every=1ms"], &[1.01], 0.0);
+    assert_at_most("alltoall-alone", &slower, &[1.01], 0.0);
+}
+
+#[test]
 fn an_incast_keeps_its_port_full_even_behind_a_slow_daemon() {
     assert_at_most("incast", &[], &[1.03], 0.0);
     assert_at_most("incast", &["control.loop_delay=30us"], &[1.05], 0.0);
