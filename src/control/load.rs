@@ -141,7 +141,7 @@ mod tests {
 
     #[test]
     fn a_link_that_slows_down_is_soon_no_longer_full() {
-        // What is excused here is two batches.
+        // The link may fall two batches behind: one not yet reported, and the silence before it.
         for (share, most_batches) in [(0.5, 6), (0.8, 16), (0.9, 64)] {
             let shares = [(0.98, Span::ZERO); 100].into_iter().chain([(share, Span::ZERO); 100]);
             let verdicts = verdicts(8, Bytes::kib(256), shares);
