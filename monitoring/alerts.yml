@@ -60,6 +60,14 @@ groups:
           summary: "{{ $labels.instance }} {{ $labels.device }} port {{ $labels.port }} went down"
           action: Check its cable and the switch's port.
 
+      - alert: RoceccLinkFlapping
+        expr: increase(rocecc_port_link_downs_total[1h]) > 2.5
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.device }} port {{ $labels.port }} keeps going down"
+          action: Reseat or replace its cable and transceivers.
+
   # A job sends in bursts, so a scrape may find its flows idle.
   - name: rocecc-jobs
     rules:

@@ -33,6 +33,8 @@ stage() {
     rm "$man/man1/roceccd.1"
     gzip -9n "$man"/man?/*
     add_compiled 644 librocecc_verbs.so usr/lib/rocecc
+    add_compiled 644 librocecc_slurm.so usr/lib/rocecc
+    add_file packaging/slurm/enroot.fstab usr/share/rocecc/enroot.fstab
     add_file packaging/slurm/task-prolog.sh usr/lib/rocecc/slurm-task-prolog 755
     add_file daemon/roceccd.service usr/lib/systemd/system/roceccd.service
     add_file daemon/roceccd.toml etc/rocecc/roceccd.toml
@@ -43,7 +45,7 @@ stage() {
     mkdir -p "$root/usr/share/rocecc"
     cp -r --no-preserve=mode scenarios monitoring "$root/usr/share/rocecc"
     rm -r "$root/usr/share/rocecc/monitoring/tests"
-    cp -r --no-preserve=mode README.md docs "$docs"
+    cp -r --no-preserve=mode README.md CHANGELOG.md docs "$docs"
 }
 
 # The newest symbol version that anything under $root takes from glibc.

@@ -28,9 +28,9 @@ slow_checks=(
     openssl:openssl rdma-core:/usr/share/doc/rdma-core git:git man-db:man ucx-utils:ucx_perftest libfabric-bin:fi_pingpong
 )
 # Real programs that Debian lacks, as their makers' wheels. Each is unpacked into a folder of its
-# name, where the tests look for it. Nothing is installed for Python.
+# name and any suffix after a colon, where the tests look for it. Nothing is installed for Python.
 wheels_folder=${XDG_CACHE_HOME:-$HOME/.cache}/rocecc-wheels
-nccl='nvidia-nccl-cu12==2.32.7'
+nccl=(nvidia-nccl-cu12==2.32.7 nvidia-nccl-cu12==2.28.9:2.28 nvidia-nccl-cu12==2.26.2:2.26)
 mooncake='mooncake-transfer-engine-non-cuda==0.3.13.post1'
 # What Debian lacks and conda-forge has, each set in a folder of its own.
 conda_folder=${XDG_CACHE_HOME:-$HOME/.cache}/rocecc-conda
@@ -103,9 +103,9 @@ install_missing() {
     fi
 }
 
-# unpack_wheel NAME==VERSION
+# unpack_wheel NAME==VERSION [SUFFIX]
 unpack_wheel() {
-    local folder=$wheels_folder/${1%==*}
+    local folder=$wheels_folder/${1%==*}${2:+-$2}
     ! compgen -G "$folder/*-${1#*==}.dist-info" >/dev/null || return 0
     say "will unpack the wheel $1 into $folder"
     ((dry_run)) && return
@@ -159,10 +159,10 @@ case $goal in
     deb) needs=("${build[@]}" "${deb[@]}") ;;
     rpm) needs=("${build[@]}" "${rpm[@]}") ;;
     demo) needs=("${build[@]}" "${lab[@]}") ;;
-    test) needs=("${build[@]}" "${lab[@]}" "${checks[@]}") wheels=("$nccl") ;;
+    test) needs=("${build[@]}" "${lab[@]}" "${checks[@]}") wheels=("${nccl[@]}") ;;
     test-all)
         needs=("${build[@]}" "${lab[@]}" "${checks[@]}" "${deb[@]}" "${rpm[@]}" "${slow_checks[@]}")
-        wheels=("$nccl" "$mooncake") conda=(libgcc kubernetes) ;;
+        wheels=("${nccl[@]}" "$mooncake") conda=(libgcc kubernetes) ;;
     compat) needs=("${build[@]}" "${lab[@]}" git:git curl:curl jq:jq) ;;
     *) die 2 "$usage" ;;
 esac
@@ -189,6 +189,9 @@ else
         say "without apt the lab needs ROCECC_LAB_KERNEL: see docs/lab.md"
     ((${#missing[@]} == 0)) || die 1 "install this system's equivalents of these Debian packages: ${missing[*]}"
 fi
-for wheel in "${wheels[@]}"; do unpack_wheel "$wheel"; done
+for wheel in "${wheels[@]}"; do
+    IFS=: read -r requirement suffix <<<"$wheel"
+    unpack_wheel "$requirement" "$suffix"
+done
 [[ $goal != compat ]] || install_semver_checks
 for name in "${conda[@]}"; do fetch_conda_set "$name"; done

@@ -24,6 +24,7 @@ use crate::hardware::firmware;
 use crate::overrides::Overrides;
 use crate::policy::{self, Policy};
 use crate::port_readings::{self, PortCounters, Reading};
+use crate::saved_settings::SavedSettings;
 use crate::tenants::{Caller, Quota, Share};
 
 /// Assumed while no port says how fast it is, as when all are down.
@@ -43,7 +44,9 @@ pub struct Device {
     pub setup: watch::Sender<Arc<Setup>>,
     /// What `rocecc set` changed. Whoever makes a new setup holds it.
     overrides: Mutex<Overrides>,
-    overrides_file: PathBuf,
+    pub saved: SavedSettings,
+    /// Why the settings in force are not those that a reboot would bring back.
+    save_error: watch::Sender<Option<String>>,
     port_counters: Arc<Mutex<PortCounters>>,
     connections: Quota,
     user_status: Mutex<()>,
@@ -58,10 +61,9 @@ impl Device {
         ports: Vec<Port>,
         spinners: Arc<Spinners>,
     ) -> anyhow::Result<Arc<Self>> {
-        let from_systemd = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
-        let state_dir = config.state_dir.clone().or(from_systemd).unwrap_or_else(run_dir);
-        let overrides_file = state_dir.join(format!("{name}.json"));
-        let overrides = Overrides::load(&overrides_file);
+        let saved = saved_settings(&config, name);
+        let overrides = saved.load();
+        let save_error = saved.is_behind().then(|| saved.store(&overrides).err()).flatten();
         let setup = make_setup(name, config, ports, &overrides).await;
         let engine = engine::spawn(name, sysfs.clone(), setup.clone(), spinners)?;
         // The socket appears only when the engine can answer it.
@@ -73,7 +75,8 @@ impl Device {
             engine,
             setup: watch::Sender::new(setup),
             overrides: Mutex::new(overrides),
-            overrides_file,
+            saved,
+            save_error: watch::Sender::new(save_error),
             port_counters: Arc::default(),
             connections: Quota::default(),
             user_status: Mutex::default(),
@@ -156,6 +159,9 @@ impl Device {
         status.overrides.clone_from(&setup.overrides);
         status.reverts_in_s = setup.reverts_at.map(|at| time_until(at).as_secs_f64().ceil() as u64);
         status.warnings.clone_from(&setup.warnings);
+        let unsaved =
+            |error| format!("the last change is in force, but a reboot loses it: {error}");
+        status.warnings.extend(self.save_error.borrow().as_ref().map(unsaved));
         status.health = health;
         let gids = setup.ports.iter().flat_map(|port| &port.gids).filter(|entry| entry.is_v2);
         status.addresses = gids.map(|entry| entry.gid.ip()).collect();
@@ -164,7 +170,8 @@ impl Device {
         Ok(status)
     }
 
-    /// Either all of `request` is saved and in force, or none of it. A caller that `has_left` was
+    /// Either all of `request` is in force, or none of it. One that cannot be saved is refused,
+    /// unless it lifts limits. A caller that `has_left` was
     /// told that its request failed, so it must not take effect.
     pub async fn set(
         &self,
@@ -179,10 +186,10 @@ impl Device {
         if has_left() {
             return Err(gave_up());
         }
-        self.save(&wanted).await?;
+        self.save(&wanted, request.lifts_limits()).await?;
         // A disk can take longer than the caller's patience.
         if has_left() {
-            self.save(&overrides).await?;
+            self.save(&overrides, true).await?;
             return Err(gave_up());
         }
         *overrides = wanted;
@@ -204,11 +211,24 @@ impl Device {
         problems.into_iter().next().map_or(Ok(()), Err)
     }
 
-    async fn save(&self, overrides: &Overrides) -> Result<(), String> {
-        let (file, overrides) = (self.overrides_file.clone(), overrides.clone());
-        let stored = spawn_blocking(move || overrides.store(&file)).await;
-        (stored.unwrap_or_else(|error| Err(error.into())))
-            .map_err(|error| format!("cannot save to {}: {error}", self.overrides_file.display()))
+    /// With `must_hold`, a failure becomes a warning in the status.
+    async fn save(&self, overrides: &Overrides, must_hold: bool) -> Result<(), String> {
+        let (saved, overrides) = (self.saved.clone(), overrides.clone());
+        let store = move || {
+            let error = saved.store(&overrides).err();
+            if error.is_some() && must_hold {
+                saved.store_until_reboot(&overrides);
+            }
+            error
+        };
+        let error = spawn_blocking(store).await.unwrap_or_else(|error| Some(error.to_string()));
+        match &error {
+            Some(error) if !must_hold => return Err(error.clone()),
+            Some(error) => warn!("{}: {error}", self.name),
+            None => {}
+        }
+        self.save_error.send_replace(error);
+        Ok(())
     }
 
     /// Takes each temporary change back when its time is up.
@@ -229,7 +249,7 @@ impl Device {
         overrides.expire(SystemTime::now());
         self.apply(self.config(), self.setup().ports.clone(), &overrides).await;
         info!("{}: a temporary change has ended; now {}", self.name, self.setup().settings);
-        self.save(&overrides).await.unwrap_or_else(|error| warn!("{}: {error}", self.name));
+        let _ = self.save(&overrides, true).await;
     }
 
     /// Takes a new config, and the ports too if they changed.
@@ -243,6 +263,12 @@ impl Device {
         self.setup.send_replace(setup.clone());
         self.engine.tell(Command::Configure(setup)).await;
     }
+}
+
+pub fn saved_settings(config: &FullConfig, device: &str) -> SavedSettings {
+    let from_systemd = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
+    let state_dir = config.state_dir.clone().or(from_systemd).unwrap_or_else(run_dir);
+    SavedSettings::new(&state_dir, &run_dir(), device)
 }
 
 fn time_until(time: SystemTime) -> Duration {
@@ -262,7 +288,7 @@ async fn make_setup(
         settings.cc = config.cc;
     }
     // Names may be looked up over the network.
-    let job_rules = JobRule::merge(&config.job_rules, &set.job_rules);
+    let job_rules = set.job_rules_over(&config.job_rules);
     let (named, in_force) = (config.clone(), (settings.clone(), job_rules.clone()));
     let look_up = move || {
         let group = Group::from_name(&named.admin_group).ok().flatten();

@@ -17,6 +17,7 @@ mod net;
 mod overrides;
 mod policy;
 mod port_readings;
+mod saved_settings;
 mod service;
 mod session;
 mod spinning;

@@ -1,8 +1,5 @@
-//! What `rocecc set` has laid over the config, and the file that keeps it across restarts.
+//! What `rocecc set` has laid over the config.
 
-use std::fs;
-use std::io::{self, Write};
-use std::path::Path;
 use std::time::SystemTime;
 
 use rocecc::client::config::FullConfig;
@@ -10,7 +7,6 @@ use rocecc::client::job_rule::JobRule;
 use rocecc::client::settings::{Adjustment, Change, DefaultClass, MAX_RULES, Rule};
 use rocecc::paths;
 use serde::{Deserialize, Serialize};
-use tracing::warn;
 
 const MAX_TEMPORARY: usize = 64;
 
@@ -32,8 +28,16 @@ impl Layer {
             change: self.change.followed_by(&later.change),
             default_traffic_class: later.default_traffic_class.or(kept.default_traffic_class),
             paths: later.paths.or(kept.paths),
-            job_rules: JobRule::merge(&kept.job_rules, &later.job_rules),
+            job_rules: later.job_rules_over(&kept.job_rules),
             until: None,
+        }
+    }
+
+    /// Telling a device to observe lifts every limit, so it also ends the `earlier` exceptions.
+    pub fn job_rules_over(&self, earlier: &[JobRule]) -> Vec<JobRule> {
+        match self.change.observe_only {
+            Some(true) => JobRule::merge(&JobRule::without_enforcing(earlier), &self.job_rules),
+            _ => JobRule::merge(earlier, &self.job_rules),
         }
     }
 }
@@ -124,7 +128,10 @@ impl Overrides {
             Some(format!("{key} is {set}, not {own}"))
         }
         let Layer { change, default_traffic_class, paths, job_rules, .. } = self.lasting();
+        let lifts_rules = change.observe_only == Some(true)
+            && config.job_rules.iter().any(|rule| rule.observe_only == Some(false));
         let values = [
+            lifts_rules.then(|| "the jobs that the config enforces are only observed".into()),
             differs("cc", change.cc, config.cc),
             differs("observe_only", change.observe_only, config.observe_only),
             differs("max_rate", change.max_rate, config.max_rate),
@@ -136,41 +143,11 @@ impl Overrides {
         let rules = rules.map(Rule::to_string).chain(job_rules.map(JobRule::to_string));
         values.into_iter().flatten().chain(rules.map(|rule| format!("a rule for {rule}"))).collect()
     }
+}
 
-    /// A damaged file must not keep the daemon down, so it counts as no change.
-    pub fn load(file: &Path) -> Self {
-        let read = fs::read(file).and_then(|text| {
-            let plain = |change| Self { layers: vec![Layer { change, ..Layer::default() }] };
-            Ok(serde_json::from_slice(&text)
-                .or_else(|_| serde_json::from_slice(&text).map(plain))?)
-        });
-        let mut loaded = read.unwrap_or_else(|error| {
-            if error.kind() != io::ErrorKind::NotFound {
-                warn!("ignoring the saved settings in {}: {error}", file.display());
-            }
-            Self::default()
-        });
-        loaded.expire(SystemTime::now());
-        loaded
-    }
-
-    /// A crash leaves either the old file or the new one.
-    pub fn store(&self, file: &Path) -> io::Result<()> {
-        // Where a plain change says it all, that is saved, since an older daemon can read it.
-        let text = match (self.in_force(), self.next_expiry()) {
-            (Layer { change, default_traffic_class: None, paths: None, job_rules, .. }, None)
-                if job_rules.is_empty() =>
-            {
-                serde_json::to_vec_pretty(&change)
-            }
-            _ => serde_json::to_vec_pretty(self),
-        };
-        let draft_name = file.with_extension("json.new");
-        file.parent().map_or(Ok(()), fs::create_dir_all)?;
-        let mut draft = fs::File::create(&draft_name)?;
-        draft.write_all(&text?)?;
-        draft.sync_all()?;
-        fs::rename(draft_name, file)
+impl From<Change> for Overrides {
+    fn from(change: Change) -> Self {
+        Self { layers: vec![Layer { change, ..Layer::default() }] }
     }
 }
 
@@ -215,13 +192,24 @@ mod tests {
     }
 
     #[test]
-    fn plain_changes_are_saved_in_the_released_form() {
-        let folder = tempfile::tempdir().unwrap();
-        let file = folder.path().join("nic0.json");
-        let overrides = set(&[(r#"{"cc": "none"}"#, None), (r#"{"max_rate": "1G"}"#, None)]);
-        overrides.store(&file).unwrap();
-        let saved: Change = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
-        assert_eq!(saved, overrides.in_force().change);
-        assert_eq!(Overrides::load(&file), overrides);
+    fn observing_ends_the_exceptions_made_before_it_for_as_long_as_it_lasts() {
+        let enforced = |job: &str| -> JobRule {
+            serde_json::from_value(serde_json::json!({"job": job, "observe_only": false})).unwrap()
+        };
+        let enforce = |overrides: Overrides, job| {
+            let mut request = Adjustment::default();
+            request.job_rules.push(enforced(job));
+            overrides.after(&request, at(0)).unwrap()
+        };
+        let mut observe = Adjustment::default();
+        (observe.change.observe_only, observe.lasts) = (Some(true), Some(Duration::from_secs(9)));
+        let mut overrides = enforce(Overrides::default(), "before").after(&observe, at(0)).unwrap();
+        let rules =
+            |overrides: &Overrides| overrides.in_force().job_rules_over(&[enforced("config")]);
+        assert_eq!(rules(&overrides), []);
+        overrides = enforce(overrides, "after");
+        assert_eq!(rules(&overrides), [enforced("after")]);
+        overrides.expire(at(9));
+        assert_eq!(rules(&overrides), ["config", "before", "after"].map(enforced));
     }
 }

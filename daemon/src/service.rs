@@ -17,7 +17,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 use tracing::{error, info, warn};
 
-use crate::device::Device;
+use crate::device::{Device, saved_settings};
 use crate::engine::{self, Command, Spinners};
 use crate::hardware::devices::{self, AddressWatch, Fingerprint};
 use crate::listener::Claim;
@@ -108,6 +108,13 @@ impl Service {
         let wanted = &self.config.devices;
         present.retain(|name, _| wanted.is_empty() || wanted.contains(name));
         self.known.retain(|name, known| {
+            let is_same = |(_, now): &(_, &Fingerprint)| now.instance == known.fingerprint.instance;
+            if let (Some(served), Some((new, _))) = (&known.served, present.iter().find(is_same))
+                && new != name
+            {
+                info!("{name}: renamed to {new}, which keeps its settings");
+                served.device.saved.move_to(&saved_settings(&self.config, new));
+            }
             let stays =
                 present.get(name).is_some_and(|now| now.instance == known.fingerprint.instance);
             if !stays && known.served.is_some() {

@@ -88,6 +88,22 @@ tests:
               summary: bad rxe0 port 1 went down
               action: Check its cable and the switch's port.
 
+  - name: a link that flaps, but not one that went down once
+    interval: 1m
+    input_series:
+      - series: rocecc_port_link_downs_total{instance="bad",device="rxe0",port="1"}
+        values: 4x5 5 6 7x5
+      - series: rocecc_port_link_downs_total{instance="once",device="rxe0",port="1"}
+        values: 4x5 5x7
+    alert_rule_test:
+      - alertname: RoceccLinkFlapping
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, device: rxe0, port: "1"}
+            exp_annotations:
+              summary: bad rxe0 port 1 keeps going down
+              action: Reseat or replace its cable and transceivers.
+
   - name: harm that keeps coming back, by its kind, but not a passing one
     interval: 1m
     input_series:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Paces every Slurm task on this node. In slurm.conf:
+# Paces every Slurm task on a node that runs no Pyxis containers. In slurm.conf:
 #   TaskProlog=/usr/lib/rocecc/slurm-task-prolog
 # Slurm applies what this prints to the task's environment, and fails the task unless it exits with 0.
 library=${0%/*}/librocecc_verbs.so

@@ -57,6 +57,7 @@ cat >"$work/values.yaml" <<'VALUES'
 image: {repository: example.invalid/rocecc}
 config: |
   link_rate = "20Mbps"
+  observe_only = false
   [[policy]]
   job = "team/train"
   max_rate = "4Mbps"
@@ -90,6 +91,11 @@ kubectl get prometheusrule rocecc --output json | jq .spec >"$work/rules.json"
 promtool check rules "$work/rules.json" | grep 'SUCCESS: [1-9]'
 kubectl create --validate=strict --filename "$kubernetes/examples"
 kubectl get job train --output json >job.json
+
+echo "== a config that leaves observe_only to a job's rule does not enforce for the others"
+printf '[[policy]]\njob = "a"\nobserve_only = false\n' >"$work/one-job.toml"
+helm template "${chart[@]}" --set-file config="$work/one-job.toml" |
+    grep -F 'roceccd.toml: "observe_only = true\n[[policy]]'
 
 refused podmonitor --set podmonitor.enabled=true
 refused image.repository --set image.repository=

@@ -186,6 +186,14 @@ fn srun_launches_the_allreduce() {
 #[ignore = "slow"]
 fn one_line_of_slurms_config_paces_every_job() {
     let (mut lab, folder) = (Command::new(LAB), folder_with_slurm());
+    let build = "apt-get -qq download libslurm-dev && dpkg-deb -x libslurm-dev*.deb headers && \
+                 rm libslurm-dev*.deb && cc -shared -fPIC -Iheaders/usr/include -o container.so \"$0\"";
+    output(
+        Command::new("sh")
+            .args(["-c", build])
+            .arg(guest_script("container.c"))
+            .current_dir(&folder),
+    );
     lab.args(["exec", "--"]).arg(guest_script("slurm-site.sh"));
     output(lab.arg(deb()).current_dir(&folder));
 }

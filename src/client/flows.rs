@@ -38,6 +38,10 @@ impl Flows {
         self.slots.get_mut(id.slot as usize).filter(|flow| flow.id == id)
     }
 
+    pub fn forget_grants(&mut self) {
+        self.slots.iter_mut().for_each(|(_, flow)| flow.grant = None);
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Flow> {
         self.slots.iter().map(|(_, flow)| flow)
     }

@@ -70,6 +70,13 @@ impl JobRule {
         }
     }
 
+    /// What is left of `rules` once their whole device has been told to only observe.
+    pub fn without_enforcing(rules: &[Self]) -> Vec<Self> {
+        let lift =
+            |rule: &Self| Self { observe_only: rule.observe_only.filter(|&it| it), ..rule.clone() };
+        rules.iter().map(lift).filter(Self::has_effect).collect()
+    }
+
     /// A later rule for the same jobs moves to the end, and keeps the values that it leaves out.
     pub fn merge(earlier: &[Self], later: &[Self]) -> Vec<Self> {
         let mut rules = earlier.to_vec();

@@ -58,6 +58,8 @@ const ORDERS: usize = 6;
 /// the generation that it belongs to.
 const ORDER: usize = 6;
 const TRAITS: usize = 7;
+/// The bit above the label in an order: the flow's peer has confirmed that it decodes offsets.
+const PAIRED: u32 = 1 << 16;
 
 /// The word after the daemon's sleep flag.
 const RUNG_AT: usize = 1;
@@ -209,8 +211,14 @@ impl DaemonMemory {
     /// The client must then be woken, whatever it sleeps for.
     #[doc(hidden)]
     pub fn order(&self, flow: FlowId, label: Label) {
-        self.layout.write_for(flow, ORDER, label.get().into());
+        let paired = self.layout.read_for(flow, ORDER) & PAIRED;
+        self.layout.write_for(flow, ORDER, paired | u32::from(label.get()));
         self.layout.line(HEADER)[ORDERS].fetch_add(1, Release);
+    }
+
+    /// Tells the client that the flow's peer [decodes offsets](Traits::decodes_offsets).
+    pub fn set_paired(&self, flow: FlowId) {
+        self.layout.write_for(flow, ORDER, self.layout.read_for(flow, ORDER) | PAIRED);
     }
 
     /// Ends a batch of changes. True if the client sleeps and wants its doorbell rung.
@@ -343,6 +351,10 @@ impl ClientMemory {
 
     pub fn order(&self, flow: FlowId) -> Option<Label> {
         Label::new(self.layout.read_for(flow, ORDER) as u16)
+    }
+
+    pub fn is_paired(&self, flow: FlowId) -> bool {
+        self.layout.read_for(flow, ORDER) & PAIRED != 0
     }
 
     /// False if the ring is full.

@@ -84,6 +84,8 @@ pub struct Client {
     /// A gate beyond this is a fault of the daemon's, and is void.
     furthest_gate: Time,
     pub(super) orders_seen: u64,
+    /// An earlier daemon's grants end then, since the new one may never take their flows on.
+    old_grants_end: Time,
     retry_at: Time,
     service_at: Time,
 }
@@ -104,6 +106,7 @@ impl Client {
             lift: f64::INFINITY,
             furthest_gate: Time::ZERO,
             orders_seen: 0,
+            old_grants_end: Time::NEVER,
             retry_at: Time::ZERO,
             service_at: Time::ZERO,
         };
@@ -163,6 +166,12 @@ impl Client {
             flow.traits = traits;
             self.session.iter().for_each(|session| session.memory.set_traits(id, traits));
         }
+    }
+
+    /// Whether the flow's peer has confirmed that it [decodes offsets](Traits::decodes_offsets).
+    #[inline]
+    pub fn is_paired(&self, id: FlowId) -> bool {
+        self.live_memory().is_some_and(|memory| memory.is_paired(id))
     }
 
     pub fn deregister(&mut self, flow: FlowId) {
@@ -301,6 +310,10 @@ impl Client {
             }
             self.lift = lift(self.options.clock.to_wall(now - self.heard_at));
         }
+        if now >= self.old_grants_end {
+            self.old_grants_end = Time::NEVER;
+            self.flows.forget_grants();
+        }
         self.service_at = match &self.connection {
             None if self.lift.is_infinite() => self.retry_at,
             Some(connection) if !connection.is_flushed() => self.after(now, FLUSH_WAIT),
@@ -349,7 +362,7 @@ impl Client {
     fn welcome(&mut self, descriptors: Vec<OwnedFd>, now: Time) -> io::Result<()> {
         let session = self.session.insert(Session::new(descriptors)?);
         self.flows.iter().for_each(|flow| session.memory.set_traits(flow.id, flow.traits));
-        self.heard_at = now;
+        (self.heard_at, self.old_grants_end) = (now, self.after(now, GRACE));
         if let Some(connection) = &mut self.connection {
             for flow in self.flows.iter().filter(|flow| flow.id.slot < MAX_FLOWS) {
                 connection.queue(&Update::Resume(flow.id, flow.registration));

@@ -167,6 +167,8 @@ pub struct Traits {
     /// The daemon's label that it has, in place of the registration's.
     #[doc(hidden)]
     pub label: Option<Label>,
+    /// Its library undoes the offsets that a peer's library puts into immediates.
+    pub decodes_offsets: bool,
 }
 
 /// What the daemon may do about a flow's path.

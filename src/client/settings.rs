@@ -214,6 +214,21 @@ pub struct Adjustment {
 impl Adjustment {
     pub const DURATIONS: RangeInclusive<Duration> =
         Duration::from_secs(1)..=Duration::from_hours(30 * 24);
+
+    /// Whether an operator may be using it to get out of trouble.
+    pub fn lifts_limits(&self) -> bool {
+        let Change { reset, cc, max_rate, observe_only, policy } = &self.change;
+        let lifts = |cc, observe_only| cc == Some(cc::Name::None) || observe_only == Some(true);
+        *reset
+            || self.remove.is_some()
+            || lifts(*cc, *observe_only)
+            || self.job_rules.iter().any(|rule| lifts(rule.cc, rule.observe_only))
+            || policy
+                .iter()
+                .map(|rule| rule.max_rate)
+                .chain([*max_rate])
+                .any(|it| it == Some(Cap::NONE))
+    }
 }
 
 impl From<Change> for Adjustment {

@@ -209,7 +209,7 @@ pub struct FlowStatus {
     /// One of the two NICs hides its packets, so marks are sampled by probes.
     pub marks_from_probes: bool,
     pub weight: f64,
-    /// In observe-only mode, the rate and window that would have been set.
+    /// In observe-only mode no algorithm runs, so there is at most a share of a cap, and no window.
     pub rate_bps: Option<f64>,
     pub window_bytes: Option<u64>,
     pub rtt_us: Option<f64>,

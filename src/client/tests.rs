@@ -212,3 +212,10 @@ fn damaged_requests_and_configs_cause_no_panic() {
 fn a_million_damaged_requests_and_configs_cause_no_panic() {
     assert!(parse_damaged(1_000_000).iter().all(|accepted| (1..500_000).contains(accepted)));
 }
+
+#[test]
+fn devices_may_be_listed_in_one_string_as_for_nccl() {
+    for text in ["['mlx5_0,mlx5_1']", "['mlx5_0, mlx5_1,']", "['mlx5_0', 'mlx5_1']"] {
+        assert_eq!(config(&format!("devices = {text}")).unwrap().devices, ["mlx5_0", "mlx5_1"]);
+    }
+}

@@ -38,15 +38,20 @@ pub(super) fn to_rate(word: u64) -> Rate {
     Rate::bps(f64::from_bits(word)).max(RATE_FLOOR)
 }
 
-pub(super) fn from_traits(Traits { service_level, reads, path, label }: Traits) -> u32 {
-    let label = label.map_or(0, Label::get);
-    u32::from(label) << 16 | (path as u32) << 9 | u32::from(reads) << 8 | u32::from(service_level)
+pub(super) fn from_traits(traits: Traits) -> u32 {
+    let Traits { service_level, reads, path, label, decodes_offsets } = traits;
+    u32::from(label.map_or(0, Label::get)) << 16
+        | u32::from(decodes_offsets) << 11
+        | (path as u32) << 9
+        | u32::from(reads) << 8
+        | u32::from(service_level)
 }
 
 pub(super) fn to_traits(word: u32) -> Traits {
     let paths = [PathState::Own, PathState::Placing, PathState::Movable, PathState::Immovable];
     let (path, label) = (paths[word as usize >> 9 & 3], Label::new((word >> 16) as u16));
-    Traits { path, label, ..Traits::new(word as u8, word & 1 << 8 != 0) }
+    let decodes_offsets = word & 1 << 11 != 0;
+    Traits { path, label, decodes_offsets, ..Traits::new(word as u8, word & 1 << 8 != 0) }
 }
 
 #[inline]

@@ -51,13 +51,13 @@ impl Default for Caps {
     }
 }
 
-struct Claim {
-    weight: f64,
-    demand: Rate,
+pub(super) struct Claim {
+    pub weight: f64,
+    pub demand: Rate,
 }
 
 /// The level at which the claims just fill `cap`. If they leave room, the largest may take it.
-fn level(cap: Rate, mut claims: Vec<Claim>) -> Rate {
+pub(super) fn level(cap: Rate, mut claims: Vec<Claim>) -> Rate {
     claims
         .sort_by(|a, b| (a.demand.as_bps() / a.weight).total_cmp(&(b.demand.as_bps() / b.weight)));
     let (mut left, mut weight) = (cap, claims.iter().map(|claim| claim.weight).sum::<f64>());

@@ -19,6 +19,8 @@ const LARGEST_POST: Bytes = Bytes::mib(2048);
 const LARGEST_CHUNK: Bytes = Bytes::kib(256);
 /// However many flows share a device, its chunks need come no closer together than this.
 const DOORBELL_GAP: Span = Span::nanos(650);
+/// No algorithm may make a flow wait longer than this after a post, however large. A cap may.
+const LONGEST_GAP: Span = Span::secs(1);
 
 pub(super) struct Flow {
     pub spec: FlowSpec,
@@ -31,7 +33,12 @@ pub(super) struct Flow {
     pub published: Option<Grant>,
     /// It has reported since its limits were last worked out.
     pub is_unsettled: bool,
+    /// While the flow is observed, this is `none`: an algorithm whose cuts have no effect only sinks.
     algorithm: Box<dyn Algorithm>,
+    is_observed: bool,
+    /// Up to this byte it ran unpaced, so feedback says nothing of the algorithm's limits.
+    /// [`Bytes::MAX`] until the next report shows how far that was.
+    unpaced_until: Option<Bytes>,
     wanted: Name,
     running: Name,
     path: Path,
@@ -78,11 +85,13 @@ impl Flow {
             published: None,
             is_unsettled: false,
             algorithm: settings.params.start_weighted(
-                name,
+                if settings.observe_only { Name::None } else { name },
                 &path,
                 budget.min(path.link_rate),
                 spec.policy.weight,
             ),
+            is_observed: settings.observe_only,
+            unpaced_until: None,
             wanted: name,
             running: name,
             path,
@@ -106,8 +115,13 @@ impl Flow {
     }
 
     #[inline]
-    pub fn is_observed(&self, settings: &Settings) -> bool {
-        self.exceptions.observe_only.unwrap_or(settings.observe_only)
+    pub fn is_observed(&self) -> bool {
+        self.is_observed
+    }
+
+    #[inline]
+    fn in_force(&self) -> Name {
+        if self.is_observed { Name::None } else { self.running }
     }
 
     pub fn wanted(&self) -> Name {
@@ -172,11 +186,26 @@ impl Flow {
 
     pub fn reconfigure(&mut self, settings: &Settings, retuned: bool) {
         self.derive_path(settings);
+        let was_unpaced = self.in_force() == Name::None;
+        let is_observed = self.exceptions.observe_only.unwrap_or(settings.observe_only);
+        let changes_mode = std::mem::replace(&mut self.is_observed, is_observed) != is_observed;
         let wanted = self.spec.cc.unwrap_or(settings.cc);
         if retuned || wanted != self.wanted {
             (self.wanted, self.probing) = (wanted, Probing::default());
             self.switch_to(wanted, settings);
         }
+        if changes_mode || was_unpaced != (self.in_force() == Name::None) {
+            self.start_afresh(settings);
+        }
+    }
+
+    /// Forgets what was learnt with or without pacing, since it does not hold for the other.
+    fn start_afresh(&mut self, settings: &Settings) {
+        (self.large_post, self.small_posts) = (Bytes::ZERO, 0);
+        self.assessment = Assessment::default();
+        self.unpaced_until = (!self.progress.sent.is_zero()).then_some(Bytes::MAX);
+        self.derive_path(settings);
+        self.restart(self.budget.min(self.path.link_rate), settings);
     }
 
     fn switch_to(&mut self, name: Name, settings: &Settings) {
@@ -185,8 +214,12 @@ impl Flow {
     }
 
     fn restart(&mut self, rate: Rate, settings: &Settings) {
-        self.algorithm =
-            settings.params.start_weighted(self.running, &self.path, rate, self.spec.policy.weight);
+        self.algorithm = settings.params.start_weighted(
+            self.in_force(),
+            &self.path,
+            rate,
+            self.spec.policy.weight,
+        );
         self.algorithm.set_surroundings(self.surroundings);
     }
 
@@ -287,9 +320,14 @@ impl Flow {
             // The pacer may go on under this grant for a while after the next.
             self.large_chunks_until = report.sent + grant.window * 2;
         }
+        if let Some(until) = self.unpaced_until {
+            self.unpaced_until = Some(until.min(report.sent)).filter(|&it| report.acked <= it);
+        }
         if let Some(sample) = report.sample {
             self.rtt = Some(sample.rtt);
-            if report.acked > self.large_chunks_until || sample.size > LARGEST_CHUNK {
+            if self.unpaced_until.is_none()
+                && (report.acked > self.large_chunks_until || sample.size > LARGEST_CHUNK)
+            {
                 self.note_post_size(sample.size, settings);
             }
         }
@@ -327,7 +365,9 @@ impl Flow {
 
     #[inline]
     pub fn inform(&mut self, feedback: Feedback<'_>, now: Time) {
-        if let Some(feedback) = self.boost.distort(feedback, &self.path) {
+        if self.unpaced_until.is_none()
+            && let Some(feedback) = self.boost.distort(feedback, &self.path)
+        {
             self.algorithm.on_feedback(&self.context(now), feedback);
         }
     }
@@ -397,13 +437,18 @@ impl Flow {
         let limits = self.algorithm.limits(&self.path);
         // `none` must not depend on the link rate being right. And at line rate the NIC paces
         // better than a thread can, which may be away for a while.
-        let is_unpaced = self.running == Name::None
+        let is_unpaced = self.in_force() == Name::None
             || (limits.rate >= settings.link_rate && self.algorithm.is_window_enough());
-        let mut rate = if is_unpaced { Rate::UNLIMITED } else { limits.rate };
+        let mut rate =
+            if is_unpaced { Rate::UNLIMITED } else { limits.rate.max(self.path.mtu / LONGEST_GAP) };
         if cap < Rate::UNLIMITED {
             rate = rate.min(cap * self.header_factor());
         }
-        let window = limits.window.min(self.boost.window(&self.path));
+        let window = if self.is_observed {
+            Bytes::MAX
+        } else {
+            limits.window.min(self.boost.window(&self.path))
+        };
         Grant {
             rate,
             window,

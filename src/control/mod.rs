@@ -374,7 +374,7 @@ impl Controller {
     /// Whether the flow is coming to harm. A flow that is only observed never is.
     pub fn condition(&self, id: FlowId) -> Option<Condition> {
         let flow = self.flows.get(id)?.as_ref()?;
-        Some(if flow.is_observed(&self.settings) { Condition::Normal } else { flow.condition() })
+        Some(if flow.is_observed() { Condition::Normal } else { flow.condition() })
     }
 
     /// The flow's latest [`Output::Grant`].
@@ -418,7 +418,7 @@ impl Controller {
         // Later than now, whatever an algorithm says, or `on_timer` would never end.
         self.timers.set(id, flow.deadline().max(now + Span::from_ticks(1)));
         let Some(flow) = &self.flows[id] else { return };
-        let grant = match flow.is_observed(&self.settings) {
+        let grant = match flow.is_observed() {
             true => Grant::unlimited(self.settings.link_rate),
             false => self.decide(flow),
         };

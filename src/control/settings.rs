@@ -15,7 +15,7 @@ pub struct Settings {
     pub chunk: Bytes,
     /// Caps the payload of all flows together.
     pub max_rate: Rate,
-    /// Decide as usual, but delay nothing.
+    /// Measure as usual, but run no algorithm and delay nothing.
     pub observe_only: bool,
     /// The driver sees RoCE packets, CNPs among them. Without that, marks come from probes.
     pub sees_packets: bool,

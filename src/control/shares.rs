@@ -6,6 +6,7 @@
 //!
 //! Where no job has a share, flows keep their own weights, and the receiver only corrects those.
 
+use super::caps;
 use crate::units::{Rate, Time};
 use crate::wire::shares::{Allotment, Claim, Priority};
 use std::collections::BTreeMap;
@@ -19,6 +20,8 @@ const LEAST_JOB_WEIGHT: f64 = 0.25;
 const MOST_RAISED_WEIGHT: f64 = 8.0;
 /// What other jobs' payload may take of a port that a latency job uses.
 const BESIDE_LATENCY: f64 = 0.85;
+/// Of that, a job without a backlog is kept this many times its mean rate, for its bursts.
+const BURST_ALLOWANCE: f64 = 2.0;
 /// A flow that carries under this share of its job's busiest, such as NCCL's control QP, is not counted.
 const LEAST_PART: f64 = 0.125;
 /// Algorithms keep to weights only roughly, so the receiver corrects them by what it is told. It
@@ -106,6 +109,39 @@ struct Part {
     rate: Rate,
     /// Some host of the job ran out of work, so its rate says nothing of its weights.
     has_paused: bool,
+}
+
+/// Divides what a latency job leaves of a port. A ceiling, unlike a weight, wastes what its job does
+/// not use, so each claim counts for no more than its demand.
+struct Ceilings {
+    /// The rate for one unit of share.
+    level: Rate,
+    /// What no claim asks for.
+    spare: Rate,
+}
+
+impl Ceilings {
+    fn new<'a>(
+        claims: impl Iterator<Item = &'a Claim>,
+        parts: &BTreeMap<u64, Part>,
+        link_rate: Rate,
+    ) -> Self {
+        let demands: Vec<_> =
+            claims.filter_map(|claim| Some(Self::demand(claim, parts.get(&claim.job)?))).collect();
+        let room = link_rate * BESIDE_LATENCY;
+        let wanted: Rate = demands.iter().map(|it| it.demand.min(room)).sum();
+        Self { level: caps::level(room, demands), spare: room - wanted.min(room) }
+    }
+
+    fn demand(claim: &Claim, part: &Part) -> caps::Claim {
+        let demand =
+            if claim.is_backlogged { Rate::UNLIMITED } else { claim.rate * BURST_ALLOWANCE };
+        caps::Claim { weight: part.share * f64::from(claim.flows) / part.flows, demand }
+    }
+
+    fn per_flow(&self, claim: &Claim, part: &Part) -> Rate {
+        (self.level * Self::demand(claim, part).weight).max(self.spare) / f64::from(claim.flows)
+    }
 }
 
 /// The factor on each job's share that makes its rate come out as the share says.
@@ -212,14 +248,11 @@ impl Heard<Claim> {
             // They still give way elsewhere on their paths.
             total *= BACKGROUND_WEIGHT;
         }
+        let ceilings = has_latency_job.then(|| Ceilings::new(self.all(), &parts, link_rate));
         let allot = |claim: &Claim| {
             let part = parts.get(&claim.job)?;
             let fraction = part.share / shares / part.flows;
-            let ceiling = if has_latency_job {
-                link_rate * (BESIDE_LATENCY * fraction)
-            } else {
-                Rate::UNLIMITED
-            };
+            let ceiling = ceilings.as_ref().map_or(Rate::UNLIMITED, |it| it.per_flow(claim, part));
             Some(Allotment {
                 job: claim.job,
                 weight: total * fraction * corrections.of(claim.job),
@@ -270,7 +303,7 @@ mod tests {
     }
 
     fn claim(job: u64, flows: u16, share: Option<f64>, priority: Priority) -> Claim {
-        Claim { flows, ..Claim::new(job, share, priority) }
+        Claim { flows, is_backlogged: true, ..Claim::new(job, share, priority) }
     }
 
     /// Each claim is one host's. Returns each one's weight and its ceiling in Gb/s.
@@ -313,6 +346,27 @@ mod tests {
             divide(&[claim(3, 1, None, Priority::Latency), normal, normal]),
             [None, bulk, bulk]
         );
+    }
+
+    #[test]
+    fn beside_a_latency_job_a_busy_job_gets_what_the_others_leave() {
+        let job = |job, gbps: Option<f64>| Claim {
+            rate: Rate::gbps(gbps.unwrap_or(1.0)),
+            is_backlogged: gbps.is_none(),
+            ..claim(job, 1, None, Priority::Normal)
+        };
+        let ceiling_beside = |own: Claim, gbps: Option<f64>| {
+            let mut claims = vec![own, claim(1, 1, None, Priority::Latency)];
+            claims.extend((2..10).map(|other| job(other, gbps)));
+            divide(&claims)[0].unwrap().1
+        };
+        let busy = job(0, None);
+        assert_eq!(
+            [Some(0.0), Some(1.0), None].map(|it| ceiling_beside(busy, it)),
+            [85.0, 69.0, 9.444]
+        );
+        let idle_and_small = Claim { share: Some(0.01), ..job(0, Some(0.0)) };
+        assert_eq!(ceiling_beside(idle_and_small, Some(1.0)), 69.0);
     }
 
     /// The rates' ratio after 60 rounds, for claims of 2:1 under an algorithm that gives the second

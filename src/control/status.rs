@@ -11,7 +11,7 @@ pub struct FlowStatus {
     pub missing_signal: Option<Signal>,
     /// One of the two NICs hides its packets, so marks are sampled by probes.
     pub marks_from_probes: bool,
-    /// The grant in force, or under `observe_only` the one that would be.
+    /// The grant in force, or under `observe_only` the flow's share of a cap.
     pub decided: Grant,
     pub rtt: Option<Span>,
     pub base_rtt: Option<Span>,

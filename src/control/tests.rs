@@ -182,13 +182,40 @@ fn what_a_group_may_not_use_goes_to_the_others() {
 }
 
 #[test]
-fn observing_decides_but_delays_nothing() {
-    let mut rig = Rig::new(Settings { observe_only: true, ..Settings::new(LINK) });
-    let id = rig.add("job", Policy::default());
-    rig.stream(&[id], 1, RTT);
-    rig.stream(&[id], 30, RTT * 8);
-    assert_eq!(rig.grant(id), Grant::unlimited(LINK));
-    assert!(rig.status(id).decided.rate < LINK / 10.0);
+fn observing_delays_nothing_and_shows_no_limit_but_a_cap() {
+    for max_rate in [Rate::UNLIMITED, LINK / 4.0] {
+        let mut rig = Rig::new(Settings { observe_only: true, max_rate, ..Settings::new(LINK) });
+        let id = rig.add("job", Policy::default());
+        rig.stream(&[id], 1, RTT);
+        rig.stream(&[id], 30, RTT * 8);
+        assert_eq!(rig.grant(id), Grant::unlimited(LINK));
+        let shown = rig.status(id).decided;
+        assert!(shown.rate >= max_rate && shown.rate <= max_rate * 1.1, "{shown:?}");
+        assert_eq!(shown.window, Bytes::MAX);
+    }
+}
+
+#[test]
+fn a_flow_that_ran_unpaced_through_congestion_starts_afresh() {
+    let size = Bytes::mib(4);
+    for &cc in Name::ALL {
+        let enforcing = Settings { cc, ..Settings::new(LINK) };
+        let observing = Settings { observe_only: true, ..enforcing.clone() };
+        for unpaced in [observing, Settings { cc: Name::None, ..enforcing.clone() }] {
+            let mut rig = Rig::new(unpaced);
+            let id = rig.add("job", Policy::default());
+            rig.stream(&[id], 1, RTT);
+            for _ in 0..2000 {
+                rig.wait(RTT * 100);
+                rig.deliver(id, size, RTT * 100, size);
+            }
+            rig.controller.configure(enforcing.clone(), rig.now);
+            // What was posted before the change completes after it.
+            rig.deliver(id, size, RTT * 100, size);
+            let fresh = rig.add("job", Policy::default());
+            assert_eq!(rig.grant(id), rig.grant(fresh), "{cc}");
+        }
+    }
 }
 
 #[test]

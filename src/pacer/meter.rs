@@ -51,6 +51,8 @@ struct Price {
 const UNWATCHED_SHARE: u64 = 4;
 /// A driver that comes late for held work may make up this much of the time lost.
 const MAX_CATCH_UP: Span = Span::micros(64);
+/// The longest that a window below one post delays the next, beyond the post's time at its rate.
+const MAX_WINDOW_DELAY: Span = Span::millis(100);
 /// With no window to keep moving, a sample per so many bytes is enough.
 const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
 
@@ -129,6 +131,10 @@ impl Meter {
     }
 
     fn change_grant(&mut self, grant: Grant) {
+        if self.grant == Grant::unlimited(self.grant.link_rate) {
+            // The latest post went whole while nothing was limited, and is not paid for afterwards.
+            (self.price, self.latest.size) = (Price::default(), Bytes::ZERO);
+        }
         self.grant = grant;
         self.chunk = grant.chunk_in_force(self.config.mtu);
         self.signal_every = (grant.window / 4).min(MAX_UNSIGNALLED);
@@ -220,7 +226,8 @@ impl Meter {
         if self.latest.size > self.grant.window {
             // A window below one post is that fraction of a post per round trip.
             let round_trips = self.latest.size / self.grant.window.max(Bytes::new(1));
-            ready_at = ready_at.max(self.latest_at + self.rtt.scale(round_trips));
+            let delay = self.rtt.scale(round_trips).min(self.price.paced + MAX_WINDOW_DELAY);
+            ready_at = ready_at.max(self.latest_at + delay);
         }
         ready_at.max(self.grant.not_before)
     }

@@ -22,6 +22,15 @@ impl DeviceFilter {
         self.allows_named(&port.device, port.number)
     }
 
+    /// The entries that name none of `ports`, and so have no effect.
+    pub fn unmatched(&self, ports: &[Port]) -> Vec<&str> {
+        let matches_none = |entry: &&(String, Option<u8>)| {
+            let alone = Self { excludes: false, exact: self.exact, names: vec![(*entry).clone()] };
+            !ports.iter().any(|port| alone.allows(port))
+        };
+        self.names.iter().filter(matches_none).map(|(name, _)| name.as_str()).collect()
+    }
+
     fn allows_named(&self, device: &str, port: u8) -> bool {
         let names_it = |(name, number): &(String, Option<u8>)| {
             let named = if self.exact { device == name } else { device.starts_with(name) };
@@ -82,9 +91,10 @@ impl AddressRange {
 impl FromStr for AddressRange {
     type Err = &'static str;
 
+    /// Of a comma list, the first counts, as it does for NCCL.
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let parse = || {
-            let (base, prefix) = text.trim().split_once('/')?;
+            let (base, prefix) = text.split(',').next()?.trim().split_once('/')?;
             let range = Self { base: base.parse().ok()?, prefix: prefix.parse().ok()? };
             range.contains(range.base).then_some(range)
         };
@@ -103,11 +113,15 @@ pub struct GidPreference {
 }
 
 impl Sysfs {
-    /// The active RoCE ports that `filter` allows: at least one, or an error that says why not.
+    /// The active RoCE ports that `filter` allows: at least one, or an error that says why not. Those
+    /// that this process cannot open are left out, unless it can open none.
     pub fn usable_ports(&self, filter: &DeviceFilter) -> Result<Vec<Port>, Error> {
         let allowed = self.ports_where(|device, port| filter.allows_named(device, port));
         let is_usable = |port: &&Port| port.is_roce() && port.is_active();
-        let usable: Vec<Port> = allowed.iter().filter(is_usable).cloned().collect();
+        let mut usable: Vec<Port> = allowed.iter().filter(is_usable).cloned().collect();
+        if usable.iter().any(|port| port.access_error().is_none()) {
+            usable.retain(|port| port.access_error().is_none());
+        }
         if !usable.is_empty() {
             return Ok(usable);
         }

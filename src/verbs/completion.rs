@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::device::{Handle, checked};
-use super::extensions::Extensions;
+use super::extensions::{Extensions, trial_qp};
 use super::timestamp::{Interval, NicClock};
 use super::{Device, Error};
 use crate::units::{Span, Time};
@@ -87,6 +87,15 @@ impl Stamps {
     }
 }
 
+/// An mlx5 that keeps only real time makes a queue with timestamps, and refuses every QP on it.
+fn accepts_qps(device: &Device, queue: &Handle<ffi::ibv_cq>) -> bool {
+    // SAFETY: the domain and the queue outlive the QP, which is destroyed at once.
+    unsafe {
+        let qp = ffi::ibv_create_qp(device.domain(), &mut trial_qp(queue.raw()));
+        Handle::new(qp, ffi::ibv_destroy_qp).is_ok()
+    }
+}
+
 pub(super) struct SharedQueue {
     // Declared in the order in which they must be freed.
     pub queue: Handle<ffi::ibv_cq>,
@@ -104,7 +113,8 @@ impl CompletionQueue {
         };
         let channel = channel.map_err(device.failed("ibv_create_comp_channel"))?;
         let stamped = Stamps::of(device)
-            .and_then(|clock| Some((stamping_queue(device, &channel, capacity)?, Some(clock))));
+            .and_then(|clock| Some((stamping_queue(device, &channel, capacity)?, Some(clock))))
+            .filter(|(queue, _)| accepts_qps(device, queue));
         let (queue, clock) = match stamped {
             Some(stamped) => stamped,
             None => (plain_queue(device, &channel, capacity)?, None),

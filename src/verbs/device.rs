@@ -67,7 +67,7 @@ pub(super) fn checked(result: c_int) -> io::Result<()> {
 impl Device {
     pub fn open(port: &Port, wish: &GidPreference) -> Result<Self, Error> {
         let gid = port.choose_gid(wish)?.clone();
-        let context = open_context(&port.device)?;
+        let context = open_context(port)?;
         let failed = |call| move |cause| Error::Call { port: port.to_string(), call, cause };
         let mut attributes = ffi::ibv_port_attr::default();
         // SAFETY: the context is open, and the old layout that this symbol fills is a prefix of
@@ -144,13 +144,12 @@ impl Device {
     }
 }
 
-/// Why a device's file cannot be opened. libibverbs goes on to look elsewhere, and then reports
-/// that it found nothing, whatever the first cause was.
-fn refusal_of(file: &str) -> Option<io::Error> {
-    std::fs::File::options().read(true).write(true).open(format!("/dev/infiniband/{file}")).err()
-}
-
-fn open_context(name: &str) -> Result<Handle<ffi::ibv_context>, Error> {
+fn open_context(port: &Port) -> Result<Handle<ffi::ibv_context>, Error> {
+    let (name, file) = (&port.device, port.verbs_file());
+    // libibverbs would leave such a device out of its list, or report that it found nothing.
+    if let Some(cause) = port.access_error() {
+        return Err(Error::NoAccess { device: name.clone(), cause });
+    }
     let no_provider = |cause| Error::NoProvider { device: name.to_owned(), cause };
     let mut count = 0;
     // SAFETY: `count` is valid for writing.
@@ -162,14 +161,17 @@ fn open_context(name: &str) -> Result<Handle<ffi::ibv_context>, Error> {
     // stays valid after that.
     let opened = unsafe {
         let devices = std::slice::from_raw_parts(list, count.max(0) as usize);
-        let is_named = |device: &&*mut ffi::ibv_device| {
-            CStr::from_ptr(ffi::ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
+        // The library keeps the name that it first saw, and udev may have changed it since.
+        let is_wanted = |device: &&*mut ffi::ibv_device| match &file {
+            Some(file) => {
+                CStr::from_ptr((***device).dev_name.as_ptr()).to_bytes() == file.as_bytes()
+            }
+            None => {
+                CStr::from_ptr(ffi::ibv_get_device_name(**device)).to_bytes() == name.as_bytes()
+            }
         };
-        let opened = devices.iter().find(is_named).map(|&device| {
-            let file = CStr::from_ptr((*device).dev_name.as_ptr()).to_string_lossy();
-            Handle::new(ffi::ibv_open_device(device), ffi::ibv_close_device)
-                .map_err(|error| refusal_of(&file).unwrap_or(error))
-        });
+        let opened = (devices.iter().find(is_wanted))
+            .map(|&device| Handle::new(ffi::ibv_open_device(device), ffi::ibv_close_device));
         ffi::ibv_free_device_list(list);
         opened
     };

@@ -69,3 +69,10 @@ impl Extensions {
         unsafe { Some(Self::locate(device.context())?.read()) }
     }
 }
+
+/// The smallest RC QP on `cq`, to learn whether the provider accepts that CQ's timestamps.
+pub fn trial_qp(cq: *mut ffi::ibv_cq) -> ffi::ibv_qp_init_attr {
+    let cap = ffi::ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, ..Default::default() };
+    let qp_type = ffi::ibv_qp_type::IBV_QPT_RC;
+    ffi::ibv_qp_init_attr { send_cq: cq, recv_cq: cq, cap, qp_type, ..Default::default() }
+}

@@ -3,7 +3,7 @@
 use super::Gid;
 use crate::units::Rate;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::{fmt, fs, io};
 
 /// Moves sysfs, for a container that mounts the host's elsewhere.
 pub const SYSFS_VARIABLE: &str = "ROCECC_SYSFS";
@@ -119,6 +119,27 @@ impl Port {
     /// Whether the port is Soft-RoCE, whose counters no other driver has, whatever its name.
     pub fn is_soft_roce(&self) -> bool {
         self.path.join("hw_counters/completer_retry_err").exists()
+    }
+
+    /// The name of its device's file in `/dev/infiniband`, which outlives a renaming.
+    pub(super) fn verbs_file(&self) -> Option<String> {
+        let folder = self.path.ancestors().nth(4)?.join("infiniband_verbs");
+        names(&folder)
+            .find(|file| read(&folder.join(file).join("ibdev")).as_ref() == Some(&self.device))
+    }
+
+    /// Why this process cannot open that file. A container sees every device of its host in sysfs,
+    /// but may have been given only one.
+    pub fn access_error(&self) -> Option<io::Error> {
+        let file = Path::new("/dev/infiniband").join(self.verbs_file()?);
+        fs::File::options().read(true).write(true).open(file).err()
+    }
+
+    /// How often its link has gone down since the driver was loaded.
+    pub fn link_downs(&self) -> Option<u64> {
+        read(&self.path.join("counters/link_downed"))
+            .and_then(|count| count.parse().ok())
+            .or_else(|| self.counter("link_downed"))
     }
 
     /// One of the port's `hw_counters`; `None` when it is absent or unreadable.

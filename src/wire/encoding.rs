@@ -4,8 +4,8 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{
-    Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, MAX_HOPS, Malformed, Message, Notice, Probe,
-    Record, Telemetry, TrafficClass, VERSION,
+    Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, MAX_HOPS, Malformed, Message, Notice, Pairing,
+    Probe, Record, Telemetry, TrafficClass, VERSION,
 };
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
@@ -20,6 +20,7 @@ const NOTICE: u8 = 5;
 const ANNOUNCEMENT: u8 = 6;
 const CHECK: u8 = 7;
 const CHECKED: u8 = 8;
+const PAIRING: u8 = 11;
 
 const FLAG_MARKED: u8 = 1;
 const FLAG_PINT: u8 = 2;
@@ -77,6 +78,15 @@ struct CheckBytes {
     reserved: u8,
 }
 
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct PairingBytes {
+    sender_qpn: U32,
+    receiver_qpn: U32,
+    uid: U32,
+    wants_answer: U32,
+}
+
 impl<'a> Message<'a> {
     /// Bytes after the message are padding.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
@@ -103,6 +113,11 @@ impl<'a> Message<'a> {
             NOTICE => Notice::parse(body).map(Self::Notice),
             CHECK => Check::parse(body).map(Self::Check),
             CHECKED => Check::parse(body).map(Self::Checked),
+            PAIRING => {
+                let (PairingBytes { sender_qpn, receiver_qpn, uid, wants_answer }, _) = read(body)?;
+                let flow = FlowKey::parse(sender_qpn, receiver_qpn)?;
+                Ok(Self::Pairing(Pairing { flow, uid: uid.get(), wants_answer: wants_answer != 0 }))
+            }
             ANNOUNCEMENT if body.len() <= MAX_ANNOUNCEMENT => Ok(Self::Announcement(body)),
             ANNOUNCEMENT => Err(Malformed::Field("length")),
             _ => Err(Malformed::Field("kind")),
@@ -129,6 +144,15 @@ impl<'a> Message<'a> {
             Self::Notice(notice) => framed(NOTICE, notice.body().as_bytes()),
             Self::Check(check) => framed(CHECK, check.body().as_bytes()),
             Self::Checked(check) => framed(CHECKED, check.body().as_bytes()),
+            Self::Pairing(Pairing { flow, uid, wants_answer }) => {
+                let body = PairingBytes {
+                    sender_qpn: flow.sender_qpn.into(),
+                    receiver_qpn: flow.receiver_qpn.into(),
+                    uid: uid.into(),
+                    wants_answer: u32::from(wants_answer).into(),
+                };
+                framed(PAIRING, body.as_bytes())
+            }
             Self::Announcement(body) => framed(ANNOUNCEMENT, body),
         }
     }

@@ -7,6 +7,9 @@ use crate::units::{Bytes, Rate, Span, Time};
 pub const VERSION: u8 = 1;
 /// The UDP port of every message but probes and replies, which are UD sends.
 pub const CONTROL_PORT: u16 = 14791;
+/// A daemon sends from one of these ports, which only a privileged process can bind. Any user can
+/// bind [`CONTROL_PORT`] on a host whose daemon is not running.
+pub const PRIVILEGED_PORTS: std::ops::Range<u16> = 1..1024;
 /// The key of the daemons' UD queue pairs. Its top bit is clear, so it needs no privilege.
 pub const QKEY: u32 = 0x5243_4343;
 /// The longest body of an announcement: it fits any Ethernet MTU.
@@ -25,6 +28,18 @@ pub enum Message<'a> {
     /// A diagnostic tool asks what becomes of a UD packet on its way to a daemon.
     Check(Check),
     Checked(Check),
+    Pairing(Pairing),
+}
+
+/// Says that the library at this end of a connection undoes the offsets that the library at the
+/// other end may put into immediates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pairing {
+    /// The QP that decodes is the receiver.
+    pub flow: FlowKey,
+    /// Its owner. Anyone can register any QP number, so only the same user is believed.
+    pub uid: u32,
+    pub wants_answer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,8 +25,8 @@ pub use class::TrafficClass;
 pub use envelope::{Datagram, Envelope, ethernet};
 pub use frame::{Frame, Ports};
 pub use message::{
-    CONTROL_PORT, Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, Message, Notice, Probe, QKEY,
-    VERSION,
+    CONTROL_PORT, Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, Message, Notice, PRIVILEGED_PORTS,
+    Pairing, Probe, QKEY, VERSION,
 };
 pub use pfc::Pfc;
 pub use switch::notice_frame;

@@ -113,6 +113,7 @@ fn messages() -> [Message<'static>; 8] {
         Message::Announcement(b"news"),
         Message::Check(check),
         Message::Checked(check),
+        Message::Pairing(Pairing { flow, uid: 1000, wants_answer: true }),
     ]
 }
 

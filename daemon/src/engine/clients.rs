@@ -52,6 +52,7 @@ pub struct Client {
     /// Its ring is being watched, so it rings no doorbell.
     pub awake: bool,
     pub has_news: bool,
+    pub has_refused_flows: bool,
 }
 
 /// An answer that is not sent yet.
@@ -159,6 +160,10 @@ impl Clients {
         self.by_id.get(&id).copied()
     }
 
+    pub fn get(&self, key: usize) -> Option<&Client> {
+        self.by_key.get(key)
+    }
+
     #[inline]
     pub fn get_mut(&mut self, key: usize) -> Option<&mut Client> {
         self.by_key.get_mut(key)
@@ -230,7 +235,7 @@ impl Clients {
     }
 
     #[inline]
-    fn note_news(&mut self, key: usize) {
+    pub fn note_news(&mut self, key: usize) {
         if let Some(client) = self.by_key.get_mut(key)
             && !std::mem::replace(&mut client.has_news, true)
         {

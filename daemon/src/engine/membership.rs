@@ -55,6 +55,7 @@ impl Engine {
             welcome: None,
             awake: false,
             has_news: false,
+            has_refused_flows: false,
         };
         let (cc, observe_only) = (client.cc(&self.setup), client.is_observed(&self.setup));
         client.welcome = Some(Welcome::new(Answer::Welcome { cc, observe_only }, answer));
@@ -126,6 +127,10 @@ impl Engine {
             && let Some(Slot { generation: 1.., flow }) =
                 slots.get_mut(slot as usize).map(std::mem::take)
         {
+            while slots.pop_if(|slot| slot.generation == 0).is_some() {}
+            if slots.len() < slots.capacity() / 4 {
+                slots.shrink_to_fit();
+            }
             let workload = *workload;
             self.forget(flow as usize, workload);
         }
@@ -143,13 +148,17 @@ impl Engine {
 
     fn register(&mut self, key: usize, slot: client::FlowId, qp: Registration, resumed: bool) {
         self.vacate(key, slot.slot);
+        let is_accepted = is_sound(slot, &qp) && self.has_room(key, slot);
         let Some(client) = self.clients.get_mut(key) else {
             return;
         };
         let uid = client.caller.uid;
-        if !is_sound(slot, &qp) || self.flows.held_by(uid) >= self.setup.config.max_flows_per_user {
+        if !is_accepted {
+            // A grant in the flow's own slot would cost a page that no quota counts.
             self.stats.refused_flows += 1;
-            return self.clients.grant(key, slot, Grant::UNLIMITED, Bytes::ZERO);
+            client.has_refused_flows = true;
+            write_header(client, &self.setup, self.controller.settings().chunk);
+            return self.clients.note_news(key);
         }
         let (own, peer) = (qp.address(), qp.peer_address());
         let site = is_host_of_same_family(own, peer)
@@ -186,6 +195,23 @@ impl Engine {
         };
         self.flows.insert(id, flow, tally);
         self.adopt_path(id);
+        self.announce_pairing(id);
+    }
+
+    /// Whether the client's user may have one more flow, in this slot. A client takes its lowest
+    /// free slot, but nothing forces it to, and the slots below one in use take memory too.
+    fn has_room(&self, key: usize, slot: client::FlowId) -> bool {
+        let Some(client) = self.clients.get(key) else {
+            return false;
+        };
+        let (uid, max_flows) = (client.caller.uid, self.setup.config.max_flows_per_user);
+        let growth = (slot.slot as usize + 1).saturating_sub(client.slots.len());
+        let slots_held = || {
+            let own = self.clients.iter().filter(|other| other.caller.uid == uid);
+            own.map(|other| other.slots.len()).sum::<usize>()
+        };
+        let max_slots = max_flows.max(MAX_FLOWS as usize).saturating_mul(2);
+        self.flows.held_by(uid) < max_flows && (growth == 0 || slots_held() + growth <= max_slots)
     }
 
     /// Applies a new setup to the clients that are there.
@@ -224,7 +250,12 @@ pub(super) fn write_header(client: &Client, setup: &Setup, chunk: Bytes) {
         let chosen = client.class.filter(|_| config.interleave == Interleave::Priority);
         class = client.rule.class.and_then(|class| class.get()).or(chosen).or(config.traffic_class);
     }
-    client.memory.set_starting_grant(starting);
+    // A refused flow never gets a grant of its own, and must run unpaced.
+    client.memory.set_starting_grant(if client.has_refused_flows {
+        Grant::UNLIMITED
+    } else {
+        starting
+    });
     client.memory.set_cap(cap);
     client.memory.set_paths(if is_enforcing { setup.paths } else { Default::default() });
     client.memory.set_traffic_class(class);

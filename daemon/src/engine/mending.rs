@@ -37,6 +37,7 @@ impl Engine {
         self.clients.grant(key, slot, grant, Bytes::ZERO);
         // A flow that only answers probes has no other occasion for this.
         self.read_traits(held.flow as FlowId);
+        self.announce_pairing(held.flow as FlowId);
         Some(())
     }
 }

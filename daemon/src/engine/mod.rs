@@ -1,6 +1,6 @@
 //! A device's control loop: a plain thread that turns reports and feedback into grants.
 
-mod clients;
+pub mod clients;
 pub mod flows;
 mod handle;
 mod membership;
@@ -135,6 +135,7 @@ impl Engine {
         Some(Sources {
             endpoint,
             peers,
+            clients: &mut self.clients,
             flows: &mut self.flows,
             controller: &mut self.controller,
             steering: &mut self.steering,
@@ -144,5 +145,11 @@ impl Engine {
             config: &self.setup.config,
             clock: self.clock,
         })
+    }
+
+    fn announce_pairing(&mut self, id: FlowId) {
+        if let Some(mut sources) = self.sources(self.flows[id].site) {
+            sources.announce_pairing(id);
+        }
     }
 }

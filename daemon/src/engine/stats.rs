@@ -20,10 +20,11 @@ pub enum Kind {
     Train,
     Claim,
     Allotment,
+    Pairing,
 }
 
 impl Kind {
-    pub const LABELS: [&str; 11] = [
+    pub const LABELS: [&str; 12] = [
         "cnp",
         "echo",
         "probe",
@@ -35,6 +36,7 @@ impl Kind {
         "train",
         "claim",
         "allotment",
+        "pairing",
     ];
 
     pub fn label(self) -> &'static str {

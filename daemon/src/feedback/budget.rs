@@ -4,7 +4,7 @@
 use std::net::IpAddr;
 
 use rocecc::units::Rate;
-use rocecc::wire::{CONTROL_PORT, Hello, Message, Trailer};
+use rocecc::wire::{Hello, Message, Trailer};
 
 use super::Sources;
 use crate::engine::stats::Kind;
@@ -13,13 +13,19 @@ impl Sources<'_> {
     pub fn send_budget(&mut self, peer: IpAddr, budget: Rate) {
         let hello = Message::Hello(Hello { qpn: self.endpoint.qpn(), wants_answer: false });
         let bytes = hello.to_bytes_with(Trailer { budget: Some(budget), ..Trailer::default() });
-        let sent = self.endpoint.send_to_port(peer, CONTROL_PORT, &bytes);
+        let sent = self.endpoint.send_to_daemon(peer, &bytes);
         self.count_sent(Kind::Budget, sent);
     }
 
-    pub(super) fn on_budget(&mut self, from: IpAddr, hello: Hello, budget: Rate) -> Kind {
+    pub(super) fn on_budget(
+        &mut self,
+        from: IpAddr,
+        port: u16,
+        hello: Hello,
+        budget: Rate,
+    ) -> Kind {
         self.controller.on_budget(from, budget, self.clock.now());
-        self.on_hello(from, CONTROL_PORT, hello);
+        self.on_hello(from, port, hello);
         Kind::Budget
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rocecc::clock::monotonic;
 use rocecc::control::{FlowId, Probe};
-use rocecc::wire::{CONTROL_PORT, Hello, Message};
+use rocecc::wire::{Hello, Message};
 
 use super::Sources;
 use crate::engine::stats::Kind;
@@ -74,24 +74,29 @@ impl Sources<'_> {
         let (peer, now) = (self.peers.entry(address), monotonic());
         if now >= peer.next_hello {
             peer.next_hello = now + HELLO_GAP;
-            self.send_hello(address, CONTROL_PORT, true);
+            self.send_hello(address, None, true);
         }
     }
 
-    fn send_hello(&mut self, to: IpAddr, port: u16, wants_answer: bool) {
-        let hello = Hello { qpn: self.endpoint.qpn(), wants_answer };
-        let sent = self.endpoint.send_to_port(to, port, &Message::Hello(hello).to_bytes());
+    /// With no `port`, it goes to the host's daemon.
+    fn send_hello(&mut self, to: IpAddr, port: Option<u16>, wants_answer: bool) {
+        let hello = Message::Hello(Hello { qpn: self.endpoint.qpn(), wants_answer });
+        let sent = match port {
+            Some(port) => self.endpoint.answer(to, port, &hello),
+            None => self.endpoint.send_control(to, &hello),
+        };
         self.count_sent(Kind::Hello, sent);
     }
 
     pub(super) fn on_hello(&mut self, from: IpAddr, port: u16, hello: Hello) -> Kind {
+        let is_from_daemon = self.endpoint.is_daemon_port(port);
         if hello.wants_answer {
-            self.send_hello(from, port, false);
+            self.send_hello(from, Some(port).filter(|_| !is_from_daemon), false);
         }
         let peer = self.peers.entry(from);
         peer.has_spoken = true;
         // A diagnostic tool may probe this daemon, but does not stand for its host's.
-        if port != CONTROL_PORT {
+        if !is_from_daemon {
             return Kind::Hello;
         }
         (peer.qpn, peer.unanswered) = (Some(hello.qpn), 0);

@@ -10,6 +10,7 @@ mod echo;
 mod hello;
 mod marks;
 mod notice;
+mod pairing;
 pub mod port_counters;
 mod probe;
 mod shares;
@@ -26,6 +27,7 @@ use rocecc::paths::{Label, Steering};
 use rocecc::wire::shares::SharesMessage;
 use rocecc::wire::{CONTROL_PORT, Frame, Leg, Message, Opcode, Probe, Trailer};
 
+use crate::engine::clients::Clients;
 use crate::engine::flows::Flows;
 use crate::engine::shares::Shares;
 use crate::engine::stats::{Dropped, Kind, Stats};
@@ -39,6 +41,7 @@ pub struct FlowState {
     echoes: echo::Echoes,
     telemetry: telemetry::History,
     marks: marks::Marks,
+    pairing: pairing::PairingState,
     /// CNPs, echoes, marked probes and notices that came for the flow.
     pub congestion_signals: u64,
     /// Those of them that were notices.
@@ -50,6 +53,7 @@ pub struct FlowState {
 pub struct Sources<'a> {
     pub endpoint: &'a mut Endpoint,
     pub peers: &'a mut Peers,
+    pub clients: &'a mut Clients,
     pub flows: &'a mut Flows,
     pub controller: &'a mut Controller,
     pub steering: &'a mut Steering,
@@ -87,13 +91,15 @@ impl Sources<'_> {
                 (Message::Hello(hello), Trailer { budget: None, .. }) => {
                     self.on_hello(from, port, hello)
                 }
-                // Any user of the peer's host can send from another port.
-                _ if port != CONTROL_PORT => return Err(Dropped::Stranger),
+                (Message::Notice(notice), _) if port == CONTROL_PORT => {
+                    self.on_notice(from, notice)?
+                }
+                _ if !self.endpoint.is_daemon_port(port) => return Err(Dropped::Stranger),
                 (Message::Hello(hello), Trailer { budget: Some(budget), .. }) => {
-                    self.on_budget(from, hello, budget)
+                    self.on_budget(from, port, hello, budget)
                 }
                 (Message::Echo(echo), _) => self.on_echo(from, echo)?,
-                (Message::Notice(notice), _) => self.on_notice(from, notice)?,
+                (Message::Pairing(pairing), _) => self.on_pairing(from, pairing),
                 (Message::Announcement(news), _) => self.on_announcement(from, news)?,
                 _ => return Err(Dropped::Malformed),
             },

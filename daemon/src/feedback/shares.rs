@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use rocecc::wire::CONTROL_PORT;
 use rocecc::wire::shares::{Entries, SharesMessage};
 
 use super::Sources;
@@ -14,7 +13,7 @@ fn kind_of(message: &SharesMessage) -> Kind {
 
 impl Sources<'_> {
     pub fn send_shares(&mut self, peer: IpAddr, message: &SharesMessage) {
-        let sent = self.endpoint.send_to_port(peer, CONTROL_PORT, &message.to_bytes());
+        let sent = self.endpoint.send_to_daemon(peer, &message.to_bytes());
         self.count_sent(kind_of(message), sent);
     }
 
@@ -24,7 +23,7 @@ impl Sources<'_> {
         port: u16,
         message: SharesMessage,
     ) -> Result<Kind, Dropped> {
-        if port != CONTROL_PORT || self.flows.site_toward(from).is_none() {
+        if !self.endpoint.is_daemon_port(port) || self.flows.site_toward(from).is_none() {
             return Err(Dropped::Stranger);
         }
         let (kind, SharesMessage { lifetime, entries }) = (kind_of(&message), message);

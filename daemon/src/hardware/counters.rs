@@ -122,8 +122,15 @@ const RESENDS: [&Quantity; 3] = [
     },
 ];
 
+/// A link that is down for a second between two scrapes shows nowhere else.
+const LINK_DOWNS: Quantity = Quantity {
+    metric: "port_link_downs_total",
+    help: "Times that the link went down (link_downed).",
+    sources: &[&["counters/link_downed"], &["hw_counters/link_downed"]],
+};
+
 pub fn all() -> impl Iterator<Item = &'static Quantity> {
-    QUANTITIES.into_iter().chain(RESENDS)
+    QUANTITIES.into_iter().chain(RESENDS).chain([&LINK_DOWNS])
 }
 
 /// A fall that would be a larger step than this across 32 bits is a reset, not a wrap.

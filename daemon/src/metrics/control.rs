@@ -94,7 +94,7 @@ fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
         page.counter("rtt_samples_total", "RTT samples taken.", labels, totals.rtt_samples as f64);
         let help = "Flows that reported in the last second.";
         page.gauge("active_flows", help, labels, activity.flows as f64);
-        let help = "The active flows' rates, summed. When only observing, those that would be set.";
+        let help = "The active flows' rates, summed. When only observing, the link rate or a cap.";
         page.gauge("rate_bytes_per_second", help, labels, activity.rate.bytes_per_second());
         for harm in FlowHealth::HARMS {
             let (name, count) = (harm.to_string(), activity.harms.iter().filter(|it| *it == harm));

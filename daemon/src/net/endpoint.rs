@@ -11,7 +11,8 @@ use nix::net::if_::if_nametoindex;
 use rocecc::clock::monotonic;
 use rocecc::verbs::{self, Datagrams, GidEntry, GidPreference, Port, Route, Sysfs};
 use rocecc::wire::{
-    CONTROL_PORT, Datagram, Envelope, MAX_ANNOUNCEMENT, Message, QKEY, TrafficClass, Trailer,
+    CONTROL_PORT, Datagram, Envelope, MAX_ANNOUNCEMENT, Message, PRIVILEGED_PORTS, QKEY,
+    TrafficClass, Trailer,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -104,6 +105,8 @@ pub struct Endpoint {
     mtu: usize,
     is_soft_roce: bool,
     control: UdpSocket,
+    /// What messages to other daemons leave from. `None` without `CAP_NET_BIND_SERVICE`.
+    privileged: Option<UdpSocket>,
     /// The queue pair that peers know, which sends in the control class.
     datagrams: Datagrams,
     /// A queue pair sends in order, so a probe that PFC holds up must not be ahead of a reply.
@@ -142,6 +145,7 @@ impl Endpoint {
             mtu: device.mtu().get(),
             is_soft_roce: port.is_soft_roce(),
             control,
+            privileged: privileged_socket(gid),
             datagrams: queue_pair(QUEUE_DEPTH)?,
             data_datagrams: queue_pair(DATA_QUEUE_DEPTH)?,
             packets,
@@ -184,12 +188,27 @@ impl Endpoint {
 
     /// Sends a message as plain UDP in the control class.
     pub fn send_control(&self, peer: IpAddr, message: &Message<'_>) -> io::Result<()> {
-        self.send_to_port(peer, CONTROL_PORT, &message.to_bytes())
+        self.send_to_daemon(peer, &message.to_bytes())
     }
 
-    pub fn send_to_port(&self, peer: IpAddr, port: u16, message: &[u8]) -> io::Result<()> {
-        let to = scoped(peer, port, self.scope);
-        self.control.send_to(message, to).map(drop)
+    pub fn send_to_daemon(&self, peer: IpAddr, message: &[u8]) -> io::Result<()> {
+        let socket = self.privileged.as_ref().unwrap_or(&self.control);
+        socket.send_to(message, scoped(peer, CONTROL_PORT, self.scope)).map(drop)
+    }
+
+    /// Answers a program that is not known to be a daemon, from the port that it wrote to.
+    pub fn answer(&self, peer: IpAddr, port: u16, message: &Message<'_>) -> io::Result<()> {
+        self.control.send_to(&message.to_bytes(), scoped(peer, port, self.scope)).map(drop)
+    }
+
+    pub fn is_privileged(&self) -> bool {
+        self.privileged.is_some()
+    }
+
+    /// Whether a message from this source port counts as a daemon's. Where daemons run without the
+    /// privilege, they have only the control port to send from.
+    pub fn is_daemon_port(&self, port: u16) -> bool {
+        PRIVILEGED_PORTS.contains(&port) || (port == CONTROL_PORT && !self.is_privileged())
     }
 
     /// Sends a message to a daemon's UD queue pair along `path`, padded to at least `len` bytes.
@@ -318,6 +337,14 @@ pub fn control_socket(gid: &GidEntry, port: u16) -> io::Result<UdpSocket> {
     socket.bind_device(gid.interface.as_deref().map(str::as_bytes))?;
     socket.bind(&local.into())?;
     Ok(socket.into())
+}
+
+/// The highest privileged port that is free, since services take the low ones.
+fn privileged_socket(gid: &GidEntry) -> Option<UdpSocket> {
+    let mut attempts = PRIVILEGED_PORTS.rev().map(|port| control_socket(gid, port));
+    attempts
+        .find(|it| !it.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse))?
+        .ok()
 }
 
 fn scoped(address: IpAddr, port: u16, scope: u32) -> SocketAddr {

@@ -161,6 +161,13 @@ impl Sites {
                         info!("{}: at {address}, marks come from probes: {why}", self.device)
                     }
                 }
+                if !endpoint.is_privileged() {
+                    warn!(
+                        "{}: without CAP_NET_BIND_SERVICE, peers that have it ignore this daemon, \
+                         and any user of a host with no daemon can pose as one",
+                        self.device
+                    );
+                }
                 self.sites[id].open = Ok((endpoint, Peers::default()));
             }
             Err(error) => {

@@ -7,7 +7,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use nix::sys::signal::Signal;
 use rand::{Rng, SeedableRng};
-use rocecc::client::protocol::{Answer, line, socket_path};
+use rocecc::client::memory::MAX_FLOWS;
+use rocecc::client::protocol::{
+    Answer, FlowId, Greeting, Join, Request, Update, line, socket_path,
+};
 use rocecc::client::{Client, Options, State};
 use rocecc::clock::Clock;
 use rocecc::pacer::{Grant, Progress, Sample};
@@ -193,4 +196,26 @@ fn flows_that_come_and_go_leave_memory_flat() {
 #[ignore = "slow"]
 fn a_million_flows_that_come_and_go_leave_memory_flat() {
     memory_stays_flat(100);
+}
+
+#[test]
+fn flows_in_the_last_slot_of_many_connections_take_little_memory() {
+    let rig = Rig::start("");
+    let before = rig.resident_mib();
+    let join = Request::Join(Join { job: "j".into(), cc: None, dilation: 1.0 });
+    let connect = |qpn| {
+        let mut socket = UnixStream::connect(socket_path(&rig.path("run"), DEVICE)).unwrap();
+        socket.write_all(&line(&Greeting::new(join.clone()))).unwrap();
+        BufReader::new(&socket).read_line(&mut String::new()).unwrap();
+        let last = FlowId { slot: MAX_FLOWS - 1, generation: 1 };
+        socket.write_all(&line(&Update::Register(last, qp(qpn)))).unwrap();
+        socket
+    };
+    let _sockets: Vec<_> = (1..=200).map(connect).collect();
+    let count = |name| rig.metric(name).unwrap();
+    eventually("all are taken or refused", || {
+        count("rocecc_flows{") + count("rocecc_refused_flows_total") == 200.0
+    });
+    let growth = rig.resident_mib() - before;
+    assert!(growth < 16.0, "{growth} MiB");
 }

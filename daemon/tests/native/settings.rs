@@ -11,7 +11,8 @@ use rocecc::client::job_rule::JobRule;
 use rocecc::client::protocol::{Greeting, Request, line, socket_path};
 use rocecc::client::settings::{Adjustment, Change, Rule};
 use rocecc::client::status::FullStatus;
-use rocecc::units::Bytes;
+use rocecc::pacer::Grant;
+use rocecc::units::{Bytes, Rate};
 
 use crate::rig::{DEVICE, Rig, eventually, put, qp};
 
@@ -138,4 +139,41 @@ fn a_roll_out_goes_job_by_job_and_outlives_a_restart() {
     let status = adjust(&rig, |it| it.job_rules = vec![rule.clone()]).unwrap();
     assert!(status.warnings[0].starts_with("none does not keep to"), "{:?}", status.warnings);
     becomes(&rig, [piloting, (Name::None, false, 106)]);
+}
+
+#[test]
+fn observing_lifts_every_limit_even_if_it_cannot_be_saved() {
+    let enforced =
+        "max_rate = '1G'\nobserve_only = true\n[[policy]]\njob = 'a'\nobserve_only = false";
+    let mut rig = Rig::start(enforced);
+    // A folder in the place of the draft fails the write, as a full disk does.
+    std::fs::create_dir(rig.path("run").join(format!("{DEVICE}.json.new"))).unwrap();
+    let mut client = rig.client("a");
+    let flow = client.register(qp(1));
+    assert_eq!(client.cap(), Rate::gbps(1.0));
+    let tighter = adjust(&rig, |it| it.change.max_rate = "1M".parse().ok());
+    assert!(tighter.unwrap_err().contains("cannot save"));
+
+    let status = adjust(&rig, |it| it.change.observe_only = Some(true)).unwrap();
+    assert!(status.warnings.concat().contains("a reboot loses it"), "{:?}", status.warnings);
+    let unlimited = Grant::unlimited(Rate::gbps(100.0));
+    eventually("it is let go", || {
+        (client.grant(flow), client.cap()) == (unlimited, Rate::UNLIMITED)
+    });
+    restart(&mut rig);
+    assert_eq!(rig.client("a").cap(), Rate::UNLIMITED);
+}
+
+#[test]
+fn a_renamed_device_keeps_what_was_set() {
+    let rig = Rig::start("");
+    adjust(&rig, |it| it.change.observe_only = Some(true)).unwrap();
+    rig.freeze();
+    let folder = rig.path("sys/class/infiniband");
+    std::fs::rename(folder.join(DEVICE), folder.join("rocep1s0")).unwrap();
+    put(&rig.path(&format!("sys/class/infiniband_verbs/uverbs-{DEVICE}/ibdev")), "rocep1s0");
+    rig.signal(Signal::SIGCONT);
+    let status = || admin::status(&rig.path("run"), "rocep1s0");
+    eventually("it is served under its new name", || status().is_ok());
+    assert!(status().unwrap().settings.observe_only);
 }

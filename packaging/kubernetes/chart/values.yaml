@@ -8,7 +8,7 @@ imagePullSecrets: []
 
 # The text of roceccd.toml. A change restarts the daemons; running jobs keep their limits meanwhile.
 config: |
-  # Decide and report, but delay nothing.
+  # Measure and report, but delay nothing. This also holds if the key is left out.
   observe_only = true
 
 # The pods use the node's network, so this is a port of the node's address.

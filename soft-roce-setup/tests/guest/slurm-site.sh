@@ -1,11 +1,13 @@
 #!/bin/bash
-# With the task prolog, jobs that never mention rocecc obey a cap on their Slurm job id. It runs in
+# With the plug-in, jobs that never mention rocecc obey a cap on their Slurm job id. It runs in
 # the guest, with the package as its argument.
 set -euo pipefail
 here=$(dirname "$0")
 if [[ $1 == *.deb ]]; then
     dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C / ./usr/lib/rocecc
-    export SITE_CONFIG=$'TaskProlog=/usr/lib/rocecc/slurm-task-prolog\nFirstJobId=700'
+    mkdir -p /etc/slurm
+    printf '%s\n' "required $PWD/container.so" 'optional /usr/lib/rocecc/librocecc_slurm.so' >/etc/slurm/plugstack.conf
+    export SITE_CONFIG=$'PlugStackConfig=/etc/slurm/plugstack.conf\nFirstJobId=700'
     exec "$here/slurm.sh" "$0" jobs
 fi
 
@@ -23,6 +25,10 @@ cat /run/batch.log
 echo "== a step in a step keeps the user's library first, and gets ours once"
 preloads=$(LD_PRELOAD=libm.so.6 srun srun --overlap printenv LD_PRELOAD)
 [[ $preloads == libm.so.6:/usr/lib/rocecc/librocecc_verbs.so ]]
-echo "== a node without the library runs the job unpaced"
-rm /usr/lib/rocecc/librocecc_verbs.so
+echo "== a container without the library runs unpaced and without a warning, in a paced step too"
+[[ $(srun env HIDE=/usr/lib/rocecc srun --overlap printenv LD_PRELOAD HIDE 2>&1 | head -n 1) == /usr/lib/rocecc ]]
+echo "== the task prolog still serves a site that has no containers"
+[[ $(/usr/lib/rocecc/slurm-task-prolog) == 'export LD_PRELOAD=/usr/lib/rocecc/librocecc_verbs.so'* ]]
+echo "== a node without the package runs the job unpaced"
+rm -r /usr/lib/rocecc
 srun "$here/write.sh" 12 20

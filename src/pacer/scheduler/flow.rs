@@ -93,7 +93,13 @@ impl<R> Flow<R> {
     pub fn report(&mut self, now: Time, driver: &mut impl Driver<R>) {
         if !self.is_exempt {
             self.reported_at = now;
-            driver.report(self.qp, self.pacer.progress());
+            let mut progress = self.pacer.progress();
+            // No completion will ever acknowledge a tail of unsignalled posts, such as NCCL's
+            // clear-to-send messages. Left in flight, they would keep the flow busy for ever.
+            if self.pacer.awaited() == 0 && self.pacer.queued() == 0 {
+                progress.acked = progress.sent;
+            }
+            driver.report(self.qp, progress);
         }
     }
 

@@ -40,6 +40,19 @@ fn a_device_that_is_removed_is_let_go_and_served_again_when_it_returns() {
 }
 
 #[test]
+fn a_device_that_is_renamed_answers_probes_again() {
+    let lab = lab("--cc dcqcn");
+    lab.ok("rdma dev set rxe0 name rocep1s0 && rocecc-lab daemon 0 stop");
+    let _daemon =
+        lab.spawn("exec roceccd --config /run/rocecc-lab/roceccd.toml --device rocep1s0,rxe0");
+    let is_served = |device| admin::status(&run_dir(), device).is_ok();
+    eventually("it is served", RESCANS, || is_served("rocep1s0"));
+    lab.ok("rdma dev set rocep1s0 name rxe0");
+    eventually("it is served under its new name", RESCANS, || is_served("rxe0"));
+    cnps_arrive(&lab, GidPreference::default());
+}
+
+#[test]
 fn feedback_works_over_ipv6() {
     let lab = lab("--cc dcqcn");
     cnps_arrive(&lab, GidPreference { index: Some(0), ..GidPreference::default() });

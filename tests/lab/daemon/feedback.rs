@@ -234,7 +234,7 @@ fn feedback_from_a_stranger_is_counted_and_dropped() {
     let notice =
         Message::Notice(Notice { receiver, receiver_qpn, flows: 99, port_rate: Rate::gbps(1.0) });
     let send = |from: &str, bytes: &[u8]| {
-        UdpSocket::bind((from, CONTROL_PORT))
+        UdpSocket::bind((from, if bytes == notice.to_bytes() { CONTROL_PORT } else { 1023 }))
             .unwrap()
             .send_to(bytes, ("10.77.0.2", CONTROL_PORT))
             .unwrap();

@@ -1,5 +1,6 @@
 //! What an ordinary user may do, and what only an operator may.
 
+use std::net::UdpSocket;
 use std::time::Duration;
 
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
@@ -9,9 +10,11 @@ use rocecc::client::{Client, Options, Registration, State, admin, run_dir};
 use rocecc::pacer::Grant;
 use rocecc::units::Bytes;
 use rocecc::verbs::Gid as Address;
+use rocecc::wire::CONTROL_PORT;
+use rocecc::wire::shares::{Claim, Entries, Priority, SharesMessage};
 
 use super::stream::Plan;
-use super::{clock, flow, lab, pass, status};
+use super::{clock, flow, lab, pass, shares, status};
 use crate::harness::{Lab, eventually};
 
 const ALICE: u32 = 5001;
@@ -109,4 +112,27 @@ fn an_algorithm_without_its_signal_is_refused_by_name() {
     assert_eq!(refused.status, 2);
     assert!(refused.stderr.contains("hpcc needs the signal `int`"), "{}", refused.stderr);
     assert!(!status(1).algorithms.contains(&Name::Hpcc) && status(1).settings.cc == Name::Swift);
+}
+
+#[test]
+fn a_user_cannot_pose_as_the_daemon_of_a_host_that_has_none() {
+    let lab = lab("--cc swift");
+    let _connection = Plan::new(3, 1).idle();
+    lab.daemon(3, "stop");
+    let streams = [Plan::new(0, 1).start()];
+    let claim = |job| Claim {
+        is_backlogged: true,
+        ..Claim::new(job, Some(100.0), if job == 0 { Priority::Latency } else { Priority::Normal })
+    };
+    let entries = Entries::Claims((0..48).map(claim).collect());
+    let forged = SharesMessage { lifetime: Duration::from_secs(600), entries }.to_bytes();
+    let share_after_claims_from = |port: u16| {
+        let socket = UdpSocket::bind(("10.77.0.4", port)).unwrap();
+        socket.send_to(&forged, ("10.77.0.2", CONTROL_PORT)).unwrap();
+        pass(1000);
+        shares(&streams, 500)[0]
+    };
+    assert!(share_after_claims_from(CONTROL_PORT) > 0.75);
+    // Only root can do this, and it shows that the message is a harmful one.
+    assert!(share_after_claims_from(1023) < 0.1);
 }

@@ -142,11 +142,13 @@ pub fn as_feedback(host: usize, random: &mut impl Rng) -> Outcome {
     Ok(())
 }
 
-/// A daemon heeds only the control port, and the peer's own daemon holds that: hence a raw socket.
+/// A daemon heeds only a privileged port or the control port, which the peer's holds: hence a raw socket.
 fn send_as_daemon(from: IpAddr, to: IpAddr, payload: &[u8]) {
     let socket = Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::UDP)).unwrap();
     socket.bind(&SocketAddr::new(from, 0).into()).unwrap();
-    let header = [CONTROL_PORT, CONTROL_PORT, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
+    let is_notice = matches!(Message::parse(payload), Ok(Message::Notice(_)));
+    let port = if is_notice { CONTROL_PORT } else { 1023 };
+    let header = [port, CONTROL_PORT, 8 + payload.len() as u16, 0].map(u16::to_be_bytes);
     let packet = [header.as_flattened(), payload].concat();
     socket.send_to(&packet, &SocketAddr::new(to, 0).into()).unwrap();
 }

@@ -92,6 +92,48 @@ fn faults_of_the_host_get_their_fixes() {
 }
 
 #[test]
+fn a_pod_that_may_open_one_of_four_devices_uses_that_one() {
+    let lab = Lab::up("");
+    let pod = |host: usize, command: &str| {
+        format!(
+            "unshare -m sh -ec 'file=$(basename $(dirname $(grep -lx rxe{host} /sys/class/infiniband_verbs/*/ibdev)))
+            kept=$(mktemp -d -p /run); cp -a /dev/infiniband/$file $kept
+            mount -t tmpfs none /dev/infiniband; cp -a $kept/* /dev/infiniband; exec {command}'"
+        )
+    };
+    assert_eq!(complaints(&lab, &pod(2, "rocecc doctor --json")), (vec![], 0));
+    let rank = |rank| {
+        format!(
+            "rocecc-allreduce -b 1K -e 1K -n 1 -w 0 --rank {rank} --nranks 2 --master 127.0.0.1"
+        )
+    };
+    let mut other = lab.spawn(&pod(3, &rank(1)));
+    lab.ok(&pod(2, &rank(0)));
+    other.wait().ok();
+}
+
+#[test]
+fn faults_of_a_site_get_their_fixes() {
+    let lab = Lab::up("");
+    let finds = |script: &str, words: &[&str]| finds(&lab, script, words);
+    finds(
+        "NCCL_IB_ADDR_RANGE=10.77.0.0/16,10.78.0.0/16 NCCL_IB_HCA='^=rxe0,^=rxe1' rocecc doctor --json",
+        &["warn setting", "match no port: ^=rxe1"],
+    );
+    finds(
+        &format!(
+            "sysctl -qw net.ipv4.conf.h2.arp_ignore=0; {DOCTOR}; sysctl -qw net.ipv4.conf.h2.arp_ignore=1"
+        ),
+        &["warn arp", "4 rails share the subnet 10.77.0.0/24", "others: h2;", "arp_ignore=1"],
+    );
+    lab.ok("for _ in 1 2 3; do ip link set h3 down; sleep 0.7; ip link set h3 up; sleep 1.5; done");
+    finds("rocecc doctor --json --device rxe3", &["warn link", "flaps", "cable"]);
+    assert!(lab.metric(3, "rocecc_port_link_downs_total", &[]) >= 3.0);
+    // The count lasts as long as the device.
+    lab.ok("rdma link delete rxe3 && rdma link add rxe3 type rxe netdev h3");
+}
+
+#[test]
 fn faults_of_the_path_get_their_fixes() {
     let lab = Lab::up("");
     let staged = |fault: &str, words: &[&str]| {

@@ -12,10 +12,12 @@
 
 mod abi;
 mod cancellation;
+mod descriptors;
 mod device;
 mod hooks;
 mod lock;
 mod notes;
+mod priority;
 mod provider;
 mod queue;
 mod ticker;

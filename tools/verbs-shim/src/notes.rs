@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::{Mutex, Once};
 
 /// Set, to anything but 0, by `rocecc run --split-imm`.
 const SPLIT_VARIABLE: &str = "ROCECC_SPLIT_IMM";
-/// A file of `rocecc run`, which stays empty if no QP is ever connected through the library.
+/// `/proc/PID/fd/N`, a file that `rocecc run` leaves open in the process that it becomes. The file
+/// stays empty if neither that process nor any of its children connects a QP through the library.
 const WITNESS_VARIABLE: &str = "ROCECC_WITNESS";
 /// Set to 0 to leave a program's CQs without the NIC's timestamps.
 const TIMESTAMPS_VARIABLE: &str = "ROCECC_TIMESTAMPS";
@@ -33,16 +35,27 @@ pub fn unpaced(what: impl Display, why: impl Display) {
     }
 }
 
+/// On another host, or after the first process has closed it or gone, the path may be another file.
+fn witness_file() -> Option<PathBuf> {
+    let is_ours = |file: PathBuf| file.to_string_lossy().contains("memfd:rocecc-witness");
+    let path = PathBuf::from(std::env::var_os(WITNESS_VARIABLE)?);
+    std::fs::read_link(&path).is_ok_and(is_ours).then_some(path)
+}
+
 /// The program has connected an RC QP through the library.
 pub fn witness() {
     static WRITTEN: Once = Once::new();
     WRITTEN.call_once(|| {
-        if let Some(path) = std::env::var_os(WITNESS_VARIABLE)
-            // On another host, or after `rocecc run` has gone, the path may be another's file.
-            && std::fs::read_link(&path).is_ok_and(|file| file.to_string_lossy().contains("memfd:rocecc-witness"))
-            && let Ok(mut file) = std::fs::OpenOptions::new().append(true).open(path)
-        {
-            let _ = file.write_all(b".");
-        }
+        let _ = witness_file().map(|path| std::fs::write(path, "."));
     });
+}
+
+/// Call it as a process exits. Only the one that `rocecc run` started has anything to say.
+pub fn say_if_nothing_connected() {
+    let is_own = |path: &PathBuf| path.starts_with(format!("/proc/{}", std::process::id()));
+    let size = witness_file().filter(is_own).and_then(|path| Some(path.metadata().ok()?.len()));
+    if size == Some(0) {
+        let program = std::env::args_os().next().unwrap_or_default();
+        unpaced(program.display(), "it connected no RC QP through libibverbs on this host");
+    }
 }

@@ -117,6 +117,11 @@ fn timestamps_keep_the_samples_of_a_program_that_polls_late() {
 }
 
 #[test]
+fn a_provider_that_refuses_qps_with_timestamps_is_paced_without_them() {
+    assert_paced(paced(&host("no-stamps"), "linked", &["plain"]).env("MOCK_STAMPS", "no-qp"));
+}
+
+#[test]
 fn a_cancel_an_exit_or_closed_descriptors_hang_nothing() {
     let host = host("endings");
     assert_paced(&mut paced(&host, "linked", &["pending_cancel"]));

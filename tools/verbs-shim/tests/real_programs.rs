@@ -13,9 +13,49 @@ fn is_paced_and_shown(program: &str) {
     Lab::new(&[]).run("programs.sh", &["capped", "--", program]);
 }
 
+/// PyTorch 2.7 ships 2.26, and 2.11 ships 2.28. Their immediates differ from the newest's.
+macro_rules! nccl_versions {
+    ($($name:ident: $wheel:literal $version:literal,)*) => {$(
+        mod $name {
+            fn nccl(flags: &[&str], arguments: &[&str]) {
+                super::Lab::new(flags).with_nccl_from($wheel).run("nccl.sh", arguments);
+            }
+
+            #[test]
+            fn is_told_exact_sizes_wherever_the_library_is() {
+                nccl(&super::FAST_LINKS, &["sizes", $version]);
+            }
+
+            #[test]
+            fn keeps_its_throughput_with_a_short_queue() {
+                nccl(&[], &["incast", "4"]);
+            }
+        }
+    )*};
+}
+
+nccl_versions! {
+    nccl_2_26: "nvidia-nccl-cu12-2.26" "226",
+    nccl_2_28: "nvidia-nccl-cu12-2.28" "228",
+    newest_nccl: "nvidia-nccl-cu12" "232",
+}
+
+const FAST_LINKS: [&str; 2] = ["--set", "fabric.link_rate=100Mbps"];
+
 #[test]
-fn nccl_keeps_its_throughput_with_a_short_queue() {
-    nccl(&["incast", "4"]);
+fn nccl_that_matches_by_id_is_told_exact_sizes_wherever_the_library_is() {
+    let by_id = "NCCL_IB_RECEIVER_SIDE_MATCHING_SCHEME=1";
+    Lab::new(&FAST_LINKS).with_nccl().run("nccl.sh", &["sizes", "232", by_id]);
+}
+
+#[test]
+fn fifty_random_changes_of_mode_algorithm_and_cap_stop_no_flow() {
+    nccl(&[&["switches", "50"], rocecc::cc::Name::NAMES].concat());
+}
+
+#[test]
+fn why_finds_no_fault_with_a_healthy_nccl_job() {
+    nccl(&["healthy"]);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 
 mod support;
 
-use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, Stdio};
 use support::{built, compile, folder, output};
 
@@ -110,22 +110,38 @@ fn outcome(mut command: Command) -> (Option<i32>, String) {
 
 #[test]
 fn the_programs_status_is_passed_on_and_an_unpaced_one_is_named() {
-    let (status, said) = outcome(run(&["sh", "-c", "exit 7"]));
+    let (status, said) = outcome(run(&["bash", "-c", "exit 7"]));
     assert_eq!(status, Some(7));
-    assert!(said.contains("not paced: sh: it connected no RC QP"), "{said}");
-    assert_eq!(outcome(run(&["sh", "-c", "kill -9 $$"])).0, Some(137));
+    assert!(said.contains("not paced: bash: it connected no RC QP"), "{said}");
+    assert_eq!(run(&["sh", "-c", "kill -9 $$"]).status().unwrap().signal(), Some(9));
     let (status, said) = outcome(run(&["no-such-program"]));
     assert_eq!(status, Some(2));
     assert!(said.contains("cannot run no-such-program"), "{said}");
 }
 
+/// So every signal, limit and job control reaches it just as without `rocecc run`.
 #[test]
-fn a_signal_to_the_launcher_reaches_the_program() {
-    let script = "trap 'exit 9' TERM; echo ready; while sleep 0.05; do :; done";
-    let mut child =
-        run(&["sh", "-c", script]).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    BufReader::new(child.stdout.take().unwrap()).lines().next();
-    let pid = nix::unistd::Pid::from_raw(child.id() as i32);
-    nix::sys::signal::kill(pid, nix::sys::signal::SIGTERM).unwrap();
-    assert_eq!(child.wait().unwrap().code(), Some(9));
+fn the_program_replaces_the_launcher() {
+    let child = run(&["sh", "-c", "echo $$"]).stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(format!("{}\n", child.id()).into_bytes(), child.wait_with_output().unwrap().stdout);
+}
+
+#[test]
+fn the_program_ignores_the_signals_that_its_parent_did_and_no_others() {
+    for trap in [":", "trap '' CHLD PIPE"] {
+        let ignored = |launcher: &str| {
+            let script = format!("{trap}; exec {launcher} grep SigIgn /proc/self/status");
+            output(Command::new("bash").args(["-c", &script]))
+        };
+        assert_eq!(ignored(&format!("{} run --", built("rocecc").display())), ignored(""));
+    }
+}
+
+#[test]
+fn a_program_with_address_sanitizer_starts() {
+    let program = folder("asan").join("loader");
+    compile("cc", "tests/programs/loader.c", &program, &["-fsanitize=address"]);
+    let alone = Command::new(&program).output().unwrap();
+    let (status, said) = outcome(run(&[program.to_str().unwrap()]));
+    assert!(status == alone.status.code() && !said.contains("ASan"), "{said}");
 }

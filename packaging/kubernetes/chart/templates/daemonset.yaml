@@ -67,7 +67,7 @@ spec:
             {{- if .Values.rdmaResource }}
             {{- include "rocecc.confined" . | nindent 12 }}
             # For its registered memory, Soft-RoCE's marks and CNPs, and realtime_priority.
-            capabilities: {drop: [ALL], add: [IPC_LOCK, NET_RAW, SYS_NICE]}
+            capabilities: {drop: [ALL], add: [IPC_LOCK, NET_BIND_SERVICE, NET_RAW, SYS_NICE]}
             {{- else }}
             privileged: true
             readOnlyRootFilesystem: true

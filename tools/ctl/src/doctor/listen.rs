@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use rocecc::verbs::{Device, GidPreference, Port, Route};
-use rocecc::wire::{CONTROL_PORT, Check, Message, TrafficClass};
+use rocecc::wire::{CONTROL_PORT, Check, Message, PRIVILEGED_PORTS, TrafficClass};
 
 use super::sockets::{Sockets, wait};
 
@@ -50,7 +50,8 @@ impl Listener {
     fn answer(&mut self) -> anyhow::Result<()> {
         while let Some((from, hello)) = self.sockets.receive_hello()? {
             // Another host's daemon would take an answer to mean that it can get feedback here.
-            if hello.wants_answer && from.port() != CONTROL_PORT {
+            let is_daemon = from.port() == CONTROL_PORT || PRIVILEGED_PORTS.contains(&from.port());
+            if hello.wants_answer && !is_daemon {
                 if self.greeted.len() == MAX_GREETED {
                     self.greeted.clear();
                 }

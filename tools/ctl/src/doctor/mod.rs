@@ -7,6 +7,7 @@ mod listen;
 mod path;
 mod port;
 mod process;
+mod rails;
 mod sockets;
 
 use std::process::ExitCode;
@@ -70,8 +71,17 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         findings.add("host", [port::none_found(&sysfs)]);
     }
     let mut devices: Vec<Device> = Vec::new();
+    let can_open = |port: &Port| port.access_error().is_none();
+    let has_choice = args.device.is_empty() && ports.iter().any(|it| is_usable(it) && can_open(it));
     for port in &ports {
+        if has_choice && let Some(error) = port.access_error() {
+            let seen =
+                format!("this process cannot open it ({error}), so jobs here use the others");
+            findings.add(port, [Finding::note("verbs", seen)]);
+            continue;
+        }
         findings.add(port, [port::state(port, must_work)]);
+        findings.add(port, port::flapping(port));
         if is_usable(port) {
             let (found, device) = port::open(&sysfs, port, &gid);
             findings.add(port, found);
@@ -83,6 +93,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     let setting = |(what, source)| Finding::note("setting", format!("{what} is from {source}"));
     findings.add("host", sources.used.iter().map(setting));
+    if args.device.is_empty() && !ports.is_empty() {
+        findings.add("host", unmatched_entries(&sources.filter().map_err(bad_input)?, &sysfs));
+    }
+    findings.add("host", rails::check(&sysfs.ports()));
     findings.add("host", [process::memlock()]);
     findings.add("host", process::pinning());
     for &peer in &peers {
@@ -124,6 +138,17 @@ impl Args {
         let is_wanted = |port: &Port| filters.iter().any(|filter| allows(filter, port));
         Ok(all.into_iter().filter(is_wanted).collect())
     }
+}
+
+fn unmatched_entries(filter: &DeviceFilter, sysfs: &Sysfs) -> Option<Finding> {
+    let unmatched = filter.unmatched(&sysfs.ports());
+    (!unmatched.is_empty()).then(|| {
+        Finding::warn(
+            "setting",
+            format!("these entries of the device list match no port: {}", unmatched.join(", ")),
+            "Correct NCCL_IB_HCA. `^` and `=` stand once, before the whole list: ^=mlx5_0,mlx5_1",
+        )
+    })
 }
 
 fn bad_input(error: impl ToString) -> BadInput {

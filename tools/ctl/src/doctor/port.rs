@@ -6,6 +6,8 @@ use rocecc::verbs::{Device, Error, GidPreference, Mtu, Port, Sysfs};
 
 use super::{Finding, failure};
 
+const LEAST_FLAPS: u64 = 3;
+
 pub fn none_found(sysfs: &Sysfs) -> Finding {
     if sysfs.root().join("class/infiniband").exists() {
         return failure("device", &Error::NoDevice);
@@ -40,6 +42,17 @@ pub fn state(port: &Port, must_work: bool) -> Finding {
             None => Finding::ok("port", "ACTIVE, RoCE"),
         },
     }
+}
+
+/// A link goes down now and then for maintenance, so this looks for more than once a day.
+pub fn flapping(port: &Port) -> Option<Finding> {
+    let days_up = rocecc::clock::monotonic().as_secs() / (24 * 60 * 60);
+    let downs = port.link_downs().filter(|&downs| downs >= LEAST_FLAPS.max(days_up))?;
+    Some(Finding::warn(
+        "link",
+        format!("it flaps: it has gone down {downs} times since the host started"),
+        "Reseat or replace its cable and transceivers; `dmesg` has the times",
+    ))
 }
 
 /// Opens an active RoCE port as a job would.

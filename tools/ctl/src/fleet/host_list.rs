@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::{Ipv6Addr, SocketAddr};
 
-use rocecc::wire::CONTROL_PORT;
+use rocecc::wire::{CONTROL_PORT, PRIVILEGED_PORTS};
 
 /// Each is asked by a thread of its own.
 const MAX_HOSTS: usize = 4_096;
@@ -23,11 +23,13 @@ pub struct Host {
 pub fn parse(lists: &[String]) -> Result<Vec<Host>, String> {
     let (mut hosts, mut seen) = (Vec::new(), HashSet::new());
     for list in lists {
-        let text = match list.trim().strip_prefix('@') {
+        let file = list.trim().strip_prefix('@');
+        let text = match file {
             Some(file) => read(file).map_err(|error| format!("cannot read {file}: {error}"))?,
             None => list.clone(),
         };
         for entry in text.lines().flat_map(entries) {
+            let entry = if file.is_some() { without_slots(entry) } else { entry };
             let bad = |problem| format!("{entry:?} {problem}; {FORMS}");
             for name in expand(entry).map_err(bad)? {
                 let authority = authority(&name).map_err(bad)?;
@@ -57,6 +59,15 @@ fn entries(line: &str) -> impl Iterator<Item = &str> {
     };
     let uncommented = line.split('#').next().unwrap_or_default();
     uncommented.split(is_separator).filter(|entry| !entry.is_empty() && !entry.contains('='))
+}
+
+/// MPICH's host files give the slots after a colon, as in `gpu1:8`. No host has as many as the
+/// lowest port that the daemon's user can bind.
+fn without_slots(entry: &str) -> &str {
+    match entry.split_once(':') {
+        Some((host, slots)) if slots.parse().is_ok_and(|it| PRIVILEGED_PORTS.contains(&it)) => host,
+        _ => entry,
+    }
 }
 
 /// Every name that an entry such as `rack[1-2]-gpu[01,03-05]` stands for.
@@ -140,6 +151,14 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, "\u{feff}# rack 1\r\na slots=8\r\n\r\nb[1-2]  # new\r\na").unwrap();
         assert_eq!(authorities(&format!("@{}", file.path().display())).unwrap(), "a b1 b2");
+    }
+
+    #[test]
+    fn a_small_number_after_a_colon_in_a_file_is_mpichs_slots() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "a:8\n10.0.0.1:128 binding=rr\nb:9100\n[::1]:80\nfd00::8").unwrap();
+        let hosts = authorities(&format!("@{}", file.path().display())).unwrap();
+        assert_eq!(hosts, "a 10.0.0.1 b:9100 [::1]:80 [fd00::8]");
     }
 
     #[test]

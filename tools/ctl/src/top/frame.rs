@@ -108,10 +108,16 @@ const DEVICE_HEADER: &str = "DEVICE\tCC\tMODE\tLINK\tCAP\tFLOWS\tGOODPUT\tSIGNAL
 
 fn device_row(Device { name, status: device, port, .. }: &Device, flows: &[&Flow]) -> Vec<String> {
     let observes = device.settings.observe_only;
+    let has_exceptions = device.job_rules.iter().any(|rule| rule.observe_only == Some(!observes));
+    let mode = match (observes, has_exceptions) {
+        (true, false) => "observing",
+        (true, true) => "pacing-some",
+        (false, _) => "pacing",
+    };
     vec![
         name.clone(),
         device.settings.cc.to_string(),
-        if observes { "observing" } else { "pacing" }.into(),
+        mode.into(),
         Rate::bps(device.link_rate_bps).to_string(),
         device.settings.max_rate.to_string(),
         (flows.len() + device.hidden_flows).to_string(),

@@ -5,13 +5,15 @@
 //! a program with nothing hidden is woken as directly as without the library.
 
 use super::cq::Cq;
+use crate::descriptors::Reservation;
 use crate::provider::{Event, RawChannel};
 use ibverbs_sys::ibv_comp_channel;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::epoll::{EpollEvent, EpollFlags};
+use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use rocecc::client::descriptor::{Poller, Private};
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -31,7 +33,7 @@ pub struct Channel {
     /// A second descriptor for the set that the program holds.
     front: Private<Poller>,
     /// Readable while `pending` is not empty.
-    bell: Private<EventFd>,
+    bell: Private<OwnedFd>,
     is_ringing: bool,
     /// The events that the program is owed. They count as acknowledged until it takes them.
     pending: VecDeque<Event>,
@@ -42,6 +44,7 @@ pub struct Channel {
     readers: u32,
     is_direct: bool,
     is_threads: bool,
+    _reservation: Reservation,
 }
 
 fn readable(key: u64) -> EpollEvent {
@@ -136,10 +139,11 @@ impl Channels {
 }
 
 impl Channel {
-    /// The channel, and the descriptor for the program.
-    pub fn new(kernel: RawChannel) -> std::io::Result<(Self, OwnedFd)> {
-        let front = Poller::new()?;
+    /// The channel, and the descriptor for the program. `reservation` has placed the `kernel`'s.
+    pub fn new(kernel: RawChannel, mut reservation: Reservation) -> io::Result<(Self, OwnedFd)> {
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let bell = reservation.place(bell.into())?;
+        let front = Poller(Epoll(reservation.place(Poller::new()?.0.0)?));
         front.0.add(&bell, readable(0))?;
         front.0.add(kernel.fd().ok_or(nix::Error::EBADF)?, readable(0))?;
         let programs = front.as_fd().try_clone_to_owned()?;
@@ -153,6 +157,7 @@ impl Channel {
             readers: 0,
             is_direct: true,
             is_threads: false,
+            _reservation: reservation,
         };
         Ok((channel, programs))
     }
@@ -192,7 +197,10 @@ impl Channel {
         {
             self.is_ringing = !self.is_ringing;
             // The counter is only ever 0 or 1, so neither fails.
-            let _ = if self.is_ringing { bell.write(1).map(drop) } else { bell.read().map(drop) };
+            let _ = match self.is_ringing {
+                true => nix::unistd::write(bell, &1u64.to_ne_bytes()),
+                false => nix::unistd::read(bell, &mut [0; 8]),
+            };
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::attendance::Attendance;
 use crate::abi::{Extras, Wc};
 use crate::provider::RawCq;
-use crate::queue::{Expected, Immediates, Notifier, Retired};
+use crate::queue::{Expected, Immediates, Notifier, OffsetDecoder, Retired};
 use rocecc::units::Time;
 use std::collections::VecDeque;
 
@@ -16,6 +16,8 @@ pub struct Cq {
     pub channel: Option<i32>,
     /// What its creator does with immediates.
     pub immediates: Immediates,
+    /// Where those are ids.
+    pub decoder: Option<OffsetDecoder>,
     /// How many of the library's QPs send to it.
     pub senders: u32,
     pub room: Room,
@@ -57,6 +59,7 @@ impl Cq {
             raw,
             channel,
             immediates,
+            decoder: (immediates == Immediates::IDS).then(OffsetDecoder::default),
             senders: 0,
             room: Room { asked, spare, reserved: 0, hidden: 0, is_awaited: false },
             stash: VecDeque::new(),

@@ -44,13 +44,19 @@ impl Device {
         if cq.channel.is_none() {
             return Some(0);
         }
-        if cq.notifier.is_filtered() || cq.room.hidden > 0 {
-            // What has come already must not pass for the answer.
-            self.drain(handle);
-        }
+        // What has come already must not pass for the answer.
+        self.drain(handle);
         let (cq, channels) = (&mut self.nic.cqs[handle], &mut self.nic.channels);
         if cq.notifier.request(arm, cq.room.hidden > 0 && channels.can_filter()) {
             channels.deliver(cq);
+        }
+        // mlx5 raises an event for completions that were not polled, and these are out of its sight.
+        if let (Some((wc, _)), Arm::Next, false) = (cq.stash.front(), arm, self.traits.is_software)
+        {
+            cq.notifier.show(wc);
+            if cq.notifier.take_answer() {
+                channels.deliver(cq);
+            }
         }
         channels.route(cq);
         Some(cq.notifier.arm_for_program().map_or(0, |arm| cq.raw.arm(arm)))
@@ -93,7 +99,7 @@ impl Device {
             cq.raw.arm(arm);
             // A completion from just before the arming raises no event.
             self.drain(handle);
-            is_owed |= arm == Arm::Next && self.nic.cqs[handle].notifier.take_answer();
+            is_owed = is_owed || (arm == Arm::Next && self.nic.cqs[handle].notifier.take_answer());
         }
         let is_quiet = self.nic.cqs[handle].room.hidden == 0 && !self.has_holders(handle);
         let cq = &mut self.nic.cqs[handle];

@@ -3,7 +3,6 @@
 use super::cq::Cq;
 use super::qp::{Asked, Connection, Stage};
 use super::{Device, Qp, QpId};
-use crate::abi::Posted;
 use crate::notes;
 use crate::provider::RawCq;
 use crate::queue::{Immediates, Promise, Request, SendQueue};
@@ -91,6 +90,8 @@ impl Device {
         }
         let mut traits = client::Traits::new(asked.service_level, false);
         traits.path = daemon.first_path_state(asked.flow_label != 0);
+        let recv_cq = qp.recv_cq.and_then(|handle| self.nic.cqs.find(handle));
+        traits.decodes_offsets = recv_cq.is_some_and(|cq| cq.decoder.is_some());
         let flow = daemon.register_with(registration, traits);
         qp.connection = Some(Connection { flow, mtu: registration.mtu, asked, traits });
         self.wake_for_daemon();
@@ -131,14 +132,9 @@ impl Device {
         }
     }
 
-    /// The `first` post. `None` if the QP is left to the provider after all.
+    /// At the first post. `None` if the QP is left to the provider after all.
     #[cold]
-    pub(super) fn begin_pacing(
-        &mut self,
-        handle: u32,
-        max_rd_atomic: u8,
-        first: Option<Posted>,
-    ) -> Option<FlowKey> {
+    pub(super) fn begin_pacing(&mut self, handle: u32, max_rd_atomic: u8) -> Option<FlowKey> {
         let qp = &mut self.nic.qps[handle];
         qp.stage = Stage::Unpaced;
         let cq = &mut self.nic.cqs[qp.send_cq];
@@ -151,10 +147,7 @@ impl Device {
             );
             return None;
         }
-        let mut queue = SendQueue::new(handle, qp.promise, cq.immediates, max_rd_atomic);
-        if let Some(posted) = first.filter(|posted| posted.next().is_none()) {
-            queue.immediates.observe(posted);
-        }
+        let queue = SendQueue::new(handle, qp.promise, cq.immediates, max_rd_atomic);
         let key = self.add_flow(handle);
         self.nic.qps[handle].stage = Stage::Paced(key, queue);
         Some(key)
@@ -230,7 +223,9 @@ impl Device {
         }
         self.wake_for_daemon();
         for handle in [Some(send_cq), recv_cq].into_iter().flatten() {
-            if let (Some(cq), false) = (self.nic.cqs.find(handle), self.traits.is_software) {
+            let Some(cq) = self.nic.cqs.find(handle) else { continue };
+            cq.decoder.iter_mut().for_each(|decoder| decoder.forget(id.number));
+            if !self.traits.is_software {
                 cq.stash.retain(|(wc, _)| wc.qpn != id.number);
             }
         }

@@ -62,7 +62,7 @@ impl Nic {
     pub fn complete(&mut self, handle: u32, wc: &mut Wc, stamp: u64) -> bool {
         let cq = &mut self.cqs[handle];
         if wc.is_receive() {
-            cq.immediates.restore(wc);
+            cq.decoder.iter_mut().for_each(|decoder| decoder.restore(wc));
         } else if let Some(qp) =
             self.qps.identify(QpId { handle: tagged_handle(wc.id), number: wc.qpn })
             && let Stage::Paced(key, queue) = &mut qp.stage
@@ -101,6 +101,18 @@ impl Nic {
         {
             connection.traits.reads = reads;
             daemon.describe(connection.flow, connection.traits);
+        }
+    }
+
+    /// Lets a QP encode offsets in its immediates, once its peer has confirmed that it decodes them.
+    #[inline]
+    pub fn note_confirmation(&mut self, handle: u32) {
+        let qp = &mut self.qps[handle];
+        if qp.queue().immediates.awaits_confirmation()
+            && let (Some(daemon), Some(connection)) = (&self.daemon, qp.connection)
+            && daemon.is_paired(connection.flow)
+        {
+            qp.queue().immediates.confirm();
         }
     }
 

@@ -51,7 +51,7 @@ impl Device {
             && let Stage::Paced(key, queue) = &mut qp.stage
         {
             let (key, size) = (*key, Bytes::new(posted.len()));
-            queue.immediates.observe(posted);
+            queue.immediates.check(posted);
             if queue.is_plain(posted) && self.scheduler.spend_credit(key, size, &mut self.nic) {
                 let qp = &mut self.nic.qps[id.handle];
                 let (changes, _) = qp.queue().pass(posted, false);
@@ -73,9 +73,7 @@ impl Device {
     ) -> Option<Result<(), Rejected<'a>>> {
         let key = match self.nic.qps[handle].stage {
             Stage::Unpaced => return None,
-            Stage::Ready { max_rd_atomic } => {
-                self.begin_pacing(handle, max_rd_atomic, call.rest)?
-            }
+            Stage::Ready { max_rd_atomic } => self.begin_pacing(handle, max_rd_atomic)?,
             Stage::Paced(key, _) => key,
         };
         if call.recorded > 0 {
@@ -84,6 +82,7 @@ impl Device {
         if let Some(posted) = call.rest {
             self.nic.note_direction(handle, posted);
         }
+        self.nic.note_confirmation(handle);
         let now = self.now();
         let outcome =
             self.check_room(handle, call).and_then(|()| self.take(handle, key, call, now));
@@ -163,6 +162,7 @@ impl Device {
         {
             // The program may never call again.
             thread.wake_soon(now);
+            self.outrank_caller(now);
         }
         outcome
     }

@@ -2,6 +2,7 @@
 
 use super::channels::OWN_CHANNEL;
 use super::{Device, Guarded};
+use crate::priority;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -37,6 +38,9 @@ pub struct Thread {
     wakes_at: Time,
     /// Work has been held since its last pass. More is likely, and a nap costs less than a doorbell.
     has_seen_work: bool,
+    /// The real-time priority that it was given, and when it is next compared with a caller's.
+    priority: i32,
+    priority_due_at: Time,
 }
 
 impl Thread {
@@ -165,10 +169,33 @@ impl Device {
                 idle_passes: 0,
                 wakes_at: Time::ZERO,
                 has_seen_work: false,
+                priority: 0,
+                priority_due_at: Time::ZERO,
             });
             self.nic.daemon = Some(daemon);
         }
         Ok(())
+    }
+
+    /// A thread of the program leaves work held. If it is a real-time one, it may now spin.
+    #[inline]
+    pub(super) fn outrank_caller(&mut self, now: Time) {
+        let Some(thread) = self.thread.as_mut().filter(|it| now >= it.priority_due_at) else {
+            return;
+        };
+        thread.priority_due_at = now + thread.nap;
+        let callers = priority::own();
+        if callers == 0 || callers < thread.priority {
+            return;
+        }
+        thread.priority = callers + 1;
+        // Soft-RoCE does its own work at normal priority, so it would stall after every window.
+        if self.traits.is_software || !priority::set(&thread.handle, thread.priority) {
+            self.fail_open(
+                "a real-time thread could keep the pacer's from running. On a hardware NIC, allow \
+                 the next priority with `ulimit -r`",
+            );
+        }
     }
 
     pub fn take_thread(&mut self) -> Option<Thread> {

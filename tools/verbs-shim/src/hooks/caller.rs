@@ -4,7 +4,19 @@
 use crate::notes;
 use crate::provider::Object;
 use crate::queue::Immediates;
-use std::ffi::c_void;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+
+/// NCCL's codes for 2.29.2, from which its immediates are big-endian, and for 2.29.7, from which
+/// they may be ids.
+const FIRST_BIG_ENDIAN: c_int = 22902;
+const FIRST_WITH_IDS: c_int = 22907;
+/// 2.33.0. The tests have not shown that this version, or a later one, ignores an id's high bits.
+const FIRST_UNTESTED: c_int = 23300;
+/// Any of these makes NCCL match by id. It copies `nccl.conf` into the environment as it starts.
+const ID_VARIABLES: [&str; 3] =
+    ["NCCL_IB_RECEIVER_SIDE_MATCHING_SCHEME", "NCCL_IB_OOO_RQ", "NCCL_IB_RESILIENCY_PORT_FAILOVER"];
+/// The versions of NCCL's plug-in interface in which NVIDIA's plug-in is known to send sizes.
+const LAST_KNOWN_PLUGIN: u32 = 11;
 
 /// `libnccl` for `/opt/libnccl.so.2`, and for a Python wheel's `libnccl-5f3e1c2a.so.2`.
 pub fn library_name(path: &str) -> &str {
@@ -18,14 +30,54 @@ pub fn library_name(path: &str) -> &str {
 
 /// What the code at `address` does with immediates.
 pub fn immediates(address: *const c_void) -> Immediates {
-    let path = Object::containing(address).and_then(|object| object.path.to_str().ok());
-    match library_name(path.unwrap_or_default()) {
-        "libnccl" | "librccl" => Immediates::NcclSizes,
-        _ if notes::splits_immediate() => Immediates::Split,
-        name if name.starts_with("libnccl-net") || name.starts_with("librccl-net") => {
-            Immediates::Plugin
+    let ask = |object: Object| match library_name(object.path.to_str().ok()?) {
+        "libnccl" | "librccl" => Some(of_nccl(nccl_version(&object)?, may_match_by_id())),
+        name if name.starts_with("libnccl-net") && is_nvidias_plugin(&object) => {
+            Some(Immediates::Sizes { is_big_endian: false })
         }
-        _ => Immediates::Whole,
+        _ => None,
+    };
+    let otherwise =
+        || if notes::splits_immediate() { Immediates::Split } else { Immediates::Whole };
+    Object::containing(address).and_then(ask).unwrap_or_else(otherwise)
+}
+
+fn of_nccl(version: c_int, may_match_by_id: bool) -> Immediates {
+    match version {
+        FIRST_UNTESTED.. if may_match_by_id => Immediates::Whole,
+        FIRST_WITH_IDS.. if may_match_by_id => Immediates::IDS,
+        _ => Immediates::Sizes { is_big_endian: version >= FIRST_BIG_ENDIAN },
+    }
+}
+
+fn may_match_by_id() -> bool {
+    let values = ID_VARIABLES.into_iter().filter_map(std::env::var_os);
+    // -2 is NCCL's value for "not set".
+    values.into_iter().any(|value| !matches!(value.to_string_lossy().trim(), "" | "0" | "-2"))
+}
+
+fn nccl_version(nccl: &Object) -> Option<c_int> {
+    type GetVersion = unsafe extern "C" fn(*mut c_int) -> c_int;
+    let (function, mut version) = (nccl.symbol(c"ncclGetVersion")?, 0);
+    // SAFETY: every NCCL and RCCL has the function with this signature, and it needs no set-up.
+    let result = unsafe { std::mem::transmute::<*mut c_void, GetVersion>(function)(&mut version) };
+    (result == 0).then_some(version)
+}
+
+/// A plug-in has no version to ask for, but its newest table of functions begins with its name.
+fn is_nvidias_plugin(plugin: &Object) -> bool {
+    let table = |version: u32| {
+        let symbol = CString::new(format!("ncclNetPlugin_v{version}")).ok()?;
+        Some((version, plugin.symbol(&symbol)?))
+    };
+    let Some((..=LAST_KNOWN_PLUGIN, table)) = (0..=2 * LAST_KNOWN_PLUGIN).rev().find_map(table)
+    else {
+        return false;
+    };
+    // SAFETY: in every version of the interface, the table begins with a pointer to a string.
+    unsafe {
+        let name = *table.cast::<*const c_char>();
+        !name.is_null() && CStr::from_ptr(name).to_bytes().starts_with(b"IBext")
     }
 }
 

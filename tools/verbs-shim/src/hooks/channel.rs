@@ -2,6 +2,7 @@
 
 use super::context::Shared;
 use crate::cancellation::Deferred;
+use crate::descriptors::Reservation;
 use crate::device::{Channel, Wait};
 use crate::provider::{Event, RawChannel, Verbs};
 use ibverbs_sys::{ibv_comp_channel, ibv_context, ibv_cq};
@@ -17,16 +18,23 @@ pub unsafe extern "C" fn ibv_create_comp_channel(
     unsafe {
         let verbs = Verbs::of_context(context);
         let created = verbs.ibv_create_comp_channel(context);
-        // Without descriptors to spare the channel stays the kernel's, and its CQs are not paced.
-        if let (Some(channel), Some(shared)) = (created.as_mut(), Shared::of(context))
-            && let Ok(kernel) = BorrowedFd::borrow_raw(channel.fd).try_clone_to_owned()
-            && let Ok((ours, fd)) = Channel::new(RawChannel::new(context, verbs, kernel))
-        {
-            shared.device.once(|device| {
+        let (Some(channel), Some(shared)) = (created.as_mut(), Shared::of(context)) else {
+            return created;
+        };
+        let mut reservation = Reservation::default();
+        let made = (BorrowedFd::borrow_raw(channel.fd).try_clone_to_owned())
+            .and_then(|kernel| reservation.place(kernel))
+            .and_then(|kernel| Channel::new(RawChannel::new(context, verbs, kernel), reservation));
+        shared.device.once(|device| match made {
+            Ok((ours, fd)) => {
                 libc::close(std::mem::replace(&mut channel.fd, fd.into_raw_fd()));
                 device.add_channel(channel.fd, ours);
-            });
-        }
+            }
+            // The channel stays the kernel's.
+            Err(_) => device.refuse(
+                "no descriptor is to spare for their completion channels. Raise `ulimit -Hn`",
+            ),
+        });
         created
     }
 }

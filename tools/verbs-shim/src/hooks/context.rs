@@ -1,12 +1,11 @@
 //! Opening and closing a device.
 
-use super::{cq, cq_ex, post, process, qp};
+use super::{cq, cq_ex, post, process, qp, threads};
 use crate::cancellation::Deferred;
 use crate::device::{self, Device, Guarded, Traits};
 use crate::notes;
 use crate::provider::{CommandFile, Operations, RawChannel, Verbs};
 use ibverbs_sys::{self as ffi, ibv_context};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use rocecc::client::{Client, Options};
 use rocecc::clock::Clock;
 use rocecc::verbs::extensions::{CreateCqEx, CreateQpEx, Extensions};
@@ -15,6 +14,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 /// The vendor ids of the kernel's software devices: rxe, as older kernels have it too, and siw.
 const SOFTWARE_VENDORS: [u32; 3] = [0xff_ffff, 0, 0x62_6d74];
@@ -30,8 +30,9 @@ pub struct Shared {
     pub create_qp_ex: Option<CreateQpEx>,
     pub create_cq_ex: Option<CreateCqEx>,
     pub is_software: bool,
-    /// The host has one processor.
-    pub is_cramped: bool,
+    pub has_one_cpu: bool,
+    /// Whether the provider makes QPs on a CQ with timestamps, once that has been tried.
+    pub accepts_stamps: OnceLock<bool>,
     pub device: Guarded,
 }
 
@@ -92,14 +93,7 @@ impl Shared {
             (!device.has_thread()).then(|| Options::new(&device.traits().name, device.clock()))
         });
         let Some(Some(options)) = options else { return Ok(()) };
-        let spawn = || {
-            // The program's signals are for the program's threads.
-            let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-            let builder = std::thread::Builder::new().name("rocecc-pacer".into());
-            let thread = builder.spawn(move || self.serve());
-            let _ = mask.thread_set_mask();
-            thread
-        };
+        let spawn = || threads::spawn_pacer(move || self.serve());
         let started = catch_unwind(|| Client::connect(options))
             .ok()
             .and_then(|client| self.device.once(|device| device.start(client, spawn)));
@@ -181,7 +175,8 @@ unsafe fn adopt(context: *mut ibv_context, name: &str) -> Result<(), Box<dyn Err
             create_qp_ex: extensions.create_qp_ex,
             create_cq_ex: extensions.create_cq_ex,
             is_software: traits.is_software,
-            is_cramped: libc::sysconf(libc::_SC_NPROCESSORS_ONLN) == 1,
+            has_one_cpu: libc::sysconf(libc::_SC_NPROCESSORS_ONLN) == 1,
+            accepts_stamps: OnceLock::new(),
             device: Guarded::new(Device::new(
                 traits,
                 clock,

@@ -207,7 +207,7 @@ unsafe fn poll_past_the_library(shared: &Shared, cq: *mut ibv_cq, into: &mut [Wc
 /// lock. Put off it inside a poll, it would keep the library's thread waiting for a time slice.
 #[inline(always)]
 pub fn make_way(shared: &Shared) {
-    if shared.is_cramped && shared.device.holds_work() {
+    if shared.has_one_cpu && shared.device.holds_work() {
         std::thread::yield_now();
     }
 }

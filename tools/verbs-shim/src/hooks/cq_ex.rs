@@ -6,8 +6,9 @@ use super::cq::{Plan, make_way};
 use crate::abi::{Extras, Wc};
 use crate::cancellation::Deferred;
 use crate::device::Device;
-use crate::provider::ExtendedPoll;
+use crate::provider::{ExtendedPoll, Verbs};
 use ibverbs_sys::{self as ffi, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex};
+use rocecc::verbs::extensions::trial_qp;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 
@@ -59,9 +60,40 @@ pub unsafe fn create_stamped(
         if !plan.is_stamped || asked & WALLCLOCK != 0 {
             return None;
         }
-        [STANDARD_FIELDS, STANDARD_FIELDS & !INFINIBAND_FIELDS]
-            .into_iter()
-            .find_map(|standard| create(context, plan, attr, asked | standard | TIMESTAMP))
+        let shared = plan.shared;
+        let mut create = |attr, asked| {
+            [STANDARD_FIELDS, STANDARD_FIELDS & !INFINIBAND_FIELDS]
+                .into_iter()
+                .find_map(|standard| create(context, plan, attr, asked | standard | TIMESTAMP))
+        };
+        let try_one = || {
+            let trial = create(&mut ibv_cq_init_attr_ex::default(), 0);
+            trial.is_none_or(|(cq, _)| !refuses_qps(shared.operations.verbs, cq.cast()))
+        };
+        shared.accepts_stamps.get_or_init(try_one).then(|| create(attr, asked))?
+    }
+}
+
+/// An mlx5 that keeps only real time makes a CQ with timestamps, and then refuses every QP on it.
+/// That is too late for the program's CQ, so a `trial` one is used, and destroyed.
+///
+/// # Safety
+///
+/// `trial` is a CQ of `verbs` that nobody else has.
+unsafe fn refuses_qps(verbs: &Verbs, trial: *mut ffi::ibv_cq) -> bool {
+    // SAFETY: the caller's promise. Each object is destroyed before those that it uses.
+    unsafe {
+        let (domain, mut is_refused) = (verbs.ibv_alloc_pd((*trial).context), false);
+        if !domain.is_null() {
+            let qp = verbs.ibv_create_qp(domain, &mut trial_qp(trial));
+            is_refused = qp.is_null();
+            if !is_refused {
+                verbs.ibv_destroy_qp(qp);
+            }
+            verbs.ibv_dealloc_pd(domain);
+        }
+        verbs.ibv_destroy_cq(trial);
+        is_refused
     }
 }
 

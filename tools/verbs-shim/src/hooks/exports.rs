@@ -62,6 +62,21 @@ unsafe extern "C" fn ibv_create_cq(
     }
 }
 
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = process::on_load;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = process::on_exit;
+
+/// AddressSanitizer refuses to start behind a preloaded library, in case that replaces `malloc`.
+/// This one does not.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+
 #[unsafe(no_mangle)]
 extern "C-unwind" fn exit(status: c_int) -> ! {
     process::exit(status)

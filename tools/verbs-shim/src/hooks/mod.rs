@@ -18,3 +18,4 @@ mod process;
 mod qp;
 mod qp_ex;
 mod stand_in;
+mod threads;

@@ -1,6 +1,7 @@
 //! What a process does to all of its devices at once: fork, exit, and cancel a thread.
 
 use super::context::Shared;
+use super::threads::adopt_main_thread;
 use crate::cancellation;
 use crate::device::Device;
 use crate::lock::Guard;
@@ -14,6 +15,17 @@ static OPEN: Mutex<Contexts> = Mutex::new(Vec::new());
 
 fn open_contexts() -> MutexGuard<'static, Contexts> {
     OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs in every process that loads the library, most of which never use verbs.
+pub extern "C" fn on_load() {
+    adopt_main_thread();
+    // SAFETY: the handler takes nothing, and this library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(adopt_main_thread)) };
+}
+
+pub extern "C" fn on_exit() {
+    crate::notes::say_if_nothing_connected();
 }
 
 pub fn add(shared: &'static Shared) {

@@ -41,6 +41,18 @@ impl Object {
             is_known.then(|| Self { path: CStr::from_ptr(about.dli_fname), base: about.dli_fbase })
         }
     }
+
+    /// A symbol that a library exports. It stays loaded from then on.
+    pub fn symbol(&self, name: &CStr) -> Option<*mut c_void> {
+        let Scope(handle) = Scope::loaded(self.path)?;
+        // SAFETY: the handle is the loader's, and the name ends in NUL. A lookup that fails must
+        // not show in the program's next `dlerror`.
+        unsafe {
+            let found = libc::dlsym(handle, name.as_ptr());
+            libc::dlerror();
+            (!found.is_null()).then_some(found)
+        }
+    }
 }
 
 /// A loaded library and its dependencies, or with `RTLD_NEXT` all that follow this one.
@@ -135,6 +147,8 @@ functions! {
     "IBVERBS_1.1" fn ibv_query_gid(
         context: *mut ibv_context, port: u8, index: c_int, gid: *mut ffi::ibv_gid
     ) -> c_int;
+    "IBVERBS_1.1" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ffi::ibv_pd;
+    "IBVERBS_1.1" fn ibv_dealloc_pd(pd: *mut ffi::ibv_pd) -> c_int;
     "IBVERBS_1.0" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
     "IBVERBS_1.0" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int;
     "IBVERBS_1.1" fn ibv_get_cq_event(

@@ -6,7 +6,7 @@ mod ledger;
 mod notifier;
 mod request;
 
-pub use immediate::Immediates;
+pub use immediate::{Immediates, OffsetDecoder};
 pub use ledger::{Retired, tagged_handle};
 pub use notifier::{Arm, Notifier};
 pub use request::{Batch, Request};
@@ -101,15 +101,16 @@ impl SendQueue {
 
     /// What the scheduler is to be asked, or why the request is refused.
     #[inline]
-    pub fn work(&self, posted: Posted) -> Result<Work, Errno> {
+    pub fn work(&mut self, posted: Posted) -> Result<Work, Errno> {
         self.check(posted)?;
+        self.immediates.check(posted);
         if self.room() == 0 {
             return Err(Errno::ENOMEM);
         }
         let (wr, len) = (posted.wr(), posted.len());
         let may_split = match wr.opcode {
             opcode::IBV_WR_RDMA_WRITE | opcode::IBV_WR_RDMA_READ => true,
-            opcode::IBV_WR_RDMA_WRITE_WITH_IMM => self.immediates.may_split(wr.immediate, len),
+            opcode::IBV_WR_RDMA_WRITE_WITH_IMM => self.immediates.may_split(len),
             _ => false,
         };
         let demand = Demand {

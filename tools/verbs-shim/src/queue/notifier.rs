@@ -17,9 +17,10 @@ pub enum Arm {
 pub struct Notifier {
     /// The program's request, until it gets its event.
     wanted: Option<Arm>,
-    /// The program armed again before it took an event, so two may be on their way.
-    repeated: bool,
-    /// The provider's state, until its event is read.
+    /// How many of its earlier requests were answered by events that are still to be read. It may
+    /// be too high, since mlx5 ignores an arming until the last event is read.
+    unread: u32,
+    /// What the provider is certainly armed for, or has raised an event for that is not yet read.
     armed: Option<Arm>,
     /// A completion has come that may answer `wanted`.
     answered: bool,
@@ -48,17 +49,24 @@ impl Notifier {
     /// Call it before a post whose completion is hidden.
     #[inline]
     pub fn expect_hidden(&mut self) {
-        self.filtered |= self.armed.is_some();
+        self.filtered |= self.armed.or(self.wanted).is_some();
     }
 
-    /// The program arms the CQ. Returns whether it is owed an event for its previous request.
+    /// The program arms the CQ, which has just been drained. Returns whether it is owed an event
+    /// for its previous request.
     pub fn request(&mut self, arm: Arm, has_hidden: bool) -> bool {
-        let owed = self.filtered && self.wanted == Some(Arm::Next) && self.take_answer();
-        self.repeated = !self.filtered && self.wanted.is_some();
-        self.answered &= self.wanted.is_some();
+        let was_answered = std::mem::take(&mut self.answered);
+        // A receive may not have been a solicited one.
+        let has_ended = self.wanted.take_if(|&mut it| was_answered && it == Arm::Next).is_some();
+        let is_owed = has_ended && self.filtered;
+        self.unread = self.unread.saturating_add((was_answered && !is_owed).into());
         self.wanted = self.wanted.max(Some(arm));
+        if was_answered && !is_owed {
+            // The event that is on its way has used up the provider's arming.
+            self.armed = None;
+        }
         self.filtered = has_hidden || (self.filtered && self.armed.is_some());
-        owed
+        is_owed
     }
 
     /// How the provider must be armed, if it is not, to serve the program's request.
@@ -83,26 +91,19 @@ impl Notifier {
     /// The provider raised an event, and a filtered CQ was drained. True if it is the program's.
     pub fn on_event(&mut self) -> bool {
         let armed = self.armed.take();
-        if self.filtered {
-            // Stray solicited events aside, only the provider knows that one was solicited.
-            self.answered |= armed == Some(Arm::Solicited) && self.wanted == armed;
-            return self.take_answer();
+        if self.unread > 0 {
+            self.unread -= 1;
+            return true;
         }
-        self.answered = false;
-        if std::mem::take(&mut self.repeated) {
-            self.armed = armed;
-        } else {
-            self.wanted = None;
-        }
-        true
+        // Only the provider knows whether a completion was solicited.
+        self.answered |= !self.filtered || (armed == Some(Arm::Solicited) && self.wanted == armed);
+        self.take_answer()
     }
 
     /// True, once, if a completion has answered the program's request.
     pub fn take_answer(&mut self) -> bool {
         let answered = std::mem::take(&mut self.answered);
-        if answered && !std::mem::take(&mut self.repeated) {
-            self.wanted = None;
-        }
+        self.wanted.take_if(|_| answered);
         answered
     }
 
@@ -176,6 +177,20 @@ mod tests {
         assert_eq!(notifier.arm_for_program(), Some(Arm::Next));
         notifier.show(&SENT);
         assert!(notifier.on_event());
+    }
+
+    #[test]
+    fn the_provider_is_armed_again_after_any_event_however_often_it_was_armed_before() {
+        for is_answered_between in [false, true] {
+            let mut notifier = armed(Arm::Next, false);
+            is_answered_between.then(|| notifier.show(&SENT));
+            assert!(!notifier.request(Arm::Next, false));
+            assert_eq!(notifier.arm_for_program(), Some(Arm::Next));
+            assert!(notifier.on_event());
+            notifier.expect_hidden();
+            notifier.request(Arm::Next, true);
+            assert_eq!(notifier.arm_for_program(), Some(Arm::Next));
+        }
     }
 
     #[test]

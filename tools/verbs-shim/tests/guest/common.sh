@@ -22,8 +22,11 @@ holds() {
 # counter PATH: one of the switch's counters.
 counter() { rocecc-lab counters | jq "$1"; }
 
+# metric HOST NAME: the value of a metric that has one series.
+metric() { curl -s "http://10.77.0.$(($1 + 1)):14791/metrics" | awk "/^rocecc_$2/ { print \$2 }"; }
+
 # moves HOST: how many QPs its daemon has moved.
-moves() { curl -s "http://10.77.0.$(($1 + 1)):14791/metrics" | awk '/^rocecc_path_moves_total/ { print $2 }'; }
+moves() { metric "$1" path_moves_total; }
 
 # await_listener PORT: perftest's and the ping-pongs' servers listen on TCP.
 await_listener() {

@@ -28,6 +28,68 @@ incast() {
     expect 'a p99 queue 15 times shorter, in bytes' "${queue[1]} * 15 <= ${queue[0]}"
 }
 
+# apart SENDERS_LAUNCHER RECEIVERS_LAUNCHER ARGUMENT...: each end in a process of its own.
+apart() {
+    local receiver
+    rm -f "$scratch/handle"
+    $2 "${@:3}" -R "$scratch/handle" &
+    receiver=$!
+    $1 "${@:3}" -S "$scratch/handle" >/dev/null || fail 'the sender failed'
+    wait $receiver || fail 'the receiver failed'
+}
+
+# sizes VERSION [VARIABLE=VALUE...]: every size is reported exactly, wherever the library is.
+sizes() {
+    local version=$1 all=(-n 12 -d 4 -s '1,3,128,4095,4096,4224,65536,262144,300000,1048576,1048577,4194304' rxe1:rxe0)
+    shift
+    (($# == 0)) || export "${@?}"
+    echo 'enforcing'
+    holds 'the version' "int($(paced "${all[@]}" | jq .version) / 100) >= $version"
+    holds 'messages were split' "$(metric 1 reports_total) > 100"
+    echo 'the sender alone' && apart paced nccl "${all[@]}"
+    echo 'the receiver alone' && apart nccl paced "${all[@]}"
+    echo 'no daemon' && ROCECC_RUN_DIR=$scratch rocecc run -- nccl "${all[@]}"
+    rocecc set --observe-only true >/dev/null
+    echo 'observing' && paced "${all[@]}"
+}
+
+# switches COUNT: random changes of mode, algorithm and cap never stop a flow of an incast for long.
+switches() {
+    local job step modes=(true false false) caps=(none none 1Mbps 4Mbps) algorithms=("${@:2}") stall
+    RANDOM=1
+    rocecc set --observe-only true >/dev/null
+    rocecc run -- nccl -n 100000 -d 4 -s 1048576,300007 rxe1:rxe0 rxe2:rxe0 rxe3:rxe0 >"$scratch/result" &
+    job=$!
+    sleep 3
+    for ((step = 0; step < $1; step++)); do
+        case $((step ? RANDOM % 3 : 3)) in
+            0) rocecc set --observe-only "${modes[RANDOM % 3]}" ;;
+            1) rocecc set --cc "${algorithms[RANDOM % ${#algorithms[@]}]}" ;;
+            2) rocecc set --max-rate "${caps[RANDOM % 4]}" ;;
+            3) rocecc set --observe-only false ;;
+        esac >/dev/null
+        sleep "0.$((RANDOM % 8 + 1))"
+    done
+    rocecc set --reset >/dev/null
+    kill -USR1 $job
+    wait $job
+    # At the lowest cap a packet takes 33 ms, and it may wait behind the full queue of unpaced ones.
+    stall=$(jq '[.connections[].longest_stall] | max' "$scratch/result")
+    expect 'the longest stall, in seconds' "$stall < 0.5"
+}
+
+# healthy: `rocecc why` blames nothing on a job that has the fabric to itself.
+healthy() {
+    local job
+    ROCECC_JOB=train rocecc run -- nccl -n 100000 -d 4 -s 16384 rxe1:rxe0 >/dev/null &
+    job=$!
+    sleep 5
+    rocecc why --job train --hosts '10.77.0.[1-2]' | tee "$scratch/why"
+    kill -USR1 $job
+    wait $job
+    ! grep -iE 'link that is down' "$scratch/why" || fail 'it blames a healthy job'
+}
+
 # cap ALGORITHM...: a job's cap holds, also if the user has turned on adaptive routing.
 cap() {
     local cc routing result rate=8

@@ -27,7 +27,11 @@ impl Lab {
     }
 
     pub fn with_nccl(self) -> Self {
-        let libraries = wheel("nvidia-nccl-cu12").join("nvidia/nccl/lib");
+        self.with_nccl_from("nvidia-nccl-cu12")
+    }
+
+    pub fn with_nccl_from(self, name: &str) -> Self {
+        let libraries = wheel(name).join("nvidia/nccl/lib");
         self.with_program("nccl", &[&format!("-Wl,-rpath,{}", libraries.display())])
     }
 

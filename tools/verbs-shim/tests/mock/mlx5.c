@@ -4,7 +4,8 @@
  * MOCK_GBPS, MOCK_RTT_NS  QPs take turns on such a link; without them, posts complete at once
  * MOCK_ONE_QUEUE          posts leave in the order in which they came, whatever their QP
  * MOCK_MOVES              its firmware can change a connected QP's source port
- * MOCK_STAMPS             it stamps completions; with "no-lid", it refuses InfiniBand's fields
+ * MOCK_STAMPS             it stamps completions; with "no-lid", it refuses InfiniBand's fields, and
+ *                         with "no-qp" every QP on a CQ that has stamps
  *
  * A post to the remote address 0xdead raises SIGALRM, and one to 0xcace is a cancellation point. */
 #include "mock.h"
@@ -111,6 +112,8 @@ static struct ibv_cq_ex *create_cq_ex(struct ibv_context *context, struct ibv_cq
 
 static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_attr *init)
 {
+    if (((struct ibv_cq_ex *)init->send_cq)->read_completion_ts && !strcmp(getenv("MOCK_STAMPS") ?: "", "no-qp"))
+        return errno = EOPNOTSUPP, NULL;
     struct qp *qp = aligned_alloc(128, 512);
     *qp = (struct qp){{context, .send_cq = init->send_cq, .handle = handles++, .qp_type = init->qp_type}};
     qp->public.qp_num = 100 + qp->public.handle;

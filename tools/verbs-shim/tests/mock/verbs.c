@@ -65,6 +65,14 @@ int ibv_resize_cq(struct ibv_cq *cq, int size) { return EOPNOTSUPP; }
 int ibv_destroy_cq(struct ibv_cq *cq) { return !provider_of(cq->context->device); }
 void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) {}
 
+struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    struct ibv_pd *pd = calloc(1, sizeof *pd);
+    return pd->context = context, pd;
+}
+
+int ibv_dealloc_pd(struct ibv_pd *pd) { return free(pd), 0; }
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
     return provider_of(pd->context->device)->create_qp(pd->context, init);

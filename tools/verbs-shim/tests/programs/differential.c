@@ -1,6 +1,7 @@
 /* differential FIRST LAST: posts each seed's random requests, and prints all that verbs promises
  * of the outcome. The output must be the same with the library as without. */
 #include "pair.h"
+#include <poll.h>
 #include <stdbool.h>
 
 enum { QPS = 2, ROUNDS = 4, MAX_LIST = 40, MAX_SGES = 3, MAX_INLINE = 64, MAX_LENGTH = 40 * KIB };
@@ -19,7 +20,7 @@ static uint32_t below(uint32_t limit)
 }
 
 static struct {
-    bool new_post, new_poll, signal_all, srq;
+    bool new_post, new_poll, signal_all, srq, arms_first;
     struct ibv_comp_channel *channel;
     struct ibv_cq_ex *cq_ex;
     struct ibv_cq *cq, *far_cq;
@@ -48,6 +49,7 @@ static void set_up(void)
     memset(&run, 0, sizeof run);
     run.new_post = below(2), run.new_poll = below(2), run.signal_all = !below(4), run.srq = !below(3);
     run.channel = below(2) ? ibv_create_comp_channel(sender.context) : NULL;
+    run.arms_first = run.channel && state >> 40 & 1;
     struct ibv_cq_init_attr_ex cq = {.cqe = QPS * MAX_LIST, .channel = run.channel, .wc_flags = IBV_WC_STANDARD_FLAGS};
     if (run.new_poll)
         run.cq = ibv_cq_ex_to_cq(run.cq_ex = ibv_create_cq_ex(sender.context, &cq));
@@ -212,30 +214,55 @@ static void record(int q, const char *side, const struct ibv_wc *wc)
     sprintf(end, " immediate %x\n", !wc->status && wc->wc_flags & IBV_WC_WITH_IMM ? wc->imm_data : 0);
 }
 
-static void await(int ends)
+static int take_completions(int most, int *ends)
 {
     struct ibv_wc wcs[4];
-    for (int polls = 0, is_armed = 0; ends; polls++) {
-        int count = poll_some(wcs, 1 + polls % 4);
-        CHECK(count >= 0 && polls < 20000);
-        for (int i = 0; i < count; i++) {
-            record(wcs[i].qp_num == run.near[1]->qp_num, "sent", &wcs[i]);
-            ends -= wcs[i].wr_id == END_OF_ROUND;
+    int count = poll_some(wcs, most);
+    CHECK(count >= 0);
+    for (int i = 0; i < count; i++) {
+        record(wcs[i].qp_num == run.near[1]->qp_num, "sent", &wcs[i]);
+        *ends -= wcs[i].wr_id == END_OF_ROUND;
+    }
+    return count;
+}
+
+static void take_event(void)
+{
+    struct ibv_cq *cq;
+    void *user;
+    CHECK(!ibv_get_cq_event(run.channel, &cq, &user) && cq == run.cq);
+    ibv_ack_cq_events(cq, 1);
+}
+
+/* An event loop: it arms, polls until nothing is left, and sleeps. It may do other work before it
+ * takes an event, and it leaves events behind whose completions it has polled. */
+static void await_in_event_loop(int ends)
+{
+    for (int turns = 0; ends; turns++) {
+        CHECK(!ibv_req_notify_cq(run.cq, 0));
+        usleep(turns % 3 * 3000);
+        while (take_completions(1 + turns % 4, &ends))
+            ;
+        if (ends) {
+            CHECK(poll(&(struct pollfd){run.channel->fd, POLLIN, 0}, 1, 20000) == 1);
+            take_event();
         }
-        if (count)
+    }
+}
+
+static void await(int ends)
+{
+    for (int polls = 0, is_armed = 0; ends; polls++) {
+        CHECK(polls < 20000);
+        if (take_completions(1 + polls % 4, &ends))
             continue;
-        struct ibv_cq *cq;
-        void *user;
         if (!run.channel)
             usleep(2000);
         else if ((is_armed = !is_armed))
             CHECK(!ibv_req_notify_cq(run.cq, 0));
-        else {
-            CHECK(!ibv_get_cq_event(run.channel, &cq, &user) && cq == run.cq);
-            ibv_ack_cq_events(cq, 1);
-        }
+        else
+            take_event();
     }
-    CHECK(!poll_some(wcs, 1));
 }
 
 static uint64_t digest(const struct host *host)
@@ -251,7 +278,8 @@ static void play_round(void)
     int ends = 0, used[QPS] = {0};
     for (int q = 0; q < QPS; q++)
         ends += post_list(q);
-    await(ends);
+    run.arms_first ? await_in_event_loop(ends) : await(ends);
+    CHECK(!poll_some(&(struct ibv_wc){0}, 1));
     /* Whether a broken receiver has flushed yet is a matter of time. */
     for (struct ibv_wc wc; ibv_poll_cq(run.far_cq, 1, &wc) == 1;) {
         int q = wc.qp_num == run.far[1]->qp_num;

@@ -3,7 +3,9 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -101,6 +103,35 @@ static void each_event_has_its_completion(void)
     write_to(first.near, 9, 0, LONG, IBV_SEND_SIGNALED);
     expect(9, IBV_WC_SUCCESS);
     CHECK(!has_event(SETTLE_MS));
+}
+
+/* The first event is stale by the time that it is taken. The second arming must still count. */
+static void an_event_that_is_taken_late_leaves_the_queue_armed(void)
+{
+    for (uint64_t id = 0; id < 4; id += 2) {
+        CHECK(!ibv_req_notify_cq(cq, 0));
+        write_to(first.near, id, 0, id ? LONG : 8, IBV_SEND_SIGNALED);
+        expect(id, IBV_WC_SUCCESS);
+        CHECK(!ibv_req_notify_cq(cq, 0) && has_event(10000));
+        take_event();
+        write_to(first.near, id + 1, 0, LONG, IBV_SEND_SIGNALED);
+        CHECK(has_event(10000));
+        take_event();
+        expect(id + 1, IBV_WC_SUCCESS);
+    }
+}
+
+static void a_server_has_hundreds_of_channels_under_the_usual_limit(void)
+{
+    static struct ibv_comp_channel *channels[400];
+    struct rlimit before;
+    CHECK(!getrlimit(RLIMIT_NOFILE, &before) && !setrlimit(RLIMIT_NOFILE, &(struct rlimit){1024, before.rlim_max}));
+    int sockets[400];
+    for (int i = 0; i < 400; i++)
+        CHECK((channels[i] = ibv_create_comp_channel(sender.context)) && (sockets[i] = dup(0)) >= 0);
+    for (int i = 0; i < 400; i++)
+        CHECK(!ibv_destroy_comp_channel(channels[i]) && !close(sockets[i]));
+    CHECK(!setrlimit(RLIMIT_NOFILE, &before));
 }
 
 static void a_non_blocking_channel_does_not_block(void)
@@ -214,16 +245,46 @@ static void many_queues_share_a_small_cq(void)
         drop_link(links[i]);
 }
 
+/* A child's own devices are paced as any process's. */
+static void write_from_new_devices(void)
+{
+    sender = open_host("rxe1"), receiver = open_host("rxe0");
+    cq = ibv_create_cq(sender.context, 4, NULL, NULL, 0), far_cq = ibv_create_cq(receiver.context, 4, NULL, NULL, 0);
+    memset(sender.memory, 5, LONG);
+    write_to(new_link().near, 2, 0, LONG, 0);
+}
+
+static void a_process_ends_with_its_last_thread(void)
+{
+    int status;
+    if (!fork()) {
+        write_from_new_devices();
+        await_memory(LONG);
+        pthread_exit(NULL);
+    }
+    CHECK(wait(&status) > 0 && !status);
+}
+
+static void a_real_time_thread_may_spin_on_memory(void)
+{
+    int status;
+    if (!fork()) {
+        CHECK(!sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){5}));
+        write_from_new_devices();
+        alarm(10);
+        while (!((volatile unsigned char *)receiver.memory)[LONG - 1])
+            ;
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && !status);
+}
+
 static void a_forked_child_leaves_the_parents_work_alone(void)
 {
     int status;
     write_to(first.near, 1, 0, 2 * LONG, IBV_SEND_SIGNALED);
     if (!fork()) {
-        /* Its own devices are paced as any process's. */
-        sender = open_host("rxe1"), receiver = open_host("rxe0");
-        cq = ibv_create_cq(sender.context, 4, NULL, NULL, 0), far_cq = ibv_create_cq(receiver.context, 4, NULL, NULL, 0);
-        memset(sender.memory, 5, LONG);
-        write_to(new_link().near, 2, 0, LONG, 0);
+        write_from_new_devices();
         await_memory(LONG);
         exit(0);
     }
@@ -314,14 +375,20 @@ static void run(const char *name, void (*habit)(void))
     CHECK(!ibv_destroy_cq(cq) && !ibv_destroy_cq(far_cq) && !ibv_destroy_comp_channel(channel));
 }
 
-int main(void)
+/* Spinning costs the lab real time, so that case runs only with an argument. */
+int main(int count, char **arguments)
 {
+    if (count > 1)
+        return a_real_time_thread_may_spin_on_memory(), 0;
     sender = open_host("rxe1"), receiver = open_host("rxe0");
     for (size_t i = 0; i < MEMORY; i++)
         sender.memory[i] = i % 251 + 1;
     RUN(held_work_leaves_while_the_program_sleeps);
     RUN(unsignalled_work_raises_no_event);
     RUN(each_event_has_its_completion);
+    RUN(an_event_that_is_taken_late_leaves_the_queue_armed);
+    RUN(a_server_has_hundreds_of_channels_under_the_usual_limit);
+    RUN(a_process_ends_with_its_last_thread);
     RUN(a_non_blocking_channel_does_not_block);
     RUN(only_a_solicited_message_raises_a_solicited_event);
     RUN(signals_end_or_restart_a_wait_as_asked);

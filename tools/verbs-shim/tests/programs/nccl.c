@@ -1,17 +1,21 @@
 /* Sends messages through NCCL's own RDMA transport, which needs no GPU, and checks them.
  *
- *     nccl [-n MESSAGES] [-s BYTES,...] [-d DEPTH] [-p MICROSECONDS] SENDER:RECEIVER...
+ *     nccl [-n MESSAGES] [-s BYTES,...] [-d DEPTH] [-p MICROSECONDS] [-S FILE | -R FILE] SENDER:RECEIVER...
  *
  * Each SENDER:RECEIVER, such as rxe1:rxe0, is a connection that carries MESSAGES messages, whose
  * sizes are taken from -s in rotation, with DEPTH of them in flight. One thread serves every
  * connection, as NCCL's proxy does, but it sleeps for -p between polls, so that the lab can skip
- * idle time. It prints JSON, with the throughput of each connection and of all together.
+ * idle time. It prints JSON, with the throughput of each connection and of all together, and the
+ * longest time for which no byte of a connection arrived. SIGUSR1 ends it after the messages under way.
+ *
+ * With -S it is only the sender of one connection, and with -R only the receiver. They meet in FILE.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
 #include <link.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,18 +35,28 @@
 enum { KIB = 1024, MAX_CONNECTIONS = 64, MAX_SIZES = 16, MAX_DEPTH = 32 };
 enum { HANDLE_BYTES = 128, HOST_MEMORY = 1, NO_TRAFFIC_CLASS = -1 };
 
-/* Version 12 of NCCL's table for network plugins, as far as it is used here. */
+/* NCCL's table for network plugins, as far as it is used here. Three calls changed in 2.28. */
+enum { FIRST_WITH_CONTEXT = 22800 };
 struct properties {
     char *name;
     char unused[1024];
 };
 struct net {
     const char *name;
-    int (*init)(void **context, uint64_t id, int *traffic_class, void *logger, void *profiler);
+    union {
+        int (*init)(void **context, uint64_t id, int *traffic_class, void *logger, void *profiler);
+        int (*old_init)(void *logger, void *profiler);
+    };
     int (*devices)(int *count);
     int (*properties)(int device, struct properties *);
-    int (*listen)(void *context, int device, void *handle, void **listener);
-    int (*connect)(void *context, int device, void *handle, void **comm, void **offload);
+    union {
+        int (*listen)(void *context, int device, void *handle, void **listener);
+        int (*old_listen)(int device, void *handle, void **listener);
+    };
+    union {
+        int (*connect)(void *context, int device, void *handle, void **comm, void **offload);
+        int (*old_connect)(int device, int *traffic_class, void *handle, void **comm, void **offload);
+    };
     int (*accept)(void *listener, void **comm, void **offload);
     int (*reg_mr)(void *comm, void *data, size_t size, int kind, void **mr);
     void *reg_dma_buf;
@@ -68,11 +82,16 @@ struct connection {
     const char *name;
     struct end sender, receiver;
     long filled, bytes;
-    double seconds;
+    /* The words of the oldest message that have arrived. */
+    long arrived;
+    double seconds, arrived_at, longest_stall;
 };
 
 static struct net *net;
 static void *context;
+static int version, traffic_class = NO_TRAFFIC_CLASS, sends = 1, receives = 1;
+static const char *meeting_file;
+static volatile sig_atomic_t is_ending;
 static struct connection connections[MAX_CONNECTIONS];
 
 static long messages = 4, depth = 8, pause_us = 500, slot_bytes, size_count = 4;
@@ -110,8 +129,8 @@ static void load_transport(void)
     if (!library)
         FAIL("%s", dlerror());
     net = local_symbol(library, "ncclNetIb");
-    int traffic_class = NO_TRAFFIC_CLASS;
-    CALL(net->init(&context, 0, &traffic_class, NULL, NULL));
+    CALL(((int (*)(int *))dlsym(library, "ncclGetVersion"))(&version));
+    CALL(version < FIRST_WITH_CONTEXT ? net->old_init(NULL, NULL) : net->init(&context, 0, &traffic_class, NULL, NULL));
 }
 
 static int device_named(const char *name, size_t length)
@@ -135,6 +154,17 @@ static void register_memory(struct end *end)
     CALL(net->reg_mr(end->comm, end->memory, bytes, HOST_MEMORY, &end->mr));
 }
 
+/* The receiver writes its handle, and the sender waits for it. */
+static void share_handle(char *handle)
+{
+    int file = open(meeting_file, O_RDWR | O_CREAT, 0600);
+    if (file < 0 || (receives && write(file, handle, HANDLE_BYTES) != HANDLE_BYTES))
+        FAIL("%s: %m", meeting_file);
+    while (pread(file, handle, HANDLE_BYTES, 0) != HANDLE_BYTES)
+        usleep(10000);
+    close(file);
+}
+
 static void open_connection(struct connection *connection, const char *name)
 {
     const char *colon = strchr(name, ':');
@@ -145,25 +175,37 @@ static void open_connection(struct connection *connection, const char *name)
     _Alignas(8) char handle[HANDLE_BYTES] = {0};
     void *listener, *offload = NULL;
     connection->name = name;
-    CALL(net->listen(context, to, handle, &listener));
-    while (!sender->comm || !receiver->comm) {
-        if (!sender->comm)
-            CALL(net->connect(context, from, handle, &sender->comm, &offload));
-        if (!receiver->comm)
+    int is_old = version < FIRST_WITH_CONTEXT;
+    if (receives)
+        CALL(is_old ? net->old_listen(to, handle, &listener) : net->listen(context, to, handle, &listener));
+    if (meeting_file)
+        share_handle(handle);
+    while ((sends && !sender->comm) || (receives && !receiver->comm)) {
+        if (sends && !sender->comm)
+            CALL(is_old ? net->old_connect(from, &traffic_class, handle, &sender->comm, &offload)
+                        : net->connect(context, from, handle, &sender->comm, &offload));
+        if (receives && !receiver->comm)
             CALL(net->accept(listener, &receiver->comm, &offload));
         usleep(pause_us);
     }
-    CALL(net->close_listen(listener));
-    register_memory(sender);
-    register_memory(receiver);
+    if (sends)
+        register_memory(sender);
+    if (receives) {
+        CALL(net->close_listen(listener));
+        register_memory(receiver);
+    }
 }
 
 static void close_connection(struct connection *connection)
 {
-    CALL(net->dereg_mr(connection->sender.comm, connection->sender.mr));
-    CALL(net->dereg_mr(connection->receiver.comm, connection->receiver.mr));
-    CALL(net->close_send(connection->sender.comm));
-    CALL(net->close_recv(connection->receiver.comm));
+    if (sends) {
+        CALL(net->dereg_mr(connection->sender.comm, connection->sender.mr));
+        CALL(net->close_send(connection->sender.comm));
+    }
+    if (receives) {
+        CALL(net->dereg_mr(connection->receiver.comm, connection->receiver.mr));
+        CALL(net->close_recv(connection->receiver.comm));
+    }
 }
 
 static long size_of(long message) { return sizes[message % size_count]; }
@@ -254,23 +296,56 @@ static double now(void)
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
+static void watch_arrivals(struct connection *connection, long completed_before)
+{
+    long message = connection->receiver.completed, before = connection->arrived;
+    volatile uint64_t *words = slot_of(&connection->receiver, message);
+    if (message != completed_before)
+        connection->arrived = 0, before = -1;
+    while (connection->arrived < size_of(message) / 8 &&
+           words[connection->arrived] == word_at(connection, message, connection->arrived))
+        connection->arrived += 512;
+    double time = now();
+    if (time - connection->arrived_at > connection->longest_stall)
+        connection->longest_stall = time - connection->arrived_at;
+    if (connection->arrived != before)
+        connection->arrived_at = time;
+}
+
+static void end_soon(int signal) { is_ending = signal; }
+
 static void transfer(int count)
 {
     for (struct connection *connection = connections; connection < connections + count; connection++)
-        while (connection->filled < depth && connection->filled < messages)
+        while (sends && connection->filled < depth && connection->filled < messages)
             fill(connection, connection->filled++);
     double start = now();
-    for (int busy = count; busy; usleep(pause_us))
+    for (int i = 0; i < count; i++)
+        connections[i].arrived_at = start;
+    for (int busy = count; busy; usleep(pause_us)) {
+        if (is_ending) {
+            messages = is_ending = 0;
+            for (int i = 0; i < count; i++)
+                if (connections[i].receiver.posted > messages)
+                    messages = connections[i].receiver.posted;
+        }
         for (struct connection *connection = connections; connection < connections + count; connection++) {
             if (connection->seconds)
                 continue;
-            serve_receiver(connection);
-            serve_sender(connection);
-            if (connection->sender.completed == messages && connection->receiver.completed == messages) {
+            if (receives) {
+                long before = connection->receiver.completed;
+                serve_receiver(connection);
+                watch_arrivals(connection, before);
+            }
+            if (sends)
+                serve_sender(connection);
+            if ((!sends || connection->sender.completed == messages) &&
+                (!receives || connection->receiver.completed == messages)) {
                 connection->seconds = now() - start;
                 busy--;
             }
         }
+    }
 }
 
 static void report(int count)
@@ -278,13 +353,13 @@ static void report(int count)
     double bytes = 0, seconds = 0;
     printf("{\"connections\": [");
     for (struct connection *connection = connections; connection < connections + count; connection++) {
-        printf("%s{\"name\": \"%s\", \"mbps\": %.3f}", connection == connections ? "" : ", ",
-               connection->name, connection->bytes * 8e-6 / connection->seconds);
+        printf("%s{\"name\": \"%s\", \"mbps\": %.3f, \"longest_stall\": %.4f}", connection == connections ? "" : ", ",
+               connection->name, connection->bytes * 8e-6 / connection->seconds, connection->longest_stall);
         bytes += connection->bytes;
         if (connection->seconds > seconds)
             seconds = connection->seconds;
     }
-    printf("], \"bytes\": %.0f, \"seconds\": %.4f, \"mbps\": %.3f}\n", bytes, seconds, bytes * 8e-6 / seconds);
+    printf("], \"version\": %d, \"bytes\": %.0f, \"seconds\": %.4f, \"mbps\": %.3f}\n", version, bytes, seconds, bytes * 8e-6 / seconds);
 }
 
 static long number(const char *text, long most)
@@ -298,11 +373,13 @@ static long number(const char *text, long most)
 
 static void parse_options(int argc, char **argv)
 {
-    for (int option; (option = getopt(argc, argv, "n:s:d:p:")) != -1;)
+    for (int option; (option = getopt(argc, argv, "n:s:d:p:S:R:")) != -1;)
         switch (option) {
         case 'n': messages = number(optarg, 1 << 24); break;
         case 'd': depth = number(optarg, MAX_DEPTH); break;
         case 'p': pause_us = number(optarg, 999999); break;
+        case 'S': meeting_file = optarg, receives = 0; break;
+        case 'R': meeting_file = optarg, sends = 0; break;
         case 's':
             for (size_count = 0; optarg && size_count < MAX_SIZES;)
                 sizes[size_count++] = number(strsep(&optarg, ","), 1 << 30);
@@ -320,6 +397,7 @@ int main(int argc, char **argv)
     int count = argc - optind;
     if (count < 1 || count > MAX_CONNECTIONS)
         FAIL("give 1 to %d connections, such as rxe1:rxe0", MAX_CONNECTIONS);
+    signal(SIGUSR1, end_soon);
     load_transport();
     for (int i = 0; i < count; i++)
         open_connection(&connections[i], argv[optind + i]);

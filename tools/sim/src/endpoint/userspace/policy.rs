@@ -95,7 +95,8 @@ impl Userspace {
         port.awaits_division = false;
         let of_all_senders = |(&job, senders): (&usize, &BTreeSet<NodeId>)| {
             let claim = self.terms[job].claim;
-            Claim { flows: claim.flows.saturating_mul(senders.len() as u16), ..claim }
+            let flows = claim.flows.saturating_mul(senders.len() as u16);
+            Claim { flows, is_backlogged: true, ..claim }
         };
         // A receiver allots every sender the same, so one peer stands for all.
         let (mut claims, peer) = (Heard::default(), address(receiver));

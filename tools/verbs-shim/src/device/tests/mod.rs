@@ -60,33 +60,85 @@ fn sends_and_an_unknown_programs_writes_with_immediate_go_whole() {
     }
 }
 
-/// Sends a write with `immediate` from one NCCL to another. Returns its pieces and what arrives.
-fn between_nccls(sender: &Rig, immediate: u32, length: u32) -> (usize, u32, u32) {
-    let wr =
-        Wr { immediate: immediate.to_be(), ..request(1, IBV_WR_RDMA_WRITE_WITH_IMM, SIGNALLED) };
-    let earlier = sender.posts().len();
-    sender.post(wr, &[length]).unwrap();
-    sender.finish(IBV_WC_SUCCESS);
-    let posts = sender.posts().split_off(earlier);
+/// Sends a write with `immediate`, and returns how many pieces it had and what the last one was.
+fn send(rig: &Rig, immediate: u32, length: u32) -> (usize, Wc) {
+    let earlier = rig.posts().len();
+    rig.post(Wr { immediate, ..request(1, IBV_WR_RDMA_WRITE_WITH_IMM, SIGNALLED) }, &[length])
+        .unwrap();
+    rig.finish(IBV_WC_SUCCESS);
+    let posts = rig.posts().split_off(earlier);
     let last = posts.last().unwrap();
     let (opcode, immediate) = (IBV_WC_RECV_RDMA_WITH_IMM, last.wr.immediate);
-    let arrival = Wc { opcode, immediate, len: len(last), ..Wc::default() };
+    (posts.len(), Wc { opcode, immediate, len: len(last), ..Wc::default() })
+}
+
+/// The immediate and the length that the program is shown of `arrival`.
+fn receive(rig: &Rig, arrival: Wc) -> (u32, u32) {
     PROVIDER.with_borrow_mut(|provider| provider.completions.push_back(arrival));
-    let seen = sender.poll()[0];
-    (posts.len(), u32::from_be(seen.immediate), seen.len)
+    let seen = rig.poll()[0];
+    (seen.immediate, seen.len)
+}
+
+fn confirm(rig: &Rig) {
+    rig.device.with(|device| device.nic.qps[QP.handle].queue().immediates.confirm());
 }
 
 #[test]
-fn nccl_is_split_and_learns_the_right_size_however_it_matches() {
-    let by_size = Rig::new(Bytes::MAX, Immediates::NcclSizes);
-    let (pieces, immediate, _) = between_nccls(&by_size, 5000, 5000);
-    assert_eq!((pieces, immediate), (5, 5000));
+fn a_size_is_never_changed_in_either_byte_order() {
+    for is_big_endian in [false, true] {
+        let rig = Rig::new(Bytes::MAX, Immediates::Sizes { is_big_endian });
+        for size in [1_u32, 128, 4224, 65_536, 300_000, 1 << 20] {
+            let immediate = if is_big_endian { size.to_be() } else { size };
+            let (pieces, arrival) = send(&rig, immediate, size);
+            assert_eq!((pieces as u32, receive(&rig, arrival).0), (size.div_ceil(1024), immediate));
+        }
+    }
+}
 
-    let by_id = Rig::new(Bytes::MAX, Immediates::NcclSizes);
-    assert_eq!(between_nccls(&by_id, 0, 5000), (5, 0, 5000));
-    assert_eq!(between_nccls(&by_id, 1, 100), (1, 1, 100));
-    let (_, immediate, length) = between_nccls(&by_id, 70_001, 3000);
-    assert_eq!((immediate % 256, length), (70_001 % 256, 3000), "a late id is no size");
+#[test]
+fn an_immediate_that_cannot_be_a_size_ends_the_splitting() {
+    let rig = Rig::new(Bytes::MAX, Immediates::Sizes { is_big_endian: true });
+    let pieces = |immediate: u32, length| send(&rig, immediate.to_be(), length).0;
+    assert_eq!([pieces(0, 32), pieces(5000, 5000)], [1, 5], "a list of sizes is no contradiction");
+    assert_eq!([pieces(7, 5000), pieces(5000, 5000)], [1, 1]);
+}
+
+#[test]
+fn ids_are_rewritten_only_for_a_peer_that_has_confirmed() {
+    let rig = Rig::new(Bytes::MAX, Immediates::IDS);
+    let (pieces, arrival) = send(&rig, 1u32.to_be(), 5000);
+    assert_eq!((pieces, u32::from_be(arrival.immediate), arrival.len), (1, 1, 5000));
+    confirm(&rig);
+    // The last three have the bits that the encoding uses.
+    for (id, length) in
+        [(2, 5000), (70_001, 3000), (1 << 30, 100), (3 << 30, 100), (u32::MAX, 5000)]
+    {
+        let (pieces, arrival) = send(&rig, u32::to_be(id), length);
+        let (immediate, seen) = receive(&rig, arrival);
+        assert_eq!((u32::from_be(immediate) % 256, seen), (id % 256, length));
+        assert_eq!(pieces as u32, length.div_ceil(1024));
+    }
+}
+
+#[test]
+fn sizes_are_not_rewritten_where_ids_were_expected() {
+    let rig = Rig::new(Bytes::MAX, Immediates::IDS);
+    confirm(&rig);
+    let (pieces, arrival) = send(&rig, 5000u32.to_be(), 5000);
+    assert_eq!((pieces, u32::from_be(arrival.immediate)), (1, 5000));
+}
+
+#[test]
+fn the_high_ids_of_a_sender_that_does_not_encode_are_not_decoded() {
+    let rig = Rig::new(Bytes::MAX, Immediates::IDS);
+    for id in [5, 1 << 30, (1 << 31) + 70_000, 9u32] {
+        let (pieces, arrival) = send(&rig, id.to_be(), 5000);
+        assert_eq!((pieces, receive(&rig, arrival)), (1, (id.to_be(), 5000)));
+        if id == 1 << 30 {
+            // Too late: its peer has seen an id that was not encoded.
+            confirm(&rig);
+        }
+    }
 }
 
 #[test]

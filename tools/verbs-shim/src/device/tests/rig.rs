@@ -115,7 +115,7 @@ impl Rig {
             asked: Default::default(),
             traits: Default::default(),
         });
-        let (key, now) = (device.begin_pacing(QP.handle, 2, None).unwrap(), device.now());
+        let (key, now) = (device.begin_pacing(QP.handle, 2).unwrap(), device.now());
         let grant = Grant { window, chunk: MTU, ..Grant::unlimited(Rate::gbps(1e6)) };
         device.scheduler.set_grant(key, grant, now, &mut device.nic);
         Self { device: Guarded::new(device), _cq: cq }
