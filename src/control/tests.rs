@@ -198,7 +198,8 @@ fn observing_delays_nothing_and_shows_no_limit_but_a_cap() {
 #[test]
 fn a_flow_that_ran_unpaced_through_congestion_starts_afresh() {
     let size = Bytes::mib(4);
-    for &cc in Name::ALL {
+    // The others would fall back, as nothing answers their probes here.
+    for cc in [Name::Swift, Name::Timely] {
         let enforcing = Settings { cc, ..Settings::new(LINK) };
         let observing = Settings { observe_only: true, ..enforcing.clone() };
         for unpaced in [observing, Settings { cc: Name::None, ..enforcing.clone() }] {

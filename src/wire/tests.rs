@@ -96,7 +96,7 @@ fn hop(nanos: u64, sent: u64) -> Hop {
     }
 }
 
-fn messages() -> [Message<'static>; 8] {
+fn messages() -> [Message<'static>; 9] {
     let (flow, receiver) = (FlowKey { sender_qpn: 1, receiver_qpn: 2 }, [10, 77, 0, 1].into());
     let check = Check { number: 7, class: TrafficClass::DATA, mtu: 4096 };
     [

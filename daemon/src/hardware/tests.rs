@@ -35,6 +35,7 @@ fn a_recorded_mlx5_gives_what_it_has_and_no_zero_for_the_rest() {
     let port = sysfs.port("mlx5_0", 1).unwrap();
     let expected = [
         ("port_ack_timeouts_total", 131),
+        ("port_link_downs_total", 0),
         ("port_out_of_buffer_total", 0),
         ("port_out_of_sequence_total", 1),
         ("port_retransmissions_total", 99),

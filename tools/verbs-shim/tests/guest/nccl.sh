@@ -84,7 +84,7 @@ healthy() {
     ROCECC_JOB=train rocecc run -- nccl -n 100000 -d 4 -s 16384 rxe1:rxe0 >/dev/null &
     job=$!
     sleep 5
-    rocecc why --job train --hosts '10.77.0.[1-2]' | tee "$scratch/why"
+    rocecc why train --hosts '10.77.0.[1-2]' | tee "$scratch/why"
     kill -USR1 $job
     wait $job
     ! grep -iE 'link that is down' "$scratch/why" || fail 'it blames a healthy job'
