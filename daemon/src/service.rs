@@ -107,6 +107,7 @@ impl Service {
         let mut present = spawn_blocking(move || devices::scan(&sysfs)).await?;
         let wanted = &self.config.devices;
         present.retain(|name, _| wanted.is_empty() || wanted.contains(name));
+        let mut renamed = Vec::new();
         self.known.retain(|name, known| {
             let is_same = |(_, now): &(_, &Fingerprint)| now.instance == known.fingerprint.instance;
             if let (Some(served), Some((new, _))) = (&known.served, present.iter().find(is_same))
@@ -114,6 +115,7 @@ impl Service {
             {
                 info!("{name}: renamed to {new}, which keeps its settings");
                 served.device.saved.move_to(&saved_settings(&self.config, new));
+                renamed.push(new.clone());
             }
             let stays =
                 present.get(name).is_some_and(|now| now.instance == known.fingerprint.instance);
@@ -122,6 +124,8 @@ impl Service {
             }
             stays
         });
+        // These wait for the next scan, by when their old engines have let go of their UDP ports.
+        present.retain(|name, _| !renamed.contains(name));
         let mut outcome = Ok(());
         let readdressed = self.addresses.has_changed();
         for (name, fingerprint) in present {
