@@ -36,7 +36,7 @@ compat: setup-compat
 lint:
 	cargo fmt --all --check
 	@# A macro declares the algorithms' modules, which hides them from cargo fmt.
-	rustfmt --check --edition 2024 src/cc/*.rs
+	rustfmt --check --edition 2024 src/core/cc/*.rs
 	cargo check --profile checked --workspace --all-targets
 	cargo clippy --profile checked --workspace --all-targets -- -D warnings
 	shellcheck $(SCRIPTS)

@@ -2,7 +2,7 @@
 //!
 //! Usage: `table ROWS [JSON]`, where `ROWS` holds a [`Row`] on each line.
 
-use rocecc::bench::Row;
+use rocecc_core::bench::Row;
 use std::error::Error;
 
 /// Four significant digits, or all before the point.

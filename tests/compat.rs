@@ -1,7 +1,7 @@
 //! The release's files, opened by today's code. `make compat` runs this, and names the folders.
 
-use rocecc::report::Report;
-use rocecc::scenario::Scenario;
+use rocecc_model::report::Report;
+use rocecc_model::scenario::Scenario;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -18,11 +18,11 @@ use nix::sys::signal::Signal;
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 use rig::{Rig, qp};
-use rocecc::bench::{Row, quantile};
-use rocecc::client::{Client, FlowId};
-use rocecc::clock::Clock;
-use rocecc::pacer::{Progress, Sample};
-use rocecc::units::{Bytes, Span};
+use rocecc_client::clock::Clock;
+use rocecc_client::{Client, FlowId};
+use rocecc_core::bench::{Row, quantile};
+use rocecc_core::pacer::{Progress, Sample};
+use rocecc_core::units::{Bytes, Span};
 
 const REPEATS: usize = 15;
 const ROUND_TRIPS: u64 = 20_000;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
 use axum::http::StatusCode;
-use rocecc::client::config::Exposure;
-use rocecc::client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
+use rocecc_client::config::Exposure;
+use rocecc_client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -45,7 +45,7 @@ impl StatusPage {
         if exposure != Exposure::All {
             host.devices.iter_mut().for_each(hide_users);
         }
-        let json = Bytes::from(rocecc::client::protocol::line(&host));
+        let json = Bytes::from(rocecc_client::protocol::line(&host));
         *latest = Some((Instant::now(), exposure, json.clone()));
         Ok(json)
     }

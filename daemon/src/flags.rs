@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use rocecc::cc;
-use rocecc::client::config::{DEFAULT_PATH, FullConfig, listening_address};
-use rocecc::document::Error;
+use rocecc_client::config::{DEFAULT_PATH, FullConfig, listening_address};
+use rocecc_core::cc;
+use rocecc_core::document::Error;
 
 /// Decides the rate and window of every paced RoCE flow on this host.
 #[derive(Clone, Debug, clap::Parser)]

@@ -26,9 +26,7 @@ mod tenants;
 use std::process::ExitCode;
 
 pub use flags::Flags;
-#[doc(hidden)]
 pub use net::control_socket;
-#[doc(hidden)]
 pub use policy::warnings;
 
 const BAD_INPUT: u8 = 2;

@@ -5,7 +5,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use rocecc::client::protocol::socket_path;
+use rocecc_client::protocol::socket_path;
 use tokio::net::UnixListener;
 
 /// Removes the socket when dropped.

@@ -2,10 +2,10 @@
 
 use std::time::SystemTime;
 
-use rocecc::client::config::FullConfig;
-use rocecc::client::job_rule::JobRule;
-use rocecc::client::settings::{Adjustment, Change, DefaultClass, MAX_RULES, Rule};
-use rocecc::paths;
+use rocecc_client::config::FullConfig;
+use rocecc_client::job_rule::JobRule;
+use rocecc_client::settings::{Adjustment, Change, DefaultClass, MAX_RULES, Rule};
+use rocecc_core::paths;
 use serde::{Deserialize, Serialize};
 
 const MAX_TEMPORARY: usize = 64;

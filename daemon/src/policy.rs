@@ -1,13 +1,13 @@
 //! Which rules apply to a job, and to a flow.
 
 use nix::unistd::User;
-use rocecc::client::config::FullConfig;
-use rocecc::client::job_rule::{JobRule, Priority};
-use rocecc::client::settings::{Cap, Rule, Settings, Weight};
-use rocecc::control;
-use rocecc::control::rule::matches;
-use rocecc::control::shares::BACKGROUND_WEIGHT;
-use rocecc::wire::TrafficClass;
+use rocecc_client::config::FullConfig;
+use rocecc_client::job_rule::{JobRule, Priority};
+use rocecc_client::settings::{Cap, Rule, Settings, Weight};
+use rocecc_core::control;
+use rocecc_core::control::rule::matches;
+use rocecc_core::control::shares::BACKGROUND_WEIGHT;
+use rocecc_core::wire::TrafficClass;
 
 /// The rules, with their users' numbers.
 #[derive(Clone, Debug, Default)]

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use rocecc::client::status::PortTotals;
-use rocecc::verbs::{Port, Sysfs};
+use rocecc_client::status::PortTotals;
+use rocecc_client::verbs::{Port, Sysfs};
 
 use crate::hardware::counters::{self, Counter, Quantity};
 use crate::hardware::devices::physical_interfaces;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rocecc::client::settings::Change;
+use rocecc_client::settings::Change;
 use tracing::warn;
 
 use crate::overrides::Overrides;

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rocecc::client::config::FullConfig;
-use rocecc::client::run_dir;
-use rocecc::verbs::Sysfs;
+use rocecc_client::config::FullConfig;
+use rocecc_client::run_dir;
+use rocecc_client::verbs::Sysfs;
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};

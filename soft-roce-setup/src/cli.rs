@@ -7,8 +7,8 @@ use crate::switch::Faults;
 use crate::vm::{DEFAULT_CPU_MODEL, Shape};
 use anyhow::Result;
 use clap::{Args, Parser};
-use rocecc::cc;
-use rocecc::scenario::{Override, Scenario, Sweep};
+use rocecc_core::cc;
+use rocecc_model::scenario::{Override, Scenario, Sweep};
 use std::ffi::OsString;
 use std::path::PathBuf;
 

@@ -3,9 +3,9 @@
 use crate::failure::bad_input;
 use crate::lab::network::MAX_HOSTS;
 use anyhow::Result;
-use rocecc::cc;
-use rocecc::scenario::{Invalid, Kind, Override, Scenario};
-use rocecc::units::{Bytes, Rate, wire_bytes};
+use rocecc_core::cc;
+use rocecc_core::units::{Bytes, Rate, wire_bytes};
+use rocecc_model::scenario::{Invalid, Kind, Override, Scenario};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
@@ -50,7 +50,7 @@ impl Source {
             );
             return Err(bad_input(scenario.explain(Invalid::new("fabric.hosts", message))));
         }
-        if scenario.routing == rocecc::fabric::Routing::Packet {
+        if scenario.routing == rocecc_model::fabric::Routing::Packet {
             let message =
                 "Soft-RoCE takes a reordered packet for a loss; use rocecc-sim, or `flowlet`";
             return Err(bad_input(scenario.explain(Invalid::new("fabric.routing", message))));

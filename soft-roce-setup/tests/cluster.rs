@@ -58,7 +58,7 @@ fn assert_demo_runs(folders: &[PathBuf]) {
     let mut demo = Command::new(folders[0].join("rocecc-lab"));
     demo.args(["demo", "--set", "job.checkpoint.size=1MiB", "--json", "demo.json"]);
     output(demo.env("PATH", path).current_dir(&elsewhere));
-    let report = rocecc::report::Report::from_json(
+    let report = rocecc_model::report::Report::from_json(
         &fs::read_to_string(elsewhere.path().join("demo.json")).unwrap(),
     );
     assert_eq!(report.unwrap().runs.len(), 3);

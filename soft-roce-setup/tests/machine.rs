@@ -3,7 +3,7 @@
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use pcap_file::pcap::PcapReader;
-use rocecc::report::Report;
+use rocecc_model::report::Report;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;

@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::protocol::{FlowId, Registration, Traits};
-use crate::pacer::Grant;
+use rocecc_core::pacer::Grant;
 
 pub(super) struct Flow {
     pub id: FlowId,

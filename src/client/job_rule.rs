@@ -5,14 +5,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::settings::{DefaultClass, Rule, Weight};
-use crate::cc;
-pub use crate::wire::shares::Priority;
+use rocecc_core::cc;
+pub use rocecc_core::wire::shares::Priority;
 
 /// It applies to the processes that match both `job` and `user`. For each of the other fields, the
 /// last matching rule that has it counts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct JobRule {
     pub job: Option<String>,
     pub user: Option<String>,

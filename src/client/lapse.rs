@@ -4,8 +4,8 @@
 
 use std::time::Duration;
 
-use crate::pacer::Grant;
-use crate::units::Time;
+use rocecc_core::pacer::Grant;
+use rocecc_core::units::Time;
 
 /// How often the daemon shows that it is alive, and a client checks.
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);

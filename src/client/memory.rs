@@ -14,9 +14,9 @@ use super::mapping::{CacheLine, Mapping};
 use super::protocol::{FlowId, Traits, VERSION};
 use super::words;
 use crate::clock::monotonic;
-use crate::pacer::{Grant, Progress};
-use crate::paths::{Label, Mode, Paths};
-use crate::units::Rate;
+use rocecc_core::pacer::{Grant, Progress};
+use rocecc_core::paths::{Label, Mode, Paths};
+use rocecc_core::units::Rate;
 
 /// The most flows of one connection. Only the pages in use take memory.
 pub const MAX_FLOWS: u32 = 1 << 16;
@@ -202,14 +202,12 @@ impl DaemonMemory {
         words::to_traits(self.layout.read_for(flow, TRAITS))
     }
 
-    #[doc(hidden)]
     pub fn set_paths(&self, paths: Paths) {
         let word = u64::from(paths.replace_labels) << 1 | u64::from(paths.mode != Mode::Off);
         self.layout.line(HEADER)[PATHS].store(word, Relaxed);
     }
 
     /// The client must then be woken, whatever it sleeps for.
-    #[doc(hidden)]
     pub fn order(&self, flow: FlowId, label: Label) {
         let paired = self.layout.read_for(flow, ORDER) & PAIRED;
         self.layout.write_for(flow, ORDER, paired | u32::from(label.get()));

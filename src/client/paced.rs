@@ -18,11 +18,11 @@ use super::protocol::{
     Answer, FlowId, Greeting, Join, Registration, Request, Traits, Update, run_dir, socket_path,
 };
 use super::session::Session;
-use crate::cc;
 use crate::clock::{Clock, monotonic};
-use crate::pacer::scheduler::MAX_GATE;
-use crate::pacer::{Grant, Progress};
-use crate::units::{Rate, Time};
+use rocecc_core::cc;
+use rocecc_core::pacer::scheduler::MAX_GATE;
+use rocecc_core::pacer::{Grant, Progress};
+use rocecc_core::units::{Rate, Time};
 
 const ANSWER_WAIT: Duration = Duration::from_millis(500);
 /// Well inside the grace time, so that limits do not lapse over a restart.
@@ -208,7 +208,6 @@ impl Client {
     }
 
     /// True only if [`grant`](Self::grant) has nothing new, and much quicker to ask.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn keeps_grant(&mut self, id: FlowId) -> bool {
         match (&self.session, self.flows.get_mut(id)) {

@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::{Adjustment, Change};
 use super::status::{DeviceStatus, FullStatus};
-use crate::cc;
-use crate::paths::Label;
-use crate::units::Bytes;
+use rocecc_core::cc;
+use rocecc_core::paths::Label;
+use rocecc_core::units::Bytes;
 
 /// Covers these messages and the layout of shared memory. The two sides must match exactly.
 pub const VERSION: u32 = 1;
@@ -77,7 +77,6 @@ pub enum Request {
 }
 
 /// Every [`Request`], spelt alike, and those that an older daemon refuses.
-#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AnyRequest {
@@ -95,7 +94,6 @@ impl AnyRequest {
 }
 
 /// What an operator's request gets. It also reads as an [`Answer`].
-#[doc(hidden)]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FullAnswer {
@@ -157,22 +155,18 @@ pub struct Registration {
 
 /// What else a flow's probes must know to meet the queues that its data meets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Traits {
     pub service_level: u8,
     /// Its bulk requests are READs, so its data comes from the peer.
     pub reads: bool,
-    #[doc(hidden)]
     pub path: PathState,
     /// The daemon's label that it has, in place of the registration's.
-    #[doc(hidden)]
     pub label: Option<Label>,
     /// Its library undoes the offsets that a peer's library puts into immediates.
     pub decodes_offsets: bool,
 }
 
 /// What the daemon may do about a flow's path.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum PathState {
     /// Nothing: the program chose it, or the library is an older one.

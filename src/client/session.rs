@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use super::descriptor::Private;
 use super::memory::ClientMemory;
 use super::protocol::FlowId;
-use crate::pacer::Progress;
+use rocecc_core::pacer::Progress;
 
 pub(super) struct Session {
     pub memory: ClientMemory,

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::clean_job_name;
 use super::job_rule::JobRule;
-pub use crate::control::rule::{Cap, Weight};
-use crate::wire::TrafficClass;
-use crate::{cc, paths};
+pub use rocecc_core::control::rule::{Cap, Weight};
+use rocecc_core::wire::TrafficClass;
+use rocecc_core::{cc, paths};
 
 /// The most rules of one device.
 pub const MAX_RULES: usize = 1024;
@@ -103,7 +103,6 @@ impl Rule {
         Ok(())
     }
 
-    #[doc(hidden)]
     pub fn has_effect(&self) -> bool {
         self.weight.is_some() || self.max_rate.is_some()
     }
@@ -197,7 +196,6 @@ impl Change {
 /// A [`Change`], and all else that `rocecc set` can ask for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct Adjustment {
     pub change: Change,
     pub default_traffic_class: Option<DefaultClass>,

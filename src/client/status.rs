@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::job_rule::JobRule;
 use super::settings::{Cap, DefaultClass, Rule, Settings};
-use crate::cc::{Name, Signal};
-use crate::control::Condition;
-use crate::paths;
+use rocecc_core::cc::{Name, Signal};
+use rocecc_core::control::Condition;
+use rocecc_core::paths;
 
 /// Quantities are plain numbers in the unit that ends their name. Times are fabric time.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +39,6 @@ pub struct DeviceStatus {
 /// A [`DeviceStatus`], to which it dereferences, and what daemons have learnt to say since. From an
 /// older daemon, that part is empty.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct FullStatus {
     #[serde(flatten)]
     pub base: DeviceStatus,
@@ -114,7 +113,6 @@ impl Deref for FullStatus {
 
 /// The page `/status`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct HostStatus {
     pub devices: Vec<FullStatus>,
     /// Why each other device has no status.
@@ -126,7 +124,6 @@ pub const HIDDEN_UID: u32 = u32::MAX;
 
 /// What a device's ports have counted of all traffic, paced or not. `None` is unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PortTotals {
     pub sent_bytes: Option<u64>,
     pub received_bytes: Option<u64>,
@@ -139,7 +136,6 @@ pub struct PortTotals {
 /// A cap that holds a flow below what its algorithm allows.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum CapStatus {
     Device(Cap),
     Rule(Rule),
@@ -150,7 +146,6 @@ pub enum CapStatus {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct FlowHealth {
     pub condition: Condition,
     /// Those of its `congestion_signals` that were a switch's notices, and not ECN marks.

@@ -1,11 +1,11 @@
-//! A client's part in [steering](crate::paths): it offers its flows, and takes the daemon's labels.
+//! A client's part in [steering](rocecc_core::paths): it offers its flows, and takes the daemon's labels.
 
 use std::time::Duration;
 
 use super::Client;
 use super::memory::MAX_FLOWS;
 use super::protocol::{FlowId, PathState, Traits};
-use crate::paths::{Label, Mode};
+use rocecc_core::paths::{Label, Mode};
 
 /// A QP waits no longer than this for its first path, and checks for it this often.
 const PLACEMENT_WAIT: Duration = Duration::from_millis(200);
@@ -22,7 +22,6 @@ pub fn await_placement(mut order: impl FnMut() -> Option<Option<Label>>) -> Opti
     }
 }
 
-#[doc(hidden)]
 impl Client {
     /// How a QP that is about to connect begins, if its program `chose_label` or not.
     pub fn first_path_state(&self, chose_label: bool) -> PathState {

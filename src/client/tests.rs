@@ -6,11 +6,11 @@ use super::memory::{ClientMemory, DaemonMemory, RING_LEN};
 use super::protocol::{Greeting, Join, Request, Update, line};
 use super::settings::{Cap, Change, Rule};
 use super::*;
-use crate::cc::Name;
-use crate::document::Document;
-use crate::pacer::{Grant, Progress};
-use crate::units::{Bytes, Rate};
-use crate::wire::tests::damaged;
+use rocecc_core::cc::Name;
+use rocecc_core::document::Document;
+use rocecc_core::pacer::{Grant, Progress};
+use rocecc_core::testing::damaged;
+use rocecc_core::units::{Bytes, Rate};
 
 const FLOW: FlowId = FlowId { slot: 3, generation: 9 };
 const PACKAGED: &str = include_str!("../../daemon/roceccd.toml");

@@ -1,8 +1,8 @@
 //! Grants and reports as the words of one cache line.
 
-use crate::pacer::{Grant, Progress, Sample};
-use crate::paths::Label;
-use crate::units::{Bytes, Rate, Span, Time};
+use rocecc_core::pacer::{Grant, Progress, Sample};
+use rocecc_core::paths::Label;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 use super::RATE_FLOOR;
 use super::protocol::{PathState, Traits};

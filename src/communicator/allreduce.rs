@@ -7,12 +7,12 @@
 use super::paced_qp::{Purpose, Request};
 use super::transport::Transport;
 use super::{Communicator, Error, Group, MAX_TAG};
-use crate::collective::{
+use rocecc_client::verbs::{Buffer, Remote};
+use rocecc_core::collective::{
     Action, Combine, DataType, Element, Instructions, Kernel, MAX_LABEL, Operation, Piece, Plan,
     Run, Schedule, Source, Target,
 };
-use crate::units::{Bytes, Time};
-use crate::verbs::{Buffer, Remote};
+use rocecc_core::units::{Bytes, Time};
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 

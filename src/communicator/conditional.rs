@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{Communicator, Error, Event, Message};
-use crate::collective::conditional::{Condition, ConditionError, Conditional, Note, Tally};
-use crate::units::{Span, Time};
-use crate::verbs::{Buffer, Remote};
+use rocecc_client::verbs::{Buffer, Remote};
+use rocecc_core::collective::conditional::{Condition, ConditionError, Conditional, Note, Tally};
+use rocecc_core::units::{Span, Time};
 
 /// A series of tests such as "not converged yet?", which crosses between clusters only when a
 /// cluster's own values do not settle the answer.

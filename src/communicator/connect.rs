@@ -6,13 +6,15 @@ use super::pacing::Pacing;
 use super::transport::{Peer, Transport};
 use super::waiting::{WAKE_LATENESS, has_own_core};
 use super::{Communicator, Error, Group, MAX_QPS, Options, Wait};
-use crate::client::{self, Client, Registration};
-use crate::clock::Clock;
-use crate::collective::Paths;
-use crate::pacer;
-use crate::units::Span;
-use crate::verbs::{CompletionQueue, Connection, Device, Gid, Mtu, QueuePair, Route, TrafficClass};
 use rand::{RngCore, SeedableRng};
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::{
+    CompletionQueue, Connection, Device, Gid, Mtu, QueuePair, Route, TrafficClass,
+};
+use rocecc_client::{self as client, Client, Registration};
+use rocecc_core::collective::Paths;
+use rocecc_core::pacer;
+use rocecc_core::units::Span;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeSet, time::Duration};
 

@@ -1,4 +1,4 @@
-use crate::verbs;
+use rocecc_client::verbs;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -188,7 +188,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::testing::seeded(512))]
+        #![proptest_config(rocecc_core::testing::seeded(512))]
 
         #[test]
         fn a_first_host_is_one_name(list in "[a-c0-9é,\\[\\]-]{0,16}") {

@@ -44,12 +44,12 @@ pub use sources::Sources;
 pub use transport::{Event, LinkReport};
 pub use waiting::{Wait, allowed_cpus};
 
-use crate::client;
-use crate::clock::Clock;
-use crate::units::Time;
-use crate::verbs::{Buffer, Device, Mtu, Remote, TrafficClass};
 use allreduce::Collectives;
 use paced_qp::{Purpose, Request};
+use rocecc_client as client;
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::{Buffer, Device, Mtu, Remote, TrafficClass};
+use rocecc_core::units::Time;
 use std::ops::Range;
 use transport::Transport;
 

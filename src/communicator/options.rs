@@ -1,9 +1,9 @@
 use super::Wait;
-use crate::cc;
-use crate::clock::Clock;
-use crate::collective::{Schedule, Spread};
-use crate::units::Bytes;
-use crate::verbs::{Mtu, Retry, TrafficClass};
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::{Mtu, Retry, TrafficClass};
+use rocecc_core::cc;
+use rocecc_core::collective::{Schedule, Spread};
+use rocecc_core::units::Bytes;
 
 /// The most connections to one peer.
 pub const MAX_QPS: usize = 128;

@@ -1,11 +1,11 @@
 //! One reliable connection, and the requests that it has yet to complete.
 
-use crate::client::{FlowId, Registration, Traits};
-use crate::pacer::scheduler::FlowKey;
-use crate::pacer::{self, Chunk};
-use crate::paths::Label;
-use crate::verbs::repath::Outcome;
-use crate::verbs::{self, Memory, Mtu, QueuePair, Remote, Write};
+use rocecc_client::verbs::repath::Outcome;
+use rocecc_client::verbs::{self, Memory, Mtu, QueuePair, Remote, Write};
+use rocecc_client::{FlowId, Registration, Traits};
+use rocecc_core::pacer::scheduler::FlowKey;
+use rocecc_core::pacer::{self, Chunk};
+use rocecc_core::paths::Label;
 use std::{collections::VecDeque, ops::Range};
 
 /// A write, before the pacer has cut it into chunks.

@@ -1,15 +1,15 @@
 //! A communicator's connections, driven by the scheduler that `rocecc run` uses too.
 
 use super::paced_qp::{PacedQp, Request, WorkId};
-use crate::client::protocol::PathState;
-use crate::client::steered::await_placement;
-use crate::client::{Client, FlowId, Registration, Traits};
-use crate::pacer::scheduler::{Driver, Scheduler};
-use crate::pacer::{self, Chunk, Demand, Grant, Progress};
-use crate::paths::Label;
-use crate::units::{Bytes, Rate, Span, Time};
-use crate::verbs::repath::Outcome;
-use crate::verbs::{self, Mtu, QueuePair};
+use rocecc_client::protocol::PathState;
+use rocecc_client::steered::await_placement;
+use rocecc_client::verbs::repath::Outcome;
+use rocecc_client::verbs::{self, Mtu, QueuePair};
+use rocecc_client::{Client, FlowId, Registration, Traits};
+use rocecc_core::pacer::scheduler::{Driver, Scheduler};
+use rocecc_core::pacer::{self, Chunk, Demand, Grant, Progress};
+use rocecc_core::paths::Label;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 /// No device takes a longer message than this, and most take no more.
 const MAX_CHUNK: Bytes = Bytes::mib(1024);

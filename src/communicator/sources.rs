@@ -1,7 +1,7 @@
 //! Device settings, from a flag, then `ROCECC_*`, then `NCCL_*`, then NCCL's files.
 
 use super::{Error, Variables};
-use crate::verbs::{DeviceFilter, GidPreference, TrafficClass};
+use rocecc_client::verbs::{DeviceFilter, GidPreference, TrafficClass};
 use std::collections::BTreeMap;
 use std::{fmt::Display, ops::RangeInclusive, path::PathBuf};
 

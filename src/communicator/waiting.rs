@@ -1,12 +1,12 @@
 //! Spinning, or sleeping on completions, a deadline, the daemon and the job's end together.
 
 use super::{Error, Group};
-use crate::client::Client;
-use crate::clock::Clock;
-use crate::units::{Span, Time};
-use crate::verbs::CompletionQueue;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sched::{CpuSet, sched_getaffinity};
+use rocecc_client::Client;
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::CompletionQueue;
+use rocecc_core::units::{Span, Time};
 use std::{fmt, os::fd::AsFd, str::FromStr, time::Duration};
 
 /// What a rank does while it has nothing to do.

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use rocecc::report::Report;
+use rocecc_model::report::Report;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::TcpStream;

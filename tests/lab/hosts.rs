@@ -1,8 +1,8 @@
 //! A scenario's `[host]` table in the lab: the NICs' own DCQCN, and unmodified programs.
 
 use crate::harness::Lab;
-use rocecc::cc::Name;
-use rocecc::report::{Report, Run};
+use rocecc_core::cc::Name;
+use rocecc_model::report::{Report, Run};
 
 const SMALL_INCAST: &str = "scenarios/incast.toml --set job.incast.size=1MiB";
 

@@ -1,6 +1,6 @@
 use crate::harness::Lab;
 use crate::interleaving_claims::{TWO_JOBS, remedies_speed_up_two_jobs, times_against_off};
-use rocecc::report::Report;
+use rocecc_model::report::Report;
 
 /// Runs `two-jobs.toml` with the same times on the wire, in a quarter of the packets.
 fn run_scaled(arguments: &str) -> Report {

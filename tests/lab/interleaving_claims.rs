@@ -1,6 +1,6 @@
 //! What interleaving promises, checked alike in the lab and in the simulator.
 
-use rocecc::report::{Report, Run};
+use rocecc_model::report::{Report, Run};
 
 /// Runs `run ARGUMENTS` on one engine, from the repository's root.
 pub type Engine<'a> = &'a dyn Fn(&str) -> Report;

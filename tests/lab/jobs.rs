@@ -1,8 +1,8 @@
 //! Scenario jobs on real verbs.
 
 use crate::harness::Lab;
-use rocecc::cc;
-use rocecc::report::{JobResult, Report};
+use rocecc_core::cc;
+use rocecc_model::report::{JobResult, Report};
 
 const FOUR: &str = "--devices rxe0,rxe1,rxe2,rxe3";
 

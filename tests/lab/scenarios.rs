@@ -2,10 +2,10 @@
 //! A packet takes milliseconds to emulate, so each run is as short as its figure allows.
 
 use crate::harness::Lab;
-use rocecc::cc;
-use rocecc::cc::Name::{Dcqcn, Facc, Hpcc, HpccPint, Swift};
-use rocecc::report::{JobResult, Run};
-use rocecc::units::Bytes;
+use rocecc_core::cc;
+use rocecc_core::cc::Name::{Dcqcn, Facc, Hpcc, HpccPint, Swift};
+use rocecc_core::units::Bytes;
+use rocecc_model::report::{JobResult, Run};
 
 const OTHERS: &str = "dctcp,timely,hpcc,hpcc-pint,facc";
 

@@ -9,12 +9,12 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use mutate::{quick_and_million, survives, survives_text};
-use rocecc::collective::conditional::Note;
-use rocecc::control::interleave::Interleave;
-use rocecc::control::{Controller, Settings};
-use rocecc::scenario::distribution::Distribution;
-use rocecc::scenario::{Override, Scenario, Sweep, flows};
-use rocecc::units::{Bytes, Rate, Span, Time};
+use rocecc_core::collective::conditional::Note;
+use rocecc_core::control::interleave::Interleave;
+use rocecc_core::control::{Controller, Settings};
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_model::scenario::distribution::Distribution;
+use rocecc_model::scenario::{Override, Scenario, Sweep, flows};
 
 quick_and_million! {
     sizes rates times scenarios overrides sweeps flow_files distributions announcements notes
@@ -142,7 +142,7 @@ fn notes(count: usize) {
 #[cfg(feature = "communicator")]
 mod environment {
     use rocecc::communicator::{Launch, Sources, Variables};
-    use rocecc::verbs::{AddressRange, DeviceFilter};
+    use rocecc_client::verbs::{AddressRange, DeviceFilter};
 
     use super::*;
 

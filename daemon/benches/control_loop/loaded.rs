@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use rocecc::bench::quantile;
-use rocecc::cc::Name;
-use rocecc::client::{Client, FlowId, Options};
-use rocecc::clock::Clock;
-use rocecc::pacer::{Grant, Progress, Sample};
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_client::clock::Clock;
+use rocecc_client::{Client, FlowId, Options};
+use rocecc_core::bench::quantile;
+use rocecc_core::cc::Name;
+use rocecc_core::pacer::{Grant, Progress, Sample};
+use rocecc_core::units::{Bytes, Rate, Span};
 
 use crate::rig::{Rig, qp};
 use crate::{pin, print};

@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
-use rocecc::client::{self, Registration, Traits};
-use rocecc::control::FlowId;
-use rocecc::pacer::Progress;
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::wire::{TrafficClass, flow_source_port};
+use rocecc_client::{self as client, Registration, Traits};
+use rocecc_core::control::FlowId;
+use rocecc_core::pacer::Progress;
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_core::wire::{TrafficClass, flow_source_port};
 
 use super::shares::FlowShare;
 use crate::feedback::FlowState;

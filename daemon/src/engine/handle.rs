@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::unistd::{SysconfVar, sysconf};
-use rocecc::client::memory::DaemonMemory;
-use rocecc::client::protocol::{Answer, Join, Update};
-use rocecc::verbs::Sysfs;
+use rocecc_client::memory::DaemonMemory;
+use rocecc_client::protocol::{Answer, Join, Update};
+use rocecc_client::verbs::Sysfs;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Available, Engine, Jobs, Setup, Snapshot};

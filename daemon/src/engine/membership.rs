@@ -2,18 +2,18 @@
 
 use std::net::IpAddr;
 
-use rocecc::cc::Name;
-use rocecc::client::job_rule::{JobRule, Priority};
-use rocecc::client::protocol::{Answer, Join, Update};
-use rocecc::client::{self, Registration, memory::MAX_FLOWS};
-use rocecc::control::Interleave;
-use rocecc::control::interleave::JobKey;
-use rocecc::control::shares::BACKGROUND_WEIGHT;
-use rocecc::control::{self, Controller, Exceptions, FlowSpec};
-use rocecc::pacer::Grant;
-use rocecc::units::{Bytes, Rate, Span, Time};
-use rocecc::verbs::Mtu;
-use rocecc::wire::TrafficClass;
+use rocecc_client::job_rule::{JobRule, Priority};
+use rocecc_client::protocol::{Answer, Join, Update};
+use rocecc_client::verbs::Mtu;
+use rocecc_client::{self as client, Registration, memory::MAX_FLOWS};
+use rocecc_core::cc::Name;
+use rocecc_core::control::Interleave;
+use rocecc_core::control::interleave::JobKey;
+use rocecc_core::control::shares::BACKGROUND_WEIGHT;
+use rocecc_core::control::{self, Controller, Exceptions, FlowSpec};
+use rocecc_core::pacer::Grant;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_core::wire::TrafficClass;
 use tokio::sync::oneshot;
 use tracing::debug;
 

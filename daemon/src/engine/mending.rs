@@ -3,9 +3,9 @@
 
 use super::Engine;
 use super::membership::write_header;
-use rocecc::client;
-use rocecc::control::FlowId;
-use rocecc::units::Bytes;
+use rocecc_client as client;
+use rocecc_core::control::FlowId;
+use rocecc_core::units::Bytes;
 
 /// Of each client. More would show in an idle daemon's CPU.
 const SLOTS_PER_BEAT: usize = 16;

@@ -22,13 +22,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::eventfd::EventFd;
-use rocecc::clock::Clock;
-use rocecc::control::Signals;
-use rocecc::control::{Controller, FlowId};
-use rocecc::pacer::{Progress, Timers};
-use rocecc::paths::Steering;
-use rocecc::units::Time;
-use rocecc::verbs::Sysfs;
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::Sysfs;
+use rocecc_core::control::Signals;
+use rocecc_core::control::{Controller, FlowId};
+use rocecc_core::pacer::{Progress, Timers};
+use rocecc_core::paths::Steering;
+use rocecc_core::units::Time;
 use tokio::sync::mpsc;
 
 use crate::feedback::Sources;
@@ -95,7 +95,7 @@ impl Engine {
         Ok(Self {
             device: device.to_owned(),
             clock,
-            controller: Controller::new(rocecc::control::Settings::new(setup.link_rate)),
+            controller: Controller::new(rocecc_core::control::Settings::new(setup.link_rate)),
             steering: Steering::new(
                 setup.paths,
                 setup.link_rate,

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rocecc::cc::{Name, Signal};
-use rocecc::client::HEARTBEAT_INTERVAL;
-use rocecc::client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus};
-use rocecc::control::interleave::Rhythm;
-use rocecc::control::{BindingCap, Condition, FlowId};
-use rocecc::units::{Bytes, Rate, Span, Time};
+use rocecc_client::HEARTBEAT_INTERVAL;
+use rocecc_client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus};
+use rocecc_core::cc::{Name, Signal};
+use rocecc_core::control::interleave::Rhythm;
+use rocecc_core::control::{BindingCap, Condition, FlowId};
+use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 use super::Engine;
 use super::clients::Client;

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rocecc::cc::Name;
-use rocecc::clock::monotonic;
-use rocecc::control::{FlowId, Output};
-use rocecc::units::Time;
+use rocecc_client::clock::monotonic;
+use rocecc_core::cc::Name;
+use rocecc_core::control::{FlowId, Output};
+use rocecc_core::units::Time;
 use tracing::{info, warn};
 
 use super::Engine;

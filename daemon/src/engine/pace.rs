@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rocecc::units::Span;
+use rocecc_core::units::Span;
 
 /// Spinning starts when reports come about as fast as a sleeping thread wakes, and goes on down to
 /// half of that rate.

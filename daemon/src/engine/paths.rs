@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use rocecc::client::protocol::PathState;
-use rocecc::control::FlowId;
-use rocecc::paths::{Action, Ends};
+use rocecc_client::protocol::PathState;
+use rocecc_core::control::FlowId;
+use rocecc_core::paths::{Action, Ends};
 
 use super::Engine;
 

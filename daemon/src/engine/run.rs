@@ -4,10 +4,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::sys::epoll::EpollEvent;
-use rocecc::client::HEARTBEAT_INTERVAL;
-use rocecc::client::config::Polling;
-use rocecc::clock::monotonic;
-use rocecc::units::{Span, Time};
+use rocecc_client::HEARTBEAT_INTERVAL;
+use rocecc_client::clock::monotonic;
+use rocecc_client::config::Polling;
+use rocecc_core::units::{Span, Time};
 use tokio::sync::mpsc::error::TryRecvError;
 
 use super::waiting::MAX_EVENTS;

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use nix::unistd::Gid;
-use rocecc::client::config::{FullConfig, Polling};
-use rocecc::client::job_rule::JobRule;
-use rocecc::client::settings::{DefaultClass, Settings};
-use rocecc::control;
-use rocecc::paths::Paths;
-use rocecc::units::Rate;
-use rocecc::verbs::Port;
+use rocecc_client::config::{FullConfig, Polling};
+use rocecc_client::job_rule::JobRule;
+use rocecc_client::settings::{DefaultClass, Settings};
+use rocecc_client::verbs::Port;
+use rocecc_core::control;
+use rocecc_core::paths::Paths;
+use rocecc_core::units::Rate;
 use tracing::warn;
 
 use super::Engine;

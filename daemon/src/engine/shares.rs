@@ -5,10 +5,10 @@ use std::mem::replace;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rocecc::client::HEARTBEAT_INTERVAL;
-use rocecc::control::shares::{Corrections, Heard, asks_for_allotment, combine};
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::wire::shares::{Allotment, Claim, Entries, SharesMessage};
+use rocecc_client::HEARTBEAT_INTERVAL;
+use rocecc_core::control::shares::{Corrections, Heard, asks_for_allotment, combine};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_core::wire::shares::{Allotment, Claim, Entries, SharesMessage};
 
 use super::Engine;
 use super::membership::apply_rules;

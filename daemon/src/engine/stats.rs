@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use rocecc::cc::Signal;
-use rocecc::pacer::Progress;
-use rocecc::units::Span;
+use rocecc_core::cc::Signal;
+use rocecc_core::pacer::Progress;
+use rocecc_core::units::Span;
 
 /// A kind of packet between daemons.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rocecc::clock::monotonic;
-use rocecc::control::Waits;
-use rocecc::pacer::Progress;
-use rocecc::units::{Bytes, Span};
+use rocecc_client::clock::monotonic;
+use rocecc_core::control::Waits;
+use rocecc_core::pacer::Progress;
+use rocecc_core::units::{Bytes, Span};
 
 /// The label of the jobs that found no other free.
 const OVERFLOW: &str = "other";

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rocecc::wire::Message;
+use rocecc_core::wire::Message;
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};

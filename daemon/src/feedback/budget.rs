@@ -3,8 +3,8 @@
 
 use std::net::IpAddr;
 
-use rocecc::units::Rate;
-use rocecc::wire::{Hello, Message, Trailer};
+use rocecc_core::units::Rate;
+use rocecc_core::wire::{Hello, Message, Trailer};
 
 use super::Sources;
 use crate::engine::stats::Kind;

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rocecc::wire::{Check, Message, TrafficClass, Trailer};
+use rocecc_core::wire::{Check, Message, TrafficClass, Trailer};
 
 use super::Sources;
 use crate::engine::stats::Kind;

@@ -1,8 +1,8 @@
 //! Congestion notification packets, as a hardware NIC would send and react to them.
 
-use rocecc::cc::Feedback;
-use rocecc::control::FlowId;
-use rocecc::wire::{Bth, Frame};
+use rocecc_core::cc::Feedback;
+use rocecc_core::control::FlowId;
+use rocecc_core::wire::{Bth, Frame};
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};

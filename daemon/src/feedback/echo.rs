@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use rocecc::cc::Feedback;
-use rocecc::control::FlowId;
-use rocecc::units::Bytes;
-use rocecc::wire::{Echo, FlowKey, Message};
+use rocecc_core::cc::Feedback;
+use rocecc_core::control::FlowId;
+use rocecc_core::units::Bytes;
+use rocecc_core::wire::{Echo, FlowKey, Message};
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rocecc::clock::monotonic;
-use rocecc::control::{FlowId, Probe};
-use rocecc::wire::{Hello, Message};
+use rocecc_client::clock::monotonic;
+use rocecc_core::control::{FlowId, Probe};
+use rocecc_core::wire::{Hello, Message};
 
 use super::Sources;
 use crate::engine::stats::Kind;

@@ -1,9 +1,9 @@
 //! CE marks on incoming data, which only Soft-RoCE shows.
 
-use rocecc::cc::Feedback;
-use rocecc::control::{FlowId, Notification, Probe, Receiver};
-use rocecc::units::Bytes;
-use rocecc::wire::{Bth, Frame};
+use rocecc_core::cc::Feedback;
+use rocecc_core::control::{FlowId, Notification, Probe, Receiver};
+use rocecc_core::units::Bytes;
+use rocecc_core::wire::{Bth, Frame};
 
 use super::Sources;
 

@@ -19,13 +19,13 @@ mod telemetry;
 
 use std::net::IpAddr;
 
-use rocecc::client::config::Config;
-use rocecc::clock::Clock;
-use rocecc::control::{Controller, FlowId};
-use rocecc::pacer::Timers;
-use rocecc::paths::{Label, Steering};
-use rocecc::wire::shares::SharesMessage;
-use rocecc::wire::{CONTROL_PORT, Frame, Leg, Message, Opcode, Probe, Trailer};
+use rocecc_client::clock::Clock;
+use rocecc_client::config::Config;
+use rocecc_core::control::{Controller, FlowId};
+use rocecc_core::pacer::Timers;
+use rocecc_core::paths::{Label, Steering};
+use rocecc_core::wire::shares::SharesMessage;
+use rocecc_core::wire::{CONTROL_PORT, Frame, Leg, Message, Opcode, Probe, Trailer};
 
 use crate::engine::clients::Clients;
 use crate::engine::flows::Flows;
@@ -162,7 +162,7 @@ impl Sources<'_> {
     }
 
     /// Tells the flow's algorithm of congestion.
-    fn signal(&mut self, id: FlowId, feedback: rocecc::cc::Feedback<'_>) {
+    fn signal(&mut self, id: FlowId, feedback: rocecc_core::cc::Feedback<'_>) {
         self.flows[id].sources.congestion_signals += 1;
         self.controller.on_feedback(id, feedback, self.clock.now());
     }

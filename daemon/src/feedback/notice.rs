@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use rocecc::cc::Feedback;
-use rocecc::wire::Notice;
+use rocecc_core::cc::Feedback;
+use rocecc_core::wire::Notice;
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};

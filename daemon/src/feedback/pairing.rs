@@ -5,8 +5,8 @@
 
 use std::net::IpAddr;
 
-use rocecc::control::FlowId;
-use rocecc::wire::{FlowKey, Message, Pairing};
+use rocecc_core::control::FlowId;
+use rocecc_core::wire::{FlowKey, Message, Pairing};
 
 use super::Sources;
 use crate::engine::stats::Kind;

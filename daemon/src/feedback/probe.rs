@@ -4,10 +4,10 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use rocecc::cc::Signal;
-use rocecc::control::{self, FlowId, Reply};
-use rocecc::units::{Span, Time};
-use rocecc::wire::{FlowKey, Leg, Message, Probe, Telemetry, Trailer};
+use rocecc_core::cc::Signal;
+use rocecc_core::control::{self, FlowId, Reply};
+use rocecc_core::units::{Span, Time};
+use rocecc_core::wire::{FlowKey, Leg, Message, Probe, Telemetry, Trailer};
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use rocecc::wire::shares::{Entries, SharesMessage};
+use rocecc_core::wire::shares::{Entries, SharesMessage};
 
 use super::Sources;
 use crate::engine::stats::{Dropped, Kind};

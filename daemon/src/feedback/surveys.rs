@@ -1,10 +1,10 @@
 //! The packets by which steering learns about paths that no flow is on.
 
-use rocecc::cc::Signal;
-use rocecc::control::FlowId;
-use rocecc::paths::Label;
-use rocecc::units::Span;
-use rocecc::wire::{FlowKey, Message, Probe, Telemetry, Trailer};
+use rocecc_core::cc::Signal;
+use rocecc_core::control::FlowId;
+use rocecc_core::paths::Label;
+use rocecc_core::units::Span;
+use rocecc_core::wire::{FlowKey, Message, Probe, Telemetry, Trailer};
 
 use super::Sources;
 use crate::engine::stats::Kind;

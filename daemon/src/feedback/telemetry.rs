@@ -1,8 +1,8 @@
 //! INT records and PINT digests, which switches stamp on a flow's probes.
 
-use rocecc::cc::{Feedback, Hop, Signal};
-use rocecc::fabric::{PINT_BASE, pint_load};
-use rocecc::wire::Telemetry;
+use rocecc_core::cc::{Feedback, Hop, Signal};
+use rocecc_core::wire::Telemetry;
+use rocecc_core::wire::{PINT_BASE, pint_load};
 
 /// The switches of a path across a three-level Clos: room enough until the path is known.
 const USUAL_HOPS: usize = 5;

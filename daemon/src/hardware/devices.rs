@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
 };
-use rocecc::verbs::{Port, Sysfs};
+use rocecc_client::verbs::{Port, Sysfs};
 
 /// Changes when a device is replaced, or a port changes state or speed.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! The state of the congestion control that runs in the NIC, underneath rocecc's.
 
-use rocecc::verbs::{Port, Sysfs};
+use rocecc_client::verbs::{Port, Sysfs};
 
 use super::devices::{physical_interfaces, read};
 

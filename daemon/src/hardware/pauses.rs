@@ -27,7 +27,6 @@ pub struct Pauses {
 }
 
 /// A statistic of PFC in one direction.
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PauseCount {
     pub received: bool,
@@ -36,7 +35,6 @@ pub struct PauseCount {
     pub amount: Amount,
 }
 
-#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Amount {
     Frames(u64),
@@ -54,7 +52,6 @@ pub fn read(interface: &str) -> Vec<Pauses> {
     counts(interface).into_iter().filter_map(by_priority).collect()
 }
 
-#[doc(hidden)]
 pub fn counts(interface: &str) -> Vec<PauseCount> {
     let statistics = statistics(interface).unwrap_or_default();
     statistics.iter().filter_map(|(name, value)| recognise(name, *value)).collect()

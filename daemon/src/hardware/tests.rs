@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use rocecc::verbs::Sysfs;
+use rocecc_client::verbs::Sysfs;
 use tempfile::TempDir;
 
 use super::counters::{self, CNPS_RECEIVED, Counter};

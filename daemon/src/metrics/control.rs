@@ -1,8 +1,8 @@
 //! The metrics of one device's control loop.
 
-use rocecc::cc::Signal;
-use rocecc::client::status::FlowHealth;
-use rocecc::units::Rate;
+use rocecc_client::status::FlowHealth;
+use rocecc_core::cc::Signal;
+use rocecc_core::units::Rate;
 
 use super::page::Page;
 use crate::device::Device;

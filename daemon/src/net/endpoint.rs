@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use nix::net::if_::if_nametoindex;
-use rocecc::clock::monotonic;
-use rocecc::verbs::{self, Datagrams, GidEntry, GidPreference, Port, Route, Sysfs};
-use rocecc::wire::{
+use rocecc_client::clock::monotonic;
+use rocecc_client::verbs::{self, Datagrams, GidEntry, GidPreference, Port, Route, Sysfs};
+use rocecc_core::wire::{
     CONTROL_PORT, Datagram, Envelope, MAX_ANNOUNCEMENT, Message, PRIVILEGED_PORTS, QKEY,
     TrafficClass, Trailer,
 };
@@ -361,7 +361,7 @@ fn flow_label_for(source_port: u16) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use rocecc::wire::flow_source_port;
+    use rocecc_core::wire::flow_source_port;
 
     #[test]
     fn a_probes_flow_label_gives_the_flows_port() {

@@ -8,7 +8,7 @@ use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX,
     BPF_MSH, BPF_RET,
 };
-use rocecc::wire::{Opcode, ROCE_PORT};
+use rocecc_core::wire::{Opcode, ROCE_PORT};
 use socket2::{Domain, SockFilter, Socket, Type};
 
 /// Enough for a whole CNP over IPv6, and for any other packet's headers.

@@ -4,8 +4,8 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
-use rocecc::clock::monotonic;
-use rocecc::verbs::{GidPreference, Port, Sysfs};
+use rocecc_client::clock::monotonic;
+use rocecc_client::verbs::{GidPreference, Port, Sysfs};
 use tracing::{info, warn};
 
 use super::Endpoint;
@@ -124,7 +124,11 @@ impl Sites {
         })
     }
 
-    fn lookup(&self, port: u8, address: IpAddr) -> Option<(&Port, &rocecc::verbs::GidEntry)> {
+    fn lookup(
+        &self,
+        port: u8,
+        address: IpAddr,
+    ) -> Option<(&Port, &rocecc_client::verbs::GidEntry)> {
         let port = self.ports.iter().find(|known| known.number == port)?;
         Some((port, port.gids.iter().find(|entry| entry.is_v2 && entry.gid.ip() == address)?))
     }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use libc::{BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, BPF_RET};
-use rocecc::wire::trace::{self, TIME_EXCEEDED};
+use rocecc_core::wire::trace::{self, TIME_EXCEEDED};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
 use super::Arrival;

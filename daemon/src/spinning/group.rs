@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use nix::time::{ClockId, clock_gettime};
-use rocecc::clock::monotonic;
+use rocecc_client::clock::monotonic;
 
 use super::{Departure, Guest, Host, Loop, Need, Spinners};
 

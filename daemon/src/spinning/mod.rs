@@ -15,7 +15,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
-use rocecc::clock::monotonic;
+use rocecc_client::clock::monotonic;
 use tracing::debug;
 
 use group::Group;

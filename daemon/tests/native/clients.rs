@@ -7,14 +7,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use nix::sys::signal::Signal;
 use rand::{Rng, SeedableRng};
-use rocecc::client::memory::MAX_FLOWS;
-use rocecc::client::protocol::{
-    Answer, FlowId, Greeting, Join, Request, Update, line, socket_path,
-};
-use rocecc::client::{Client, Options, State};
-use rocecc::clock::Clock;
-use rocecc::pacer::{Grant, Progress, Sample};
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_client::clock::Clock;
+use rocecc_client::memory::MAX_FLOWS;
+use rocecc_client::protocol::{Answer, FlowId, Greeting, Join, Request, Update, line, socket_path};
+use rocecc_client::{Client, Options, State};
+use rocecc_core::pacer::{Grant, Progress, Sample};
+use rocecc_core::units::{Bytes, Rate, Span};
 
 use crate::rig::{DEVICE, Rig, eventually, qp};
 
@@ -126,7 +124,7 @@ fn nonsense_from_one_client_leaves_another_served() {
     let rig = Rig::start("max_rate = '10G'\ninterleave = 'schedule'");
     let (mut honest, mut broken) = (rig.client("honest"), rig.client("broken"));
     let flows = [0, 1, 2].map(|qpn| broken.register(qp(qpn)));
-    broken.register(rocecc::client::Registration { mtu: Bytes::ZERO, ..qp(3) });
+    broken.register(rocecc_client::Registration { mtu: Bytes::ZERO, ..qp(3) });
     rig.await_flows(&mut broken, 3);
     let mut random = rand_pcg::Pcg32::seed_from_u64(1);
     for flow in flows.into_iter().cycle().take(100_000) {

@@ -1,8 +1,8 @@
 //! The page `/status`, which other hosts read.
 
 use nix::sys::signal::Signal;
-use rocecc::client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
-use rocecc::clock::Clock;
+use rocecc_client::clock::Clock;
+use rocecc_client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
 
 use crate::rig::{Rig, eventually, put, qp};
 

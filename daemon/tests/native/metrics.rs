@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use rocecc::pacer::{Progress, Sample};
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_core::pacer::{Progress, Sample};
+use rocecc_core::units::{Bytes, Rate, Span};
 
 use crate::rig::{Rig, eventually, put, qp};
 

@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rocecc::client::status::DeviceStatus;
-use rocecc::client::{Client, Options, Registration, admin};
-use rocecc::clock::Clock;
-use rocecc::units::Bytes;
+use rocecc_client::clock::Clock;
+use rocecc_client::status::DeviceStatus;
+use rocecc_client::{Client, Options, Registration, admin};
+use rocecc_core::units::Bytes;
 use tempfile::TempDir;
 
 pub const DEVICE: &str = "nic0";
@@ -79,7 +79,7 @@ impl Rig {
         let mut client = Client::connect(Options { run_dir: self.path("run"), ..options });
         eventually("the client is welcomed", || {
             client.service(clock.now());
-            matches!(client.state(), rocecc::client::State::Paced { .. })
+            matches!(client.state(), rocecc_client::State::Paced { .. })
         });
         client
     }

@@ -4,9 +4,9 @@ use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use rocecc::cc::Name;
-use rocecc::client::admin;
-use rocecc::client::settings::Change;
+use rocecc_client::admin;
+use rocecc_client::settings::Change;
+use rocecc_core::cc::Name;
 
 use crate::rig::{DEVICE, Rig, add_device, eventually, put};
 

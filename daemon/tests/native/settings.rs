@@ -5,14 +5,14 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use rocecc::cc::Name;
-use rocecc::client::admin;
-use rocecc::client::job_rule::JobRule;
-use rocecc::client::protocol::{Greeting, Request, line, socket_path};
-use rocecc::client::settings::{Adjustment, Change, Rule};
-use rocecc::client::status::FullStatus;
-use rocecc::pacer::Grant;
-use rocecc::units::{Bytes, Rate};
+use rocecc_client::admin;
+use rocecc_client::job_rule::JobRule;
+use rocecc_client::protocol::{Greeting, Request, line, socket_path};
+use rocecc_client::settings::{Adjustment, Change, Rule};
+use rocecc_client::status::FullStatus;
+use rocecc_core::cc::Name;
+use rocecc_core::pacer::Grant;
+use rocecc_core::units::{Bytes, Rate};
 
 use crate::rig::{DEVICE, Rig, eventually, put, qp};
 

@@ -1,12 +1,12 @@
 //! When the daemon spins and when it sleeps, and when it wakes a client.
 
-use rocecc::cc::Name;
-use rocecc::client::admin;
-use rocecc::client::settings::Change;
-use rocecc::client::{Client, FlowId, Options};
-use rocecc::clock::Clock;
-use rocecc::pacer::{Progress, Sample};
-use rocecc::units::{Bytes, Span};
+use rocecc_client::admin;
+use rocecc_client::clock::Clock;
+use rocecc_client::settings::Change;
+use rocecc_client::{Client, FlowId, Options};
+use rocecc_core::cc::Name;
+use rocecc_core::pacer::{Progress, Sample};
+use rocecc_core::units::{Bytes, Span};
 
 use crate::rig::{DEVICE, Rig, eventually, qp};
 

@@ -8,7 +8,7 @@ use crate::setup::Setup;
 use anyhow::{Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rocecc::scenario::Scenario;
+use rocecc_model::scenario::Scenario;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

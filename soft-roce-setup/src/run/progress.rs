@@ -2,8 +2,8 @@
 
 use super::Plan;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use rocecc::scenario::Scenario;
-use rocecc::workload::Workload;
+use rocecc_model::scenario::Scenario;
+use rocecc_model::workload::Workload;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapReader, PcapWriter};
 use pcap_file::{Endianness, TsResolution};
-use rocecc::units::Time;
+use rocecc_core::units::Time;
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;

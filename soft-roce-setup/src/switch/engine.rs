@@ -12,14 +12,16 @@ use anyhow::Result;
 use etherparse::{Ethernet2Header, Ipv4HeaderSlice};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
-use rocecc::cc::Signal;
-use rocecc::clock::Clock;
-use rocecc::fabric::{Config, Event, FRAMING, Fabric, Fault, Header, Kind, NodeId, PortStats};
-use rocecc::report::{Line, PortNames, Traces};
-use rocecc::scenario::{self, Scenario};
-use rocecc::units::{Bytes, Rate, Span, Time};
-use rocecc::wire::trace::{self, TRACE_HOPS};
-use rocecc::wire::{self, Frame, Pfc};
+use rocecc_client::clock::Clock;
+use rocecc_core::cc::Signal;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_core::wire::trace::{self, TRACE_HOPS};
+use rocecc_core::wire::{self, Frame, Pfc};
+use rocecc_model::fabric::{
+    Config, Event, FRAMING, Fabric, Fault, Header, Kind, NodeId, PortStats,
+};
+use rocecc_model::report::{Line, PortNames, Traces};
+use rocecc_model::scenario::{self, Scenario};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 

@@ -1,6 +1,6 @@
 //! What the switch reports.
 
-use rocecc::report::Traces;
+use rocecc_model::report::Traces;
 use serde::{Deserialize, Serialize};
 
 /// Counted since the lab was last brought up or reset.

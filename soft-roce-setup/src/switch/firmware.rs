@@ -3,9 +3,9 @@
 //! The NICs' CNPs are not frames. One takes the time of an empty path back, as in a class of its own.
 
 use super::packet::Packet;
-use rocecc::cc::Path;
-use rocecc::fabric::{ACK_SIZE, Fabric, Header, Limiter, NodeId};
-use rocecc::units::{Bytes, PACKET_OVERHEAD, Time};
+use rocecc_core::cc::Path;
+use rocecc_core::units::{Bytes, PACKET_OVERHEAD, Time};
+use rocecc_model::fabric::{ACK_SIZE, Fabric, Header, Limiter, NodeId};
 use std::collections::{HashMap, VecDeque};
 
 pub struct Firmware {

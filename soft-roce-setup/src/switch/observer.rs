@@ -2,10 +2,10 @@
 
 use super::figures::Host;
 use super::packet::Packet;
-use rocecc::fabric::{Header, Kind};
-use rocecc::report::Line;
-use rocecc::units::{Bytes, Rate, Span, Time};
-use rocecc::wire::{Bth, Opcode};
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_core::wire::{Bth, Opcode};
+use rocecc_model::fabric::{Header, Kind};
+use rocecc_model::report::Line;
 use std::collections::{BTreeMap, HashMap};
 
 const PSN_MASK: u32 = 0xff_ffff;

@@ -3,10 +3,10 @@
 use super::Faults;
 use crate::lab::network::{SWITCH_ADDRESS, SWITCH_MAC};
 use etherparse::{Ethernet2Header, IpDscp, IpEcn, Ipv4Header};
-use rocecc::cc::{Hop, Signal};
-use rocecc::fabric::{self, FRAMING, Header, Kind, NodeId, Notice, Telemetry, Tuple};
-use rocecc::units::Time;
-use rocecc::wire::{self, CONTROL_PORT, Frame, Opcode};
+use rocecc_core::cc::{Hop, Signal};
+use rocecc_core::units::Time;
+use rocecc_core::wire::{self, CONTROL_PORT, Frame, Opcode};
+use rocecc_model::fabric::{self, FRAMING, Header, Kind, NodeId, Notice, Telemetry, Tuple};
 use std::collections::HashMap;
 
 /// Enough of a frame to hold every header.

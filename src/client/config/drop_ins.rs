@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use toml::{Table, Value};
 
 use super::FullConfig;
-use crate::document::{Document, Error};
+use rocecc_core::document::{Document, Error};
 
 /// The drop-ins of `file`, in the order of their names.
 pub(super) fn read(file: &Path) -> Result<Vec<Document>, Error> {

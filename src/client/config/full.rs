@@ -5,16 +5,15 @@ use std::path::Path;
 
 use super::policy::PolicyTable;
 use super::{Config, drop_ins};
-use crate::client::job_rule::JobRule;
-use crate::client::settings::{DefaultClass, MAX_RULES};
-use crate::document::{Document, Error, Invalid, within};
-use crate::keyword_enum;
-use crate::paths::Paths;
+use crate::job_rule::JobRule;
+use crate::settings::{DefaultClass, MAX_RULES};
+use rocecc_core::document::{Document, Error, Invalid, within};
+use rocecc_core::keyword_enum;
+use rocecc_core::paths::Paths;
 
 keyword_enum! {
     /// How a control loop waits for reports.
     #[derive(Default)]
-    #[non_exhaustive]
     pub enum Polling {
         /// It spins while reports come thick and fast, and else sleeps.
         #[default]
@@ -29,7 +28,6 @@ keyword_enum! {
 keyword_enum! {
     /// What the page `/status` shows to whoever can reach the metrics.
     #[derive(Default)]
-    #[non_exhaustive]
     pub enum Exposure {
         #[default]
         None = "none",
@@ -42,7 +40,6 @@ keyword_enum! {
 
 /// A [`Config`], to which it dereferences, and the keys that came after it.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct FullConfig {
     pub base: Config,
     /// The key `poll`.

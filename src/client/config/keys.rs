@@ -8,9 +8,9 @@ use serde::{Deserialize, Deserializer};
 
 use super::policy::PolicyTable;
 use super::{Config, FullConfig, Poll, Polling};
-use crate::cc;
-use crate::client::job_rule::JobRule;
-use crate::client::settings::Rule;
+use crate::job_rule::JobRule;
+use crate::settings::Rule;
+use rocecc_core::cc;
 
 impl<'de> Deserialize<'de> for FullConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

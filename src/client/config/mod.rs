@@ -13,12 +13,12 @@ use serde::{Deserialize, Deserializer};
 
 use super::memory::MAX_FLOWS;
 use super::settings::{Cap, Rule, Settings};
-use crate::cc::{self, Signal};
-use crate::control::{Interleave, Signals};
-use crate::document::{Document, Error, Invalid, within};
-use crate::keyword_enum;
-use crate::units::{Bytes, Rate};
 pub use full::{Exposure, FullConfig, Polling};
+use rocecc_core::cc::{self, Signal};
+use rocecc_core::control::{Interleave, Signals};
+use rocecc_core::document::{Document, Error, Invalid, within};
+use rocecc_core::keyword_enum;
+use rocecc_core::units::{Bytes, Rate};
 
 /// Where the package puts the file.
 pub const DEFAULT_PATH: &str = "/etc/rocecc/roceccd.toml";

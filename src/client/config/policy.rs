@@ -2,9 +2,9 @@
 
 use serde::Deserialize;
 
-use crate::cc;
-use crate::client::job_rule::{JobRule, Priority};
-use crate::client::settings::{Cap, DefaultClass, Rule, Weight};
+use crate::job_rule::{JobRule, Priority};
+use crate::settings::{Cap, DefaultClass, Rule, Weight};
+use rocecc_core::cc;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -4,7 +4,7 @@ use super::super::{Error, Launch, Variables};
 use super::hub::Hub;
 use super::protocol::{Hello, ROLL_CALL, ToHub, Verdict};
 use super::session::Session;
-use crate::client::job_name;
+use rocecc_client::job_name;
 use socket2::{Domain, Socket, Type};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};

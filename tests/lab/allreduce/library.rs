@@ -2,12 +2,12 @@
 
 use super::assert_says;
 use crate::harness::Lab;
-use rocecc::client::{admin, run_dir};
-use rocecc::clock::Clock;
-use rocecc::collective::Operation;
 use rocecc::communicator::{Communicator, Error, Event, Group, Meeting, Message, Options};
-use rocecc::units::Time;
-use rocecc::verbs::{Device, GidPreference, Sysfs};
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::{Device, GidPreference, Sysfs};
+use rocecc_client::{admin, run_dir};
+use rocecc_core::collective::Operation;
+use rocecc_core::units::Time;
 use std::net::TcpListener;
 use std::time::Duration;
 
@@ -40,7 +40,7 @@ fn on_ranks<T: Send>(
 fn why_names_the_rank_that_is_late_for_every_collective() {
     let lab = Lab::up("--set fabric.hosts=3");
     let why_when_rank_1_computes_for = |millis| {
-        let job = rocecc::client::job_name();
+        let job = rocecc_client::job_name();
         let mut why = lab.spawn(&format!("sleep 1; rocecc why '{job}' -d 2"));
         let outcomes = on_ranks(3, |mut communicator| {
             let compute = if communicator.rank() == 1 { millis } else { 100 };

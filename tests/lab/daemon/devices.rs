@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use rocecc::cc::Name;
-use rocecc::client::{admin, run_dir};
-use rocecc::verbs::GidPreference;
+use rocecc_client::verbs::GidPreference;
+use rocecc_client::{admin, run_dir};
+use rocecc_core::cc::Name;
 
 use super::stream::Plan;
 use super::{flow, lab, pass};

@@ -2,9 +2,9 @@
 
 use std::net::UdpSocket;
 
-use rocecc::cc::Name;
-use rocecc::units::{Bytes, Rate};
-use rocecc::wire::{CONTROL_PORT, Echo, FlowKey, Message, Notice, TrafficClass};
+use rocecc_core::cc::Name;
+use rocecc_core::units::{Bytes, Rate};
+use rocecc_core::wire::{CONTROL_PORT, Echo, FlowKey, Message, Notice, TrafficClass};
 
 use super::stream::{Plan, Stream};
 use super::{flow, incast, lab, pass, shares};
@@ -32,7 +32,7 @@ fn controls(cc: Name, streams: &[Stream]) -> Result<(), String> {
             rtts.extend(flow.rtt_us);
         }
     }
-    match rocecc::bench::quantile(&rtts, 0.5) {
+    match rocecc_core::bench::quantile(&rtts, 0.5) {
         _ if used < 0.7 => Err(format!("only {used:.2} of the link is used")),
         rtt if rtt > longest_rtt_us(cc) => Err(format!("the RTT is {rtt:.0} us")),
         _ => Ok(()),

@@ -12,9 +12,9 @@ mod tenants;
 use std::thread::sleep;
 use std::time::Duration;
 
-use rocecc::client::status::{DeviceStatus, FlowStatus};
-use rocecc::client::{admin, run_dir};
-use rocecc::clock::Clock;
+use rocecc_client::clock::Clock;
+use rocecc_client::status::{DeviceStatus, FlowStatus};
+use rocecc_client::{admin, run_dir};
 
 use crate::harness::Lab;
 use stream::{Plan, Stream};

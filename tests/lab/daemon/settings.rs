@@ -1,6 +1,6 @@
 //! `rocecc set` under load, and what a running job sees of a restart.
 
-use rocecc::cc::Name;
+use rocecc_core::cc::Name;
 
 use super::stream::Plan;
 use super::{flow, lab, pass, shares, status};

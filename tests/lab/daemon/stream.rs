@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
 use nix::poll::{PollFd, PollFlags, ppoll};
-use rocecc::client::{Client, FlowId, Options, Registration, Traits};
-use rocecc::pacer::{self, Cap, Chunk, Demand, Pacer};
-use rocecc::units::{Bytes, Span};
-use rocecc::verbs::{
+use rocecc_client::verbs::{
     Buffer, CompletionQueue, Connection, Device, GidPreference, Mtu, QueuePair, Retry, Route,
     Sysfs, TrafficClass, Write,
 };
+use rocecc_client::{Client, FlowId, Options, Registration, Traits};
+use rocecc_core::pacer::{self, Cap, Chunk, Demand, Pacer};
+use rocecc_core::units::{Bytes, Span};
 
 use super::clock;
 

@@ -4,14 +4,14 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
-use rocecc::cc::Name;
-use rocecc::client::settings::Change;
-use rocecc::client::{Client, Options, Registration, State, admin, run_dir};
-use rocecc::pacer::Grant;
-use rocecc::units::Bytes;
-use rocecc::verbs::Gid as Address;
-use rocecc::wire::CONTROL_PORT;
-use rocecc::wire::shares::{Claim, Entries, Priority, SharesMessage};
+use rocecc_client::settings::Change;
+use rocecc_client::verbs::Gid as Address;
+use rocecc_client::{Client, Options, Registration, State, admin, run_dir};
+use rocecc_core::cc::Name;
+use rocecc_core::pacer::Grant;
+use rocecc_core::units::Bytes;
+use rocecc_core::wire::CONTROL_PORT;
+use rocecc_core::wire::shares::{Claim, Entries, Priority, SharesMessage};
 
 use super::stream::Plan;
 use super::{clock, flow, lab, pass, shares, status};

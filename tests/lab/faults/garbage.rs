@@ -9,12 +9,12 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rand::Rng;
-use rocecc::cc::Signal;
-use rocecc::client::protocol::{Greeting, Join, Request, Update, line, socket_path};
-use rocecc::client::{FlowId, Registration, run_dir};
-use rocecc::units::{Bytes, Rate, Span, Time};
-use rocecc::verbs::{Datagrams, Device, Gid, GidPreference, Route, Sysfs};
-use rocecc::wire::{
+use rocecc_client::protocol::{Greeting, Join, Request, Update, line, socket_path};
+use rocecc_client::verbs::{Datagrams, Device, Gid, GidPreference, Route, Sysfs};
+use rocecc_client::{FlowId, Registration, run_dir};
+use rocecc_core::cc::Signal;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_core::wire::{
     CONTROL_PORT, Echo, FlowKey, Hello, Message, Notice, Opcode, Probe, QKEY, ROCE_PORT, Telemetry,
     TrafficClass,
 };
@@ -169,7 +169,7 @@ fn message(flow: FlowKey, peer: IpAddr, random: &mut impl Rng) -> Vec<u8> {
         flow,
         wants: Signal::ALL[random.random_range(0..Signal::ALL.len())],
         gap: Span::nanos(number(random) >> 32),
-        sent_at: [Time::from_ticks(number(random)), rocecc::clock::Clock::REAL.now()]
+        sent_at: [Time::from_ticks(number(random)), rocecc_client::clock::Clock::REAL.now()]
             [random.random_range(0..2)],
         baseline: random.random(),
         marked: random.random(),

@@ -13,10 +13,10 @@ use std::time::{Duration, Instant};
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
-use rocecc::cc::Name;
-use rocecc::client::settings::Change;
-use rocecc::client::status::DeviceStatus;
-use rocecc::client::{admin, run_dir};
+use rocecc_client::settings::Change;
+use rocecc_client::status::DeviceStatus;
+use rocecc_client::{admin, run_dir};
+use rocecc_core::cc::Name;
 
 use crate::harness::Lab;
 use job::Job;

@@ -2,7 +2,7 @@
 
 use std::{fmt, fs};
 
-use rocecc::units::Bytes;
+use rocecc_core::units::Bytes;
 
 use super::{HOSTS, Outcome, status, wait};
 

@@ -7,7 +7,7 @@ mod why;
 
 use std::time::Duration;
 
-use rocecc::client::{admin, run_dir};
+use rocecc_client::{admin, run_dir};
 
 use crate::harness::{Background, Lab, eventually};
 

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use rocecc::units::{Rate, Span};
+use rocecc_core::units::{Rate, Span};
 
 use super::{FABRIC, LINK_BPS, start_incast};
 use crate::harness::{Lab, eventually};

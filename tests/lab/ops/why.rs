@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use rocecc::client::{admin, run_dir};
+use rocecc_client::{admin, run_dir};
 use serde_json::Value;
 
 use crate::harness::{Background, Lab, eventually};

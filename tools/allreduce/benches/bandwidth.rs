@@ -2,9 +2,9 @@
 //!
 //! `-- shaped` or `-- unshaped` runs one half. It starts itself again inside the lab.
 
-use rocecc::bench::Row;
-use rocecc::clock::Clock;
-use rocecc::units::Bytes;
+use rocecc_client::clock::Clock;
+use rocecc_core::bench::Row;
+use rocecc_core::units::Bytes;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -83,7 +83,7 @@ fn unshaped() {
         // It counts both directions, and bus bandwidth one.
         both_ways.push(write_bandwidth("-b -n 200") / 2.0);
     }
-    let median = |samples: &[f64]| rocecc::bench::quantile(samples, 0.5);
+    let median = |samples: &[f64]| rocecc_core::bench::quantile(samples, 0.5);
     for (((size, _), ours), mpi) in SIZES.into_iter().zip(ours).zip(mpi) {
         let name =
             |peer| format!("allreduce of 2 ranks at {size}, beside {peer} (emulated, unshaped)");

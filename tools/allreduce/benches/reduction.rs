@@ -3,8 +3,8 @@
 
 use half::{bf16, f16};
 use nix::time::{ClockId, clock_gettime};
-use rocecc::bench::Row;
-use rocecc::collective::{DataType, Instructions, Kernel, Operation};
+use rocecc_core::bench::Row;
+use rocecc_core::collective::{DataType, Instructions, Kernel, Operation};
 use std::ffi::{CStr, c_int, c_void};
 use std::hint::black_box;
 use std::time::Duration;

@@ -3,11 +3,11 @@
 use crate::{gpu_flags::GpuFlags, jobs, local};
 use clap::builder::TypedValueParser;
 use clap::{Parser, ValueEnum, value_parser};
-use rocecc::cc;
-use rocecc::collective::{DataType, Operation, Spread};
 use rocecc::communicator::{Error, Launch, MAX_QPS, Variables, Wait};
-use rocecc::units::Bytes;
-use rocecc::verbs::Mtu;
+use rocecc_client::verbs::Mtu;
+use rocecc_core::cc;
+use rocecc_core::collective::{DataType, Operation, Spread};
+use rocecc_core::units::Bytes;
 use std::path::PathBuf;
 
 /// Measures and checks an allreduce over RoCE, paced by roceccd where that runs.

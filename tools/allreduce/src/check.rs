@@ -1,7 +1,7 @@
 //! Inputs whose reduction is exact in every type and in any order, and the result that they give.
 
 use half::{bf16, f16};
-use rocecc::collective::{DataType, Operation};
+use rocecc_core::collective::{DataType, Operation};
 
 /// The values repeat after this many elements. It is prime, so a piece in the wrong place shows.
 const PERIOD: usize = 1021;
@@ -93,7 +93,7 @@ fn push(bytes: &mut Vec<u8>, data: DataType, value: u8, divisor: usize) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use rocecc::collective::{Instructions, Kernel};
+    use rocecc_core::collective::{Instructions, Kernel};
 
     const COUNT: usize = 2500;
 

@@ -2,7 +2,7 @@
 
 use crate::{args::Args, local, site::Site};
 use rocecc::communicator::{Error, Group, Launch, Meeting, Options, Variables};
-use rocecc::verbs::Device;
+use rocecc_client::verbs::Device;
 use std::collections::BTreeMap;
 use std::time::Duration;
 

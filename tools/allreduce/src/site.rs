@@ -2,7 +2,7 @@
 
 use crate::args::Args;
 use rocecc::communicator::{Error, MAX_QPS, Options, Sources, Variables};
-use rocecc::verbs::{self, Device, DeviceFilter, GidPreference, Retry, Sysfs};
+use rocecc_client::verbs::{self, Device, DeviceFilter, GidPreference, Retry, Sysfs};
 use std::collections::BTreeMap;
 
 /// Variables that matter to NCCL, and that a user may expect to matter here.

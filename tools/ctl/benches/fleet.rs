@@ -6,7 +6,7 @@ mod mock;
 
 use std::time::Instant;
 
-use rocecc::bench::Row;
+use rocecc_core::bench::Row;
 
 fn main() {
     let hosts = mock::Cluster::ring_with_ten_silent(500).start();

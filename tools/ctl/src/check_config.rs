@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rocecc::client::config::{DEFAULT_PATH, FullConfig};
+use rocecc_client::config::{DEFAULT_PATH, FullConfig};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::bail;
-use rocecc::client::status::FullStatus;
-use rocecc::client::{admin, run_dir};
+use rocecc_client::status::FullStatus;
+use rocecc_client::{admin, run_dir};
 
 use crate::BadInput;
 

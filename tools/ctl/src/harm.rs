@@ -1,6 +1,6 @@
 //! What to tell an operator about a flow that is coming to harm.
 
-use rocecc::control::Condition;
+use rocecc_core::control::Condition;
 
 pub fn cause(condition: Condition) -> &'static str {
     match condition {

@@ -78,6 +78,6 @@ fn report(error: &anyhow::Error) -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let _ = writeln!(io::stderr(), "rocecc: {error:#}");
-    let is_bad_input = error.is::<BadInput>() || error.is::<rocecc::document::Error>();
+    let is_bad_input = error.is::<BadInput>() || error.is::<rocecc_core::document::Error>();
     ExitCode::from(if is_bad_input { 2 } else { 1 })
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use rocecc::plan::{Group, Plan, time};
-use rocecc::scenario::{Override, Scenario};
+use rocecc_model::plan::{Group, Plan, time};
+use rocecc_model::scenario::{Override, Scenario};
 use tabwriter::TabWriter;
 
 use crate::status::or_dash;

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use rocecc::client::status::{FlowHealth, FlowStatus, FullStatus, PortTotals};
-use rocecc::clock::Clock;
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_client::clock::Clock;
+use rocecc_client::status::{FlowHealth, FlowStatus, FullStatus, PortTotals};
+use rocecc_core::units::{Bytes, Rate, Span};
 
 use crate::fleet::{Answer, Fleet, Unanswered};
 

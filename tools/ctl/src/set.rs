@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ArgGroup};
-use rocecc::cc;
-use rocecc::client::admin;
-use rocecc::client::job_rule::{JobRule, Priority};
-use rocecc::client::settings::{Adjustment, Cap, Change, DefaultClass, Rule, Weight};
+use rocecc_client::admin;
+use rocecc_client::job_rule::{JobRule, Priority};
+use rocecc_client::settings::{Adjustment, Cap, Change, DefaultClass, Rule, Weight};
+use rocecc_core::cc;
 
 use crate::BadInput;
 use crate::daemons::Devices;
@@ -35,7 +35,7 @@ pub struct Args {
     default_traffic_class: Option<DefaultClass>,
     /// off; place chooses a path when a QP connects; move also moves it off a congested one
     #[arg(long, value_name = "MODE", group = "change")]
-    paths: Option<rocecc::paths::Mode>,
+    paths: Option<rocecc_core::paths::Mode>,
     /// The class for all QPs that the selected jobs connect from now on: a TOS byte, or none
     #[arg(long, value_name = "CLASS", group = "change", requires = "selector")]
     class: Option<DefaultClass>,

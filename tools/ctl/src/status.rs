@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rocecc::client::status::{DeviceStatus, FlowStatus, FullStatus, HIDDEN_UID, JobStatus};
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_client::status::{DeviceStatus, FlowStatus, FullStatus, HIDDEN_UID, JobStatus};
+use rocecc_core::units::{Bytes, Rate, Span};
 use tabwriter::TabWriter;
 
 use crate::fleet::{self, Answer, Fleet, FleetArgs};

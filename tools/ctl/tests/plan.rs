@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use rocecc::cc::Name;
-use rocecc::plan::Plan;
-use rocecc::scenario::{Override, Scenario};
+use rocecc_core::cc::Name;
+use rocecc_model::plan::Plan;
+use rocecc_model::scenario::{Override, Scenario};
 
 fn scenario(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../scenarios/{name}.toml"))

@@ -3,9 +3,9 @@
 use anyhow::Context;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::time::{ClockId, clock_gettime};
-use rocecc::bench::Row;
-use rocecc::cc::Name;
-use rocecc::scenario::Scenario;
+use rocecc_core::bench::Row;
+use rocecc_core::cc::Name;
+use rocecc_model::scenario::Scenario;
 use rocecc_sim::{Replay, simulate};
 use std::path::Path;
 use std::time::Duration;

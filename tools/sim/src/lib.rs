@@ -11,7 +11,6 @@ mod trace;
 
 pub use memory::memory_needed;
 pub use replay::{Outcome, Replay};
-#[doc(hidden)]
 pub use scenario::simulate_sending;
 pub use scenario::{check, simulate};
 pub use trace::{Observer, Sample};

@@ -14,7 +14,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     eprintln!("rocecc-sim: {error:#}");
-    let is_bad_input = error.is::<rocecc::scenario::Error>();
+    let is_bad_input = error.is::<rocecc_model::scenario::Error>();
     let interrupted = error.downcast_ref().copied().map(cli::Interrupted::exit_status);
     ExitCode::from(interrupted.unwrap_or(if is_bad_input { 2 } else { 1 }))
 }

@@ -1,8 +1,8 @@
 //! About how much memory a run takes. The sizes are measured peaks of whole runs, per item.
 
-use rocecc::fabric::{self, Topology};
-use rocecc::scenario::{Arrivals, Endpoint, Job, Kind, Scenario};
-use rocecc::units::Bytes;
+use rocecc_core::units::Bytes;
+use rocecc_model::fabric::{self, Topology};
+use rocecc_model::scenario::{Arrivals, Endpoint, Job, Kind, Scenario};
 
 /// Both ends, the flow's congestion state, and the message and packets that it has under way.
 const CONNECTION: Bytes = Bytes::new(2800);

@@ -6,12 +6,12 @@ use crate::endpoint::userspace::Userspace;
 use crate::jobs::Jobs;
 use crate::network::{Network, Rules};
 use crate::trace::Observer;
-use rocecc::cc;
-use rocecc::fabric::{self, PINT_BASE};
-use rocecc::report::Run;
-use rocecc::scenario::{self, Error, Invalid, Kind, Scenario};
-use rocecc::units::Bytes;
-use rocecc::workload::Workload;
+use rocecc_core::cc;
+use rocecc_core::units::Bytes;
+use rocecc_model::fabric::{self, PINT_BASE};
+use rocecc_model::report::Run;
+use rocecc_model::scenario::{self, Error, Invalid, Kind, Scenario};
+use rocecc_model::workload::Workload;
 
 const MAX_CONNECTIONS: usize = 1 << 22;
 
@@ -46,7 +46,6 @@ pub fn simulate(
 }
 
 /// [`simulate`], with the first jobs' messages going as SENDs of `send_sizes`.
-#[doc(hidden)]
 pub fn simulate_sending(
     scenario: &Scenario,
     send_sizes: &[Bytes],

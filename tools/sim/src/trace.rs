@@ -1,9 +1,9 @@
 //! What a run shows of itself while it goes: progress, and samples of every flow.
 
 use crate::network::{Connection, QpId};
-use rocecc::cc::Limits;
-use rocecc::fabric::{NodeId, Notice, PortStats};
-use rocecc::units::{Bytes, Rate, Span, Time};
+use rocecc_core::cc::Limits;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_model::fabric::{NodeId, Notice, PortStats};
 
 /// Progress is reported once in this many acknowledgements.
 const PROGRESS_STEP: u32 = 4096;

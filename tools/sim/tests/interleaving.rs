@@ -4,7 +4,7 @@
 mod claims;
 
 use claims::{TWO_JOBS, misses_of_two_jobs, remedies_speed_up_two_jobs, times_against_off};
-use rocecc::report::Report;
+use rocecc_model::report::Report;
 use std::process::Command;
 
 const REMEDIES: [&str; 3] = ["unfair", "priority", "schedule"];

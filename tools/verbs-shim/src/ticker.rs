@@ -2,8 +2,8 @@
 //! rest, so between readings it follows the processor's cycle counter.
 #![allow(unsafe_code)]
 
-use rocecc::clock::Clock;
-use rocecc::units::Time;
+use rocecc_client::clock::Clock;
+use rocecc_core::units::Time;
 
 /// About a millisecond, over which the two clocks part by nanoseconds.
 const READING_LASTS: u64 = 1 << 21;

@@ -50,7 +50,7 @@ fn nccl_that_matches_by_id_is_told_exact_sizes_wherever_the_library_is() {
 
 #[test]
 fn fifty_random_changes_of_mode_algorithm_and_cap_stop_no_flow() {
-    nccl(&[&["switches", "50"], rocecc::cc::Name::NAMES].concat());
+    nccl(&[&["switches", "50"], rocecc_core::cc::Name::NAMES].concat());
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn nccl_does_so_with_four_qps_a_connection() {
 #[test]
 #[ignore = "slow"]
 fn nccl_obeys_its_jobs_cap_under_every_algorithm() {
-    nccl(&[&["cap"], rocecc::cc::Name::NAMES].concat());
+    nccl(&[&["cap"], rocecc_core::cc::Name::NAMES].concat());
 }
 
 #[test]

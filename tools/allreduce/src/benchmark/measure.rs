@@ -2,7 +2,7 @@
 
 use crate::{args::Args, check::Pattern};
 use rocecc::communicator::{Communicator, Error, Reduction, Shared};
-use rocecc::verbs::Buffer;
+use rocecc_client::verbs::Buffer;
 use serde::{Deserialize, Serialize};
 
 /// One rank's view of out-of-place or of in-place calls.

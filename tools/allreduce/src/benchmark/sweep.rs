@@ -2,9 +2,9 @@
 
 use super::split::Split;
 use crate::args::{Algorithm, Args};
-use rocecc::collective::Schedule;
 use rocecc::communicator::{Error, Variables};
-use rocecc::units::Bytes;
+use rocecc_core::collective::Schedule;
+use rocecc_core::units::Bytes;
 
 const USUAL_SIZE: Bytes = Bytes::mib(32);
 const MAX_SIZE: Bytes = Bytes::mib(1 << 20);

@@ -4,10 +4,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
-use rocecc::collective::conditional::{Condition, Fold};
 use rocecc::communicator::{Communicator, ConditionalAllreduce, Error, Options};
-use rocecc::report::check_outputs;
-use rocecc::units::Span;
+use rocecc_core::collective::conditional::{Condition, Fold};
+use rocecc_core::units::Span;
+use rocecc_model::report::check_outputs;
 use serde::Serialize;
 
 use super::write_output;

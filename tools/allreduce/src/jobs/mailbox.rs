@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rocecc::communicator::{self, Communicator, Error};
-use rocecc::scenario::Kind;
-use rocecc::units::Bytes;
-use rocecc::verbs::{Buffer, Remote};
-use rocecc::workload::{Channel, Message, Workload};
+use rocecc_client::verbs::{Buffer, Remote};
+use rocecc_core::units::Bytes;
+use rocecc_model::scenario::Kind;
+use rocecc_model::workload::{Channel, Message, Workload};
 
 use super::CHECK_LATER;
 use super::slots::{ALIGNMENT, Reader, Ring, Writer};

@@ -3,14 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use rocecc::cc;
-use rocecc::client::State;
-use rocecc::collective::Spread;
 use rocecc::communicator::{self, Communicator, Error, Group, Options};
-use rocecc::scenario::Job;
-use rocecc::units::Time;
-use rocecc::verbs::Device;
-use rocecc::workload::{Action, Event, Rank, Workload};
+use rocecc_client::State;
+use rocecc_client::verbs::Device;
+use rocecc_core::cc;
+use rocecc_core::collective::Spread;
+use rocecc_core::units::Time;
+use rocecc_model::scenario::Job;
+use rocecc_model::workload::{Action, Event, Rank, Workload};
 
 use super::Outcome;
 use super::mailbox::{Mailbox, Routes};

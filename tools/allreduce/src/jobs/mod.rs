@@ -12,14 +12,14 @@ mod vectors;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rocecc::cc;
-use rocecc::clock::DILATION_VARIABLE;
 use rocecc::communicator::{Error, Group, Options};
-use rocecc::report::{Engine, Provenance, Report, Run, check_outputs};
-use rocecc::scenario::{Invalid, Override, Scenario};
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::verbs::{Device, Mtu, Retry};
-use rocecc::workload::{RankRecord, Workload};
+use rocecc_client::clock::DILATION_VARIABLE;
+use rocecc_client::verbs::{Device, Mtu, Retry};
+use rocecc_core::cc;
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::report::{Engine, Provenance, Report, Run, check_outputs};
+use rocecc_model::scenario::{Invalid, Override, Scenario};
+use rocecc_model::workload::{RankRecord, Workload};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Host;
@@ -184,7 +184,7 @@ impl Runner<'_> {
     /// The run is complete only on rank 0.
     fn run(&mut self, number: usize, options: &Options) -> Result<Run, Error> {
         let began = Instant::now();
-        let clock = options.clock.map_or_else(rocecc::clock::Clock::from_env, Ok);
+        let clock = options.clock.map_or_else(rocecc_client::clock::Clock::from_env, Ok);
         let clock = clock.map_err(|error| Error::Usage(error.to_string()))?;
         let everyone: Vec<_> = (0..self.world.ranks()).collect();
         let mut group = self

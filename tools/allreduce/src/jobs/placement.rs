@@ -1,6 +1,6 @@
 //! Which ranks play each job.
 
-use rocecc::scenario::Job;
+use rocecc_model::scenario::Job;
 
 /// For each job, the rank of each of its members.
 pub struct Placement(Vec<Vec<usize>>);

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use rocecc::communicator::{Error, Group};
-use rocecc::scenario::Job;
-use rocecc::workload::Chain;
+use rocecc_model::scenario::Job;
+use rocecc_model::workload::Chain;
 
 use super::placement::Placement;
 

@@ -7,9 +7,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use rocecc::units::Bytes;
-use rocecc::verbs::{Buffer, View, ViewMut};
-use rocecc::workload::{Channel, Load, Message};
+use rocecc_client::verbs::{Buffer, View, ViewMut};
+use rocecc_core::units::Bytes;
+use rocecc_model::workload::{Channel, Load, Message};
 
 pub const ALIGNMENT: usize = 64;
 /// The checksum, the length of the data, the tag and the size.

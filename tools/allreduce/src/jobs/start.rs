@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use rocecc::clock::Clock;
 use rocecc::communicator::{Error, Group};
-use rocecc::scenario::Fabric;
-use rocecc::units::{Bytes, Span, Time};
+use rocecc_client::clock::Clock;
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::scenario::Fabric;
 
 const READINGS: usize = 4;
 /// For each host to start its threads.

@@ -1,8 +1,8 @@
 //! The vectors of an allreduce job. Each iteration reduces other values, and every sum is checked.
 
-use rocecc::collective::{DataType, Operation, Schedule};
 use rocecc::communicator::{Communicator, Error, Reduction, Shared};
-use rocecc::scenario::Job;
+use rocecc_core::collective::{DataType, Operation, Schedule};
+use rocecc_model::scenario::Job;
 
 use super::CHECK_LATER;
 use super::mailbox::check_memory;

@@ -1,8 +1,8 @@
 //! What each rank says of itself in the header.
 
-use rocecc::collective::Instructions;
 use rocecc::communicator::{Communicator, Options, allowed_cpus};
-use rocecc::verbs::{Device, Mtu, Sysfs, TrafficClass};
+use rocecc_client::verbs::{Device, Mtu, Sysfs, TrafficClass};
+use rocecc_core::collective::Instructions;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fmt};
 

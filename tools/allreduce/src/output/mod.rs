@@ -6,10 +6,10 @@ mod row;
 pub use about::About;
 
 use crate::benchmark::{Measurement, Sweep};
-use rocecc::clock::Clock;
-use rocecc::collective::Schedule;
 use rocecc::communicator::{Error, Group, LinkReport, Reduction};
-use rocecc::units::Rate;
+use rocecc_client::clock::Clock;
+use rocecc_core::collective::Schedule;
+use rocecc_core::units::Rate;
 use row::Row;
 use serde::Serialize;
 use std::collections::BTreeMap;

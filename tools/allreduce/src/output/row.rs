@@ -2,8 +2,8 @@
 
 use crate::args::Args;
 use crate::benchmark::{Iterations, Measurement};
-use rocecc::collective::Schedule;
 use rocecc::communicator::Reduction;
+use rocecc_core::collective::Schedule;
 use serde::Serialize;
 use std::time::{SystemTime, UNIX_EPOCH};
 

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use rocecc::verbs::{Port, Sysfs};
-use rocecc::wire::TrafficClass;
+use rocecc_client::verbs::{Port, Sysfs};
+use rocecc_core::wire::TrafficClass;
 use roceccd::hardware::counters::{Counter, QUANTITIES};
 use roceccd::hardware::{devices, firmware, pauses};
 use serde::Deserialize;

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use rocecc::cc::Signal;
-use rocecc::client::status::{DeviceStatus, FlowHealth, FlowStatus, FullStatus};
-use rocecc::client::{admin, run_dir};
-use rocecc::verbs::Port;
-use rocecc::wire::TrafficClass;
+use rocecc_client::status::{DeviceStatus, FlowHealth, FlowStatus, FullStatus};
+use rocecc_client::verbs::Port;
+use rocecc_client::{admin, run_dir};
+use rocecc_core::cc::Signal;
+use rocecc_core::wire::TrafficClass;
 
 use super::Finding;
 use crate::harm;

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use rocecc::verbs::{Device, GidPreference, Port, Route};
-use rocecc::wire::{CONTROL_PORT, Check, Message, PRIVILEGED_PORTS, TrafficClass};
+use rocecc_client::verbs::{Device, GidPreference, Port, Route};
+use rocecc_core::wire::{CONTROL_PORT, Check, Message, PRIVILEGED_PORTS, TrafficClass};
 
 use super::sockets::{Sockets, wait};
 

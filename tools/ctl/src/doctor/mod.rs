@@ -14,7 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 use rocecc::communicator::{Sources, Variables};
-use rocecc::verbs::{self, Device, DeviceFilter, Port, Sysfs};
+use rocecc_client::verbs::{self, Device, DeviceFilter, Port, Sysfs};
 
 use crate::BadInput;
 use finding::{Finding, Findings};

@@ -5,9 +5,9 @@ use std::net::{IpAddr, Ipv6Addr, ToSocketAddrs, UdpSocket};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rocecc::clock::Clock;
-use rocecc::verbs::{self, Device, Mtu, Route};
-use rocecc::wire::{CONTROL_PORT, Check, Message, ROCE_PORT, TrafficClass};
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::{self, Device, Mtu, Route};
+use rocecc_core::wire::{CONTROL_PORT, Check, Message, ROCE_PORT, TrafficClass};
 
 use super::sockets::{DEPTH, Sockets, wait};
 use super::{Finding, failure};

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use rocecc::verbs::{Device, Error, GidPreference, Mtu, Port, Sysfs};
+use rocecc_client::verbs::{Device, Error, GidPreference, Mtu, Port, Sysfs};
 
 use super::{Finding, failure};
 
@@ -46,7 +46,7 @@ pub fn state(port: &Port, must_work: bool) -> Finding {
 
 /// A link goes down now and then for maintenance, so this looks for more than once a day.
 pub fn flapping(port: &Port) -> Option<Finding> {
-    let days_up = rocecc::clock::monotonic().as_secs() / (24 * 60 * 60);
+    let days_up = rocecc_client::clock::monotonic().as_secs() / (24 * 60 * 60);
     let downs = port.link_downs().filter(|&downs| downs >= LEAST_FLAPS.max(days_up))?;
     Some(Finding::warn(
         "link",

@@ -3,8 +3,8 @@
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use nix::unistd::{Pid, SysconfVar, sysconf};
-use rocecc::units::Bytes;
-use rocecc::verbs::{Port, Sysfs};
+use rocecc_client::verbs::{Port, Sysfs};
+use rocecc_core::units::Bytes;
 
 use super::Finding;
 

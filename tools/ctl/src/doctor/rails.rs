@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use nix::ifaddrs::getifaddrs;
-use rocecc::verbs::Port;
+use rocecc_client::verbs::Port;
 
 use super::Finding;
 

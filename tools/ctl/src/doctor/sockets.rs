@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use rocecc::verbs::{Datagram, Datagrams, Device};
-use rocecc::wire::{Hello, Message, QKEY};
+use rocecc_client::verbs::{Datagram, Datagrams, Device};
+use rocecc_core::wire::{Hello, Message, QKEY};
 
 /// How many probes may be under way at once.
 pub const DEPTH: u16 = 16;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::net::{Ipv6Addr, SocketAddr};
 
-use rocecc::wire::{CONTROL_PORT, PRIVILEGED_PORTS};
+use rocecc_core::wire::{CONTROL_PORT, PRIVILEGED_PORTS};
 
 /// Each is asked by a thread of its own.
 const MAX_HOSTS: usize = 4_096;

@@ -6,9 +6,9 @@ mod remote;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use rocecc::client::status::FullStatus;
-use rocecc::client::{admin, run_dir};
-use rocecc::units::Span;
+use rocecc_client::status::FullStatus;
+use rocecc_client::{admin, run_dir};
+use rocecc_core::units::Span;
 use serde::Serialize;
 
 use crate::BadInput;

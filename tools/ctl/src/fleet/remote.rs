@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rocecc::client::status::HostStatus;
+use rocecc_client::status::HostStatus;
 use serde_json::Value;
 use ureq::Agent;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use rocecc::client::status::FlowHealth;
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_client::status::FlowHealth;
+use rocecc_core::units::{Bytes, Rate, Span};
 use tabwriter::TabWriter;
 
 use crate::sample::{Device, Flow, Rates, Sample};

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use rocecc::units::{Rate, Span};
+use rocecc_core::units::{Rate, Span};
 
 use super::finding::{Culprit, Finding, Place, quoted};
 use super::traffic::{Direction, Load, Port, Traffic, Transfer, goodput};

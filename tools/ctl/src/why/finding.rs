@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rocecc::units::Rate;
+use rocecc_core::units::Rate;
 use serde::Serialize;
 
 use crate::fleet::listed;

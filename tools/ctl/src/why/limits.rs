@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use rocecc::client::settings::Rule;
-use rocecc::client::status::CapStatus;
+use rocecc_client::settings::Rule;
+use rocecc_client::status::CapStatus;
 
 use super::finding::{Finding, Place, quoted};
 use super::traffic::{Traffic, Transfer, goodput};

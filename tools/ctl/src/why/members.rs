@@ -1,8 +1,8 @@
 //! One process that keeps the rest of its job waiting.
 
-use rocecc::bench::quantile;
-use rocecc::control::Condition;
-use rocecc::units::{Rate, Span};
+use rocecc_core::bench::quantile;
+use rocecc_core::control::Condition;
+use rocecc_core::units::{Rate, Span};
 
 use super::finding::{Finding, Place};
 use super::traffic::{Direction, Traffic, Transfer, busy_share, goodput};

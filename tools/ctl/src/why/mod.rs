@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::bail;
-use rocecc::client::clean_job_name;
+use rocecc_client::clean_job_name;
 
 use crate::fleet::{self, Fleet, FleetArgs, listed, wall_time};
 use crate::sample::{Sample, Sampler};

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use rocecc::cc::Signal;
-use rocecc::units::{Rate, Span};
+use rocecc_core::cc::Signal;
+use rocecc_core::units::{Rate, Span};
 
 use super::finding::Culprit;
 use crate::sample::{Device, Flow, Rates, Sample, micros};

@@ -2,8 +2,8 @@
 
 use crate::{change, print_header, print_row, scenario};
 use rayon::prelude::*;
-use rocecc::cc::Name;
-use rocecc::report::Run;
+use rocecc_core::cc::Name;
+use rocecc_model::report::Run;
 use rocecc_sim::simulate;
 
 const DELAYS: [&str; 3] = ["2us", "10us", "100us"];

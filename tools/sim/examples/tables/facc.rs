@@ -3,9 +3,9 @@
 use crate::{change, file, print_header, print_row, scenario};
 use anyhow::Context;
 use rayon::prelude::*;
-use rocecc::cc::Name;
-use rocecc::report::{FlowSummary, Run, SizeBin};
-use rocecc::units::{Bytes, Rate, Span, Time};
+use rocecc_core::cc::Name;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_model::report::{FlowSummary, Run, SizeBin};
 use rocecc_sim::{Observer, Replay, Sample, simulate};
 
 const ALGORITHMS: [Name; 4] = [Name::Facc, Name::Dcqcn, Name::Timely, Name::Hpcc];

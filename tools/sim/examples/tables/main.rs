@@ -6,7 +6,7 @@ mod facc;
 mod ns3;
 
 use clap::{Parser, ValueEnum};
-use rocecc::scenario::{Override, Scenario};
+use rocecc_model::scenario::{Override, Scenario};
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -3,7 +3,7 @@
 use crate::{change, file, print_header, print_row};
 use anyhow::Context;
 use rayon::prelude::*;
-use rocecc::cc::Name;
+use rocecc_core::cc::Name;
 use rocecc_sim::Replay;
 
 const ALGORITHMS: [Name; 6] =

@@ -1,7 +1,7 @@
 //! How much more memory this process can have.
 
 use nix::sys::resource::{Resource, getrlimit};
-use rocecc::units::Bytes;
+use rocecc_core::units::Bytes;
 use std::fs::read_to_string;
 use std::path::Path;
 

@@ -2,9 +2,9 @@
 //! have firmware, the report is a verdict: firmware alone beside firmware with rocecc.
 
 use super::batch::Batch;
-use rocecc::cc;
-use rocecc::report::{Run, Verdict};
-use rocecc::scenario::{Error, Firmware, Override, Scenario};
+use rocecc_core::cc;
+use rocecc_model::report::{Run, Verdict};
+use rocecc_model::scenario::{Error, Firmware, Override, Scenario};
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]

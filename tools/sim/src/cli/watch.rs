@@ -3,9 +3,9 @@
 use super::interrupt;
 use anyhow::Context;
 use indicatif::ProgressBar;
-use rocecc::fabric::PortStats;
-use rocecc::report::{Line, PortNames, Run, Traces};
-use rocecc::units::{Bytes, Rate, Time};
+use rocecc_core::units::{Bytes, Rate, Time};
+use rocecc_model::fabric::PortStats;
+use rocecc_model::report::{Line, PortNames, Run, Traces};
 use rocecc_sim::{Observer, Sample};
 use serde::Serialize;
 use std::cmp::Reverse;

@@ -4,12 +4,12 @@ pub mod nic;
 pub mod userspace;
 
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
-use rocecc::cc::Limits;
-use rocecc::control::Probe;
-use rocecc::fabric::{Header, NodeId};
-use rocecc::paths::Label;
-use rocecc::report::Run;
-use rocecc::units::{Bytes, Rate, Span, Time};
+use rocecc_core::cc::Limits;
+use rocecc_core::control::Probe;
+use rocecc_core::paths::Label;
+use rocecc_core::units::{Bytes, Rate, Span, Time};
+use rocecc_model::fabric::{Header, NodeId};
+use rocecc_model::report::Run;
 use std::rc::Rc;
 
 /// What congestion controllers and switches tell each other.

@@ -3,9 +3,9 @@
 
 use super::{Endpoint, Notification, Wakeup, place};
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
-use rocecc::cc::{self, Algorithm, Context, Feedback, Hop, Limits, Signal};
-use rocecc::fabric::{Header, Telemetry, pint_load};
-use rocecc::units::{Bytes, Span, Time};
+use rocecc_core::cc::{self, Algorithm, Context, Feedback, Hop, Limits, Signal};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::fabric::{Header, Telemetry, pint_load};
 
 /// Five records of eight bytes and a count, however long the path is.
 const INT_HEADER: u32 = 42;

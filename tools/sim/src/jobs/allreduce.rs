@@ -1,6 +1,6 @@
 //! One rank's part in its job's allreduces, one after another.
 
-use rocecc::collective::{Action, Piece, Plan, Run};
+use rocecc_core::collective::{Action, Piece, Plan, Run};
 
 pub struct Allreduce {
     plan: Plan,

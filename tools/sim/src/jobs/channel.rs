@@ -3,8 +3,8 @@
 use super::nccl::Pipeline;
 use crate::endpoint::Endpoint;
 use crate::network::{Network, QpId};
-use rocecc::collective::Paths;
-use rocecc::units::Bytes;
+use rocecc_core::collective::Paths;
+use rocecc_core::units::Bytes;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 

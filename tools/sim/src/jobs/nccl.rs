@@ -7,7 +7,7 @@
 use super::channel::Token;
 use crate::endpoint::Endpoint;
 use crate::network::{Network, QpId};
-use rocecc::units::Bytes;
+use rocecc_core::units::Bytes;
 use smallvec::SmallVec;
 use std::collections::VecDeque;
 

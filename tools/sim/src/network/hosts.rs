@@ -5,10 +5,10 @@ use super::thread::Thread;
 use super::transport::{Receiver, Rules, Sender, reserve_first};
 use super::{Alarm, Happening};
 use crate::endpoint::Wakeup;
-use rocecc::cc;
-use rocecc::fabric::{Fabric, Header, Kind, Limiter, NodeId, Telemetry, Tuple};
-use rocecc::scenario::{Firmware, Host};
-use rocecc::units::{Bytes, Span, Time};
+use rocecc_core::cc;
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::fabric::{Fabric, Header, Kind, Limiter, NodeId, Telemetry, Tuple};
+use rocecc_model::scenario::{Firmware, Host};
 use std::collections::VecDeque;
 
 /// A connection's place in [`Hosts::qps`]. A closed one's place is given out again.

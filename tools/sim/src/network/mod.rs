@@ -14,13 +14,13 @@ pub use transport::Rules;
 
 use crate::endpoint::{Endpoint, Notification};
 use crate::trace::{Observer, Recorder};
-use rocecc::cc;
-use rocecc::fabric::{
+use rocecc_core::cc;
+use rocecc_core::units::{Bytes, PACKET_OVERHEAD, Span, Time};
+use rocecc_model::fabric::{
     self, Event, Fabric, Header, Kind, NodeId, Notice, Routing, TopologyError, Tuple,
 };
-use rocecc::report::Run;
-use rocecc::scenario::Scenario;
-use rocecc::units::{Bytes, PACKET_OVERHEAD, Span, Time};
+use rocecc_model::report::Run;
+use rocecc_model::scenario::Scenario;
 use slab::Slab;
 
 /// The priority of feedback.

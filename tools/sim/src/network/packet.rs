@@ -1,8 +1,8 @@
 //! Simulated packets: what their headers would hold, and no payload.
 
 use crate::endpoint::Notification;
-use rocecc::cc::Hop;
-use rocecc::units::Time;
+use rocecc_core::cc::Hop;
+use rocecc_core::units::Time;
 use smallvec::SmallVec;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,7 +58,7 @@ impl Packet {
     }
 }
 
-impl rocecc::fabric::Packet for Packet {
+impl rocecc_model::fabric::Packet for Packet {
     #[inline]
     fn mark(&mut self) {
         self.marked = true;

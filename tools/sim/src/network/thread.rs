@@ -6,8 +6,8 @@ use super::{Happening, QpId};
 use crate::endpoint::Wakeup;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg32;
-use rocecc::scenario::Host;
-use rocecc::units::{Bytes, Span, Time};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::scenario::Host;
 use std::ops::Range;
 
 pub struct Thread {

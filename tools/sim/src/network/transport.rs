@@ -1,9 +1,9 @@
 //! A reliable connection as a NIC runs it: packets in order, cumulative ACKs and go-back-N.
 
 use super::packet::{Opcode, Packet};
-use rocecc::fabric::ACK_SIZE;
-use rocecc::scenario::Transport;
-use rocecc::units::{Bytes, PACKET_OVERHEAD, Span};
+use rocecc_core::units::{Bytes, PACKET_OVERHEAD, Span};
+use rocecc_model::fabric::ACK_SIZE;
+use rocecc_model::scenario::Transport;
 use std::collections::{BTreeMap, VecDeque};
 
 /// What differs between kinds of NIC.

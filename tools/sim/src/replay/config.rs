@@ -2,10 +2,10 @@
 
 use super::unused;
 use crate::endpoint::nic::Window;
-use rocecc::cc::{self, Fraction, Marking, Positive};
-use rocecc::scenario::Error;
-use rocecc::scenario::flows::{Row, rows};
-use rocecc::units::{Bytes, Rate, Span};
+use rocecc_core::cc::{self, Fraction, Marking, Positive};
+use rocecc_core::units::{Bytes, Rate, Span};
+use rocecc_model::scenario::Error;
+use rocecc_model::scenario::flows::{Row, rows};
 use std::collections::{BTreeMap, BTreeSet};
 
 const MODES: [(u32, cc::Name); 5] = [

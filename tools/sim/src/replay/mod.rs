@@ -8,16 +8,16 @@ use crate::endpoint::nic::{Model, Nic, Quirks};
 use crate::network::{Connection, Happening, Network, QpId, Rules, Stuck};
 use crate::trace::Observer;
 use config::Config;
-use rocecc::cc::{self, Signal};
-use rocecc::fabric::{
+use rocecc_core::cc::{self, Signal};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::fabric::{
     self, Damage, Fault, Link, NodeId, Path, Pfc, Routes, Topology, Tuple, hpcc_address,
 };
-use rocecc::report::{Run, Setup};
-use rocecc::scenario::document::read_text;
-use rocecc::scenario::flows::{self, Flow};
-use rocecc::scenario::{Error, Transport};
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::workload::FlowRecord;
+use rocecc_model::report::{Run, Setup};
+use rocecc_model::scenario::document::read_text;
+use rocecc_model::scenario::flows::{self, Flow};
+use rocecc_model::scenario::{Error, Transport};
+use rocecc_model::workload::FlowRecord;
 use std::collections::{HashMap, HashSet};
 use std::io;
 use topology::TopologyFile;

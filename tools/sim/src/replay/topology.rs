@@ -1,10 +1,10 @@
 //! Topology files of the HPCC simulator and its descendants: a line of counts, the ids of the
 //! switches, then `a b rate delay error_rate` for each link.
 
-use rocecc::fabric::{Cable, MAX_NODES, NodeId, Topology};
-use rocecc::scenario::Error;
-use rocecc::scenario::flows::{Row, rows};
-use rocecc::units::{Rate, Span};
+use rocecc_core::units::{Rate, Span};
+use rocecc_model::fabric::{Cable, MAX_NODES, NodeId, Topology};
+use rocecc_model::scenario::Error;
+use rocecc_model::scenario::flows::{Row, rows};
 use std::collections::HashSet;
 
 const MAX_LINKS: usize = 1 << 17;

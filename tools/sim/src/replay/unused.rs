@@ -1,6 +1,6 @@
 //! The config keys that a replay does not act on, and whether that changes its result.
 
-use rocecc::scenario::flows::Row;
+use rocecc_model::scenario::flows::Row;
 
 /// Keys whose effect is not modelled, each with the value that needs none and what happens instead.
 const UNMODELLED: [(&str, f64, &str); 12] = [

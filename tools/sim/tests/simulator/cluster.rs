@@ -1,8 +1,8 @@
 //! The default over firmware DCQCN, on the cluster scenarios: means of three seeds.
 
 use crate::scenarios::load;
-use rocecc::cc::Name;
-use rocecc::report::Run;
+use rocecc_core::cc::Name;
+use rocecc_model::report::Run;
 use rocecc_sim::simulate;
 
 struct Runs(Vec<Run>);

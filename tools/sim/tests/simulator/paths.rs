@@ -1,9 +1,9 @@
 //! Steering, faults and adaptive routing, on `scenarios/slow-trunk.toml` and its like.
 
 use crate::scenarios::load;
-use rocecc::cc::Name;
-use rocecc::report::Run;
-use rocecc::scenario::Scenario;
+use rocecc_core::cc::Name;
+use rocecc_model::report::Run;
+use rocecc_model::scenario::Scenario;
 use rocecc_sim::{Replay, simulate};
 
 const COMPUTE_US: f64 = 1_000.0;

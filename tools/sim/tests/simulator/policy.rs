@@ -1,8 +1,8 @@
 //! A scenario's `[[policy]]` tables: weights, caps, shares and priorities.
 
 use crate::sampled::{TWO_SENDERS, run};
-use rocecc::scenario::Scenario;
-use rocecc::units::Span;
+use rocecc_core::units::Span;
+use rocecc_model::scenario::Scenario;
 
 /// One host's job `a` beside three hosts' job `b`.
 const ONE_AND_THREE: &str = "

@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use rocecc::cc::Name;
-use rocecc::scenario::Scenario;
-use rocecc::units::{Bytes, Rate};
-use rocecc::workload::Workload;
+use rocecc_core::cc::Name;
+use rocecc_core::units::{Bytes, Rate};
+use rocecc_model::scenario::Scenario;
+use rocecc_model::workload::Workload;
 use rocecc_sim::{Observer, Sample, simulate};
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Replays agree with the HPCC authors' ns-3 simulator.
 
-use rocecc::cc::Name;
+use rocecc_core::cc::Name;
 use rocecc_sim::Replay;
 use std::path::{Path, PathBuf};
 

@@ -1,8 +1,8 @@
 //! A run with its flows' samples, for tests of who gets what and when.
 
-use rocecc::report::Run;
-use rocecc::scenario::Scenario;
-use rocecc::units::{Bytes, Span};
+use rocecc_core::units::{Bytes, Span};
+use rocecc_model::report::Run;
+use rocecc_model::scenario::Scenario;
 use rocecc_sim::{Observer, Sample, simulate_sending};
 use std::ops::Range;
 

@@ -1,10 +1,10 @@
 //! The ready scenarios show in the simulator what they were written to show.
 
-use rocecc::cc::Name;
-use rocecc::fabric::{NodeId, Notice};
-use rocecc::report::Run;
-use rocecc::scenario::Scenario;
-use rocecc::units::Rate;
+use rocecc_core::cc::Name;
+use rocecc_core::units::Rate;
+use rocecc_model::fabric::{NodeId, Notice};
+use rocecc_model::report::Run;
+use rocecc_model::scenario::Scenario;
 use rocecc_sim::{Observer, Sample, simulate};
 use std::collections::BTreeSet;
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! How the default shares a port, and what it leaves an uncongested NIC.
 
 use crate::sampled::{TWO_SENDERS, run};
-use rocecc::units::{Bytes, Span};
+use rocecc_core::units::{Bytes, Span};
 
 #[test]
 fn it_competes_with_an_unpaced_sender_and_stops_when_that_leaves() {

@@ -2,10 +2,10 @@
 
 use nix::sys::eventfd::EventFd;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use rocecc::client::memory::DaemonMemory;
-use rocecc::client::protocol::{Answer, line};
-use rocecc::pacer::Grant;
-use rocecc::units::{Bytes, Rate, Time};
+use rocecc_client::memory::DaemonMemory;
+use rocecc_client::protocol::{Answer, line};
+use rocecc_core::pacer::Grant;
+use rocecc_core::units::{Bytes, Rate, Time};
 use std::io::IoSlice;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
@@ -38,7 +38,7 @@ pub fn serve(listener: &UnixListener, is_done: &AtomicBool) -> Bytes {
             }
             acked = progress.acked;
         }
-        if start.elapsed() > rocecc::client::HEARTBEAT_INTERVAL * beats {
+        if start.elapsed() > rocecc_client::HEARTBEAT_INTERVAL * beats {
             beats += 1;
             memory.beat(beats.into());
         }

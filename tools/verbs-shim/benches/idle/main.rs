@@ -9,9 +9,9 @@ mod mock;
 mod support;
 
 use mock::Host;
-use rocecc::bench::Row;
-use rocecc::client::protocol::{RUN_DIR_VARIABLE, socket_path};
-use rocecc::units::Bytes;
+use rocecc_client::protocol::{RUN_DIR_VARIABLE, socket_path};
+use rocecc_core::bench::Row;
+use rocecc_core::units::Bytes;
 use std::os::unix::net::UnixListener;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -1,6 +1,6 @@
 //! Whether the program polls a CQ often enough to release its own held work.
 
-use rocecc::units::{Span, Time};
+use rocecc_core::units::{Span, Time};
 
 /// A program that may be sleeping on events is spinning if it polls so often between two counts.
 /// Any other needs one poll.

@@ -11,7 +11,7 @@ use ibverbs_sys::ibv_comp_channel;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use rocecc::client::descriptor::{Poller, Private};
+use rocecc_client::descriptor::{Poller, Private};
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

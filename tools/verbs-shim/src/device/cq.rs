@@ -4,7 +4,7 @@ use super::attendance::Attendance;
 use crate::abi::{Extras, Wc};
 use crate::provider::RawCq;
 use crate::queue::{Expected, Immediates, Notifier, OffsetDecoder, Retired};
-use rocecc::units::Time;
+use rocecc_core::units::Time;
 use std::collections::VecDeque;
 
 /// Added to every CQ, for the completions that the program did not ask for.

@@ -5,7 +5,7 @@ use super::{Channel, Device};
 use crate::provider::Event;
 use crate::queue::Arm;
 use ibverbs_sys::ibv_comp_channel;
-use rocecc::units::Time;
+use rocecc_core::units::Time;
 use std::collections::VecDeque;
 use std::ffi::c_int;
 

@@ -35,10 +35,10 @@ use crate::provider::{CommandFile, RawChannel};
 use crate::queue::Request;
 use crate::ticker::Ticker;
 use nic::Nic;
-use rocecc::clock::Clock;
-use rocecc::pacer::scheduler::Scheduler;
-use rocecc::units::Time;
-use rocecc::verbs::timestamp::NicClock;
+use rocecc_client::clock::Clock;
+use rocecc_client::verbs::timestamp::NicClock;
+use rocecc_core::pacer::scheduler::Scheduler;
+use rocecc_core::units::Time;
 
 /// What the library must know of a device.
 #[derive(Debug, Clone)]

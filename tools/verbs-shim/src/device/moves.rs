@@ -4,9 +4,9 @@
 use super::qp::Stage;
 use super::{Device, QpId};
 use crate::provider::RawQp;
-use rocecc::client::protocol::PathState;
-use rocecc::paths::Label;
-use rocecc::verbs::repath::Outcome;
+use rocecc_client::protocol::PathState;
+use rocecc_client::verbs::repath::Outcome;
+use rocecc_core::paths::Label;
 
 pub struct Move {
     id: QpId,

@@ -7,10 +7,10 @@ use super::table::Table;
 use crate::abi::{Extras, Posted, Wc, Wr, opcode};
 use crate::provider::RawChannel;
 use crate::queue::{Batch, Request, tagged_handle};
-use rocecc::client::Client;
-use rocecc::pacer::scheduler::{Driver, FlowKey};
-use rocecc::pacer::{Chunk, Grant, Progress};
-use rocecc::units::{Rate, Time};
+use rocecc_client::Client;
+use rocecc_core::pacer::scheduler::{Driver, FlowKey};
+use rocecc_core::pacer::{Chunk, Grant, Progress};
+use rocecc_core::units::{Rate, Time};
 
 pub struct Nic {
     pub qps: Table<Qp>,

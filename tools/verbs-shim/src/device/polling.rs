@@ -5,8 +5,8 @@
 
 use super::Device;
 use crate::abi::{Extras, Wc};
-use rocecc::units::Time;
-use rocecc::verbs::timestamp::Interval;
+use rocecc_client::verbs::timestamp::Interval;
+use rocecc_core::units::Time;
 use std::ffi::c_int;
 use std::hint::cold_path;
 

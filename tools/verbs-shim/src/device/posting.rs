@@ -4,8 +4,8 @@ use super::qp::Stage;
 use super::{Device, QpId};
 use crate::abi::{Extras, Posted};
 use crate::provider::{Passing, Refusal};
-use rocecc::pacer::scheduler::FlowKey;
-use rocecc::units::{Bytes, Span, Time};
+use rocecc_core::pacer::scheduler::FlowKey;
+use rocecc_core::units::{Bytes, Span, Time};
 use std::ffi::c_int;
 
 #[derive(Clone, Copy, PartialEq)]

@@ -3,9 +3,9 @@
 use super::table::Table;
 use crate::provider::RawQp;
 use crate::queue::{Promise, SendQueue};
-use rocecc::client::{self, FlowId};
-use rocecc::pacer::scheduler::FlowKey;
-use rocecc::units::Bytes;
+use rocecc_client::{self as client, FlowId};
+use rocecc_core::pacer::scheduler::FlowKey;
+use rocecc_core::units::Bytes;
 
 /// A shallower send queue is made this deep, to hold a window of chunks.
 pub const MIN_SLOTS: u32 = 120;

@@ -8,7 +8,7 @@ use crate::cancellation::Deferred;
 use crate::device::Device;
 use crate::provider::{ExtendedPoll, Verbs};
 use ibverbs_sys::{self as ffi, ibv_context, ibv_cq_ex, ibv_cq_init_attr_ex};
-use rocecc::verbs::extensions::trial_qp;
+use rocecc_client::verbs::extensions::trial_qp;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 

@@ -3,7 +3,7 @@
 use super::Verbs;
 use ibverbs_sys::{ibv_comp_channel, ibv_context, ibv_cq};
 use nix::errno::Errno;
-use rocecc::client::descriptor::Private;
+use rocecc_client::descriptor::Private;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::ptr;
 

@@ -15,9 +15,9 @@ use crate::abi::{INLINE, Posted, SIGNALLED, Wc, opcode};
 use crate::provider::Changes;
 use ledger::{Entry, Ledger};
 use nix::errno::Errno;
-use rocecc::pacer::scheduler::Work;
-use rocecc::pacer::{Chunk, Demand};
-use rocecc::units::Bytes;
+use rocecc_core::pacer::scheduler::Work;
+use rocecc_core::pacer::{Chunk, Demand};
+use rocecc_core::units::Bytes;
 use std::num::NonZeroU8;
 
 /// The longest message of an RC QP. A longer one must fail, so it is neither split nor charged.

@@ -2,7 +2,7 @@
 
 use crate::abi::{FENCE, Posted, SIGNALLED, SOLICITED, Sge, Wr, opcode};
 use ibverbs_sys::{ibv_mr, ibv_mw};
-use rocecc::pacer::Chunk;
+use rocecc_core::pacer::Chunk;
 use std::ptr;
 
 /// A request that outlives the call that posted it.

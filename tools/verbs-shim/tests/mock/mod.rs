@@ -1,7 +1,7 @@
 //! A host with no RDMA: a mock of libibverbs and libmlx5, and a real `roceccd` on a made-up sysfs.
 
 use crate::support::{built, compile, folder};
-use rocecc::client::protocol::RUN_DIR_VARIABLE;
+use rocecc_client::protocol::RUN_DIR_VARIABLE;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -66,7 +66,7 @@ impl Host {
         let host = Self { libraries, folder, run_dir, daemon };
         let answers = |_| {
             std::thread::sleep(Duration::from_millis(10));
-            rocecc::client::admin::status(host.run_dir.path(), DEVICE).is_ok()
+            rocecc_client::admin::status(host.run_dir.path(), DEVICE).is_ok()
         };
         assert!((0..3000).any(answers), "roceccd does not serve {DEVICE}");
         host

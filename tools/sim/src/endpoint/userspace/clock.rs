@@ -1,7 +1,7 @@
 //! A host's own clock. No two daemons agree on the time, so none can come to rely on it.
 
 use rand::Rng;
-use rocecc::units::{Span, Time};
+use rocecc_core::units::{Span, Time};
 
 const MAX_OFFSET: Span = Span::secs(10);
 /// Twice what a cheap crystal is specified to.

@@ -6,13 +6,13 @@ use crate::endpoint::Wakeup;
 use crate::network::{Hosts, QpId};
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
-use rocecc::control::interleave::JobId;
-use rocecc::control::{Controller, FlowId, Output, Reply, Settings};
-use rocecc::pacer::default_chunk;
-use rocecc::paths::{Mode, Steering};
-use rocecc::scenario::{Interleave, Scenario, Signals};
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::wire::TrafficClass;
+use rocecc_core::control::interleave::JobId;
+use rocecc_core::control::{Controller, FlowId, Output, Reply, Settings};
+use rocecc_core::pacer::default_chunk;
+use rocecc_core::paths::{Mode, Steering};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_core::wire::TrafficClass;
+use rocecc_model::scenario::{Interleave, Scenario, Signals};
 use std::collections::HashMap;
 
 /// Daemons get this long before time zero to agree on their jobs' traffic classes.

@@ -5,11 +5,11 @@ use super::sizes::SIZES;
 use super::{Effect, Userspace};
 use crate::endpoint::{Notification, Wakeup};
 use crate::network::{Alarm, CONTROL_PRIORITY, Hosts, Packet, QpId};
-use rocecc::cc::{Feedback, Signal};
-use rocecc::control::{self, Probe, Receiver, Reply};
-use rocecc::fabric::{Header, NodeId, PINT_BASE, Telemetry, Tuple, pint_load};
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::wire::CONTROL_PORT;
+use rocecc_core::cc::{Feedback, Signal};
+use rocecc_core::control::{self, Probe, Receiver, Reply};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_core::wire::CONTROL_PORT;
+use rocecc_model::fabric::{Header, NodeId, PINT_BASE, Telemetry, Tuple, pint_load};
 use std::rc::Rc;
 
 /// From a flow's receiver to its sender, in the control class.

@@ -3,9 +3,9 @@
 use super::steering::Move;
 use crate::endpoint::Wakeup;
 use crate::network::{Hosts, QpId};
-use rocecc::pacer::scheduler::{Driver, FlowKey, Scheduler};
-use rocecc::pacer::{Chunk, Grant, Progress};
-use rocecc::units::Time;
+use rocecc_core::pacer::scheduler::{Driver, FlowKey, Scheduler};
+use rocecc_core::pacer::{Chunk, Grant, Progress};
+use rocecc_core::units::Time;
 
 pub struct Library {
     pub scheduler: Scheduler<()>,

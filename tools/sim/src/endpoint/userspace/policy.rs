@@ -6,14 +6,14 @@
 use super::registration::address;
 use super::{Effect, Userspace};
 use crate::network::{Hosts, QpId};
-use rocecc::cc::Name;
-use rocecc::control::rule::Weight;
-use rocecc::control::shares::{BACKGROUND_WEIGHT, Corrections, Heard, asks_for_division};
-use rocecc::control::{Exceptions, Policy};
-use rocecc::fabric::NodeId;
-use rocecc::scenario::Scenario;
-use rocecc::units::Time;
-use rocecc::wire::shares::{Allotment, Claim, Priority};
+use rocecc_core::cc::Name;
+use rocecc_core::control::rule::Weight;
+use rocecc_core::control::shares::{BACKGROUND_WEIGHT, Corrections, Heard, asks_for_division};
+use rocecc_core::control::{Exceptions, Policy};
+use rocecc_core::units::Time;
+use rocecc_core::wire::shares::{Allotment, Claim, Priority};
+use rocecc_model::fabric::NodeId;
+use rocecc_model::scenario::Scenario;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// What the rules say of one job.

@@ -3,11 +3,11 @@
 use super::{Userspace, steering};
 use crate::endpoint::place;
 use crate::network::{Connection, Hosts, QpId};
-use rocecc::control::{FlowSpec, Output};
-use rocecc::fabric::{NodeId, Tuple, hpcc_address};
-use rocecc::pacer;
-use rocecc::scenario::Program;
-use rocecc::units::{Bytes, Span};
+use rocecc_core::control::{FlowSpec, Output};
+use rocecc_core::pacer;
+use rocecc_core::units::{Bytes, Span};
+use rocecc_model::fabric::{NodeId, Tuple, hpcc_address};
+use rocecc_model::scenario::Program;
 use std::net::{IpAddr, Ipv4Addr};
 
 /// What the preloaded library allows for a program's loop.

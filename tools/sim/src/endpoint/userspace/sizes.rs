@@ -1,9 +1,9 @@
 //! What the daemons' packets take on an IPv4 wire, measured from the formats that they really send.
 
-use rocecc::cc::Signal;
-use rocecc::fabric::FRAMING;
-use rocecc::units::{Bytes, Span, Time};
-use rocecc::wire::{self, Datagram, Echo, Envelope, FlowKey, Message, Probe, TrafficClass};
+use rocecc_core::cc::Signal;
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_core::wire::{self, Datagram, Echo, Envelope, FlowKey, Message, Probe, TrafficClass};
+use rocecc_model::fabric::FRAMING;
 use std::net::Ipv4Addr;
 use std::sync::LazyLock;
 

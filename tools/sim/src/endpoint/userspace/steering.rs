@@ -6,10 +6,10 @@ use super::sizes::SIZES;
 use super::{Effect, Userspace};
 use crate::endpoint::Notification;
 use crate::network::{Alarm, Hosts, Packet, QpId};
-use rocecc::control::FlowId;
-use rocecc::fabric::{Header, NodeId, Tuple};
-use rocecc::paths::{Action, Ends, Label, Steering};
-use rocecc::units::{Bytes, Time};
+use rocecc_core::control::FlowId;
+use rocecc_core::paths::{Action, Ends, Label, Steering};
+use rocecc_core::units::{Bytes, Time};
+use rocecc_model::fabric::{Header, NodeId, Tuple};
 
 /// A connection that is to change its path.
 pub struct Move {

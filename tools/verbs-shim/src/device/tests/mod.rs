@@ -7,7 +7,7 @@ use crate::queue::Immediates;
 use ibverbs_sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
 use ibverbs_sys::ibv_wc_status::*;
 use rig::{CQ, DEPTH, PROVIDER, Post, QP, Rig};
-use rocecc::units::Bytes;
+use rocecc_core::units::Bytes;
 use std::cell::Cell;
 
 thread_local! {

@@ -1,0 +1,74 @@
+//! How much one rank may send another, for an engine that sets memory aside beforehand.
+
+use std::collections::BTreeMap;
+
+use super::{Workload, alltoall, incast, parameter_server, solver};
+use crate::scenario::Kind;
+use rocecc_core::units::Bytes;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub messages: u64,
+    pub bytes: Bytes,
+}
+
+/// Upper bounds on the messages from one rank to another.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Channel {
+    /// Over the whole job.
+    pub total: Load,
+    /// From the oldest message that the receiver has not yet been given to the newest sent.
+    pub window: Load,
+}
+
+impl Channel {
+    fn of(largest: Bytes, total: u64, window: u64) -> Self {
+        let load = |messages| Load { messages, bytes: largest * messages };
+        Self { total: load(total), window: load(window.min(total)) }
+    }
+}
+
+impl Workload {
+    /// The channels on which `from` sends, by receiver.
+    pub fn channels(&self, from: usize) -> BTreeMap<usize, Channel> {
+        let (job, ranks) = (&self.job, self.job.hosts.len());
+        let iterations = job.iterations as u64;
+        let others = (0..ranks).filter(|&to| to != from);
+        match &job.kind {
+            Kind::Allreduce(_) => BTreeMap::new(),
+            Kind::Incast if from + 1 < ranks => {
+                [(ranks - 1, Channel::of(job.size, iterations, 1))].into()
+            }
+            Kind::Incast => {
+                let requests = Channel::of(incast::REQUEST, iterations - 1, 1);
+                others.filter(|_| iterations > 1).map(|to| (to, requests)).collect()
+            }
+            Kind::Alltoall => others
+                .map(|to| (to, Channel::of(alltoall::part(job.size, ranks, 1), iterations, 2)))
+                .collect(),
+            Kind::Flows(_) => {
+                let mut channels = BTreeMap::<_, Channel>::new();
+                for flow in self.flows[from].iter() {
+                    let channel = channels.entry(flow.to).or_default();
+                    channel.total.messages += 1;
+                    channel.total.bytes += flow.size;
+                    channel.window = channel.total;
+                }
+                channels
+            }
+            Kind::Solver(keys) => {
+                let peers = solver::protocol(keys, from).peers().into_iter();
+                peers
+                    .map(|(to, ahead)| {
+                        (to, Channel::of(solver::NOTE, 3 * iterations + 2, ahead + 1))
+                    })
+                    .collect()
+            }
+            Kind::ParameterServer(keys) => {
+                let channel =
+                    Channel::of(parameter_server::largest_message(job, keys), iterations, 2);
+                others.filter(|&to| from.max(to) >= keys.workers).map(|to| (to, channel)).collect()
+            }
+        }
+    }
+}
