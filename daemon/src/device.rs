@@ -6,11 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use nix::unistd::{Gid, Group};
-use rocecc_client::config::FullConfig;
-use rocecc_client::job_rule::JobRule;
+use rocecc_client::config::Config;
 use rocecc_client::run_dir;
-use rocecc_client::settings::Adjustment;
-use rocecc_client::status::{DeviceStatus, FullStatus, PortTotals};
+use rocecc_client::settings::Change;
+use rocecc_client::status::{DeviceStatus, PortTotals};
 use rocecc_client::verbs::{Port, Sysfs};
 use rocecc_core::cc;
 use rocecc_core::units::Rate;
@@ -22,7 +21,7 @@ use tracing::{debug, info, warn};
 use crate::engine::{self, Command, Jobs, Setup, Spinners};
 use crate::hardware::firmware;
 use crate::overrides::Overrides;
-use crate::policy::{self, Policy};
+use crate::policy;
 use crate::port_readings::{self, PortCounters, Reading};
 use crate::saved_settings::SavedSettings;
 use crate::tenants::{Caller, Quota, Share};
@@ -56,7 +55,7 @@ pub struct Device {
 impl Device {
     pub async fn start(
         name: &str,
-        config: Arc<FullConfig>,
+        config: Arc<Config>,
         sysfs: Sysfs,
         ports: Vec<Port>,
         spinners: Arc<Spinners>,
@@ -88,7 +87,7 @@ impl Device {
         self.setup.borrow().clone()
     }
 
-    pub fn config(&self) -> Arc<FullConfig> {
+    pub fn config(&self) -> Arc<Config> {
         self.setup().config.clone()
     }
 
@@ -123,7 +122,7 @@ impl Device {
     }
 
     /// With `only`, the details are those of that user's jobs alone.
-    pub async fn status(&self, only: Option<u32>) -> Result<FullStatus, String> {
+    pub async fn status(&self, only: Option<u32>) -> Result<DeviceStatus, String> {
         if only.is_some() {
             let _one_at_a_time = self.user_status.lock().await;
             tokio::time::sleep(USER_STATUS_GAP).await;
@@ -135,7 +134,11 @@ impl Device {
         let (setup, sysfs) = (self.setup(), self.sysfs.clone());
         let port = setup.main_port().cloned();
         let firmware = spawn_blocking(move || Some(firmware::describe(&sysfs, &port?))).await;
-        let mut status = FullStatus::from(DeviceStatus {
+        let gids = setup.ports.iter().flat_map(|port| &port.gids).filter(|entry| entry.is_v2);
+        let unsaved =
+            |error| format!("the last change is in force, but a reboot loses it: {error}");
+        let unsaved = self.save_error.borrow().as_ref().map(unsaved);
+        Ok(DeviceStatus {
             device: self.name.clone(),
             daemon_version: env!("CARGO_PKG_VERSION").into(),
             daemon_pid: std::process::id(),
@@ -150,24 +153,19 @@ impl Device {
             firmware: firmware.ok().flatten().unwrap_or_else(|| "unknown".into()),
             jobs,
             hidden_flows,
-        });
-        status.default_traffic_class = setup.default_traffic_class;
-        status.configured_default_traffic_class = setup.config.default_traffic_class;
-        (status.paths, status.configured_paths) = (setup.paths.mode, setup.config.paths.mode);
-        status.only_places = only_places;
-        status.job_rules.clone_from(&setup.job_rules);
-        status.overrides.clone_from(&setup.overrides);
-        status.reverts_in_s = setup.reverts_at.map(|at| time_until(at).as_secs_f64().ceil() as u64);
-        status.warnings.clone_from(&setup.warnings);
-        let unsaved =
-            |error| format!("the last change is in force, but a reboot loses it: {error}");
-        status.warnings.extend(self.save_error.borrow().as_ref().map(unsaved));
-        status.health = health;
-        let gids = setup.ports.iter().flat_map(|port| &port.gids).filter(|entry| entry.is_v2);
-        status.addresses = gids.map(|entry| entry.gid.ip()).collect();
-        status.clock_us = Some(taken_at.since_zero().as_micros_f64());
-        status.port = readings.map_or(PortTotals::default(), |it| port_readings::totals(&it));
-        Ok(status)
+            default_traffic_class: setup.default_traffic_class,
+            configured_default_traffic_class: setup.config.default_traffic_class,
+            paths: setup.paths.mode,
+            configured_paths: setup.config.paths.mode,
+            only_places,
+            overrides: setup.overrides.clone(),
+            reverts_in_s: setup.reverts_at.map(|at| time_until(at).as_secs_f64().ceil() as u64),
+            warnings: setup.warnings.iter().cloned().chain(unsaved).collect(),
+            health,
+            addresses: gids.map(|entry| entry.gid.ip()).collect(),
+            clock_us: Some(taken_at.since_zero().as_micros_f64()),
+            port: readings.map_or(PortTotals::default(), |it| port_readings::totals(&it)),
+        })
     }
 
     /// Either all of `request` is in force, or none of it. One that cannot be saved is refused,
@@ -175,10 +173,10 @@ impl Device {
     /// told that its request failed, so it must not take effect.
     pub async fn set(
         &self,
-        request: Adjustment,
+        request: Change,
         caller: Caller,
         has_left: impl Fn() -> bool,
-    ) -> Result<FullStatus, String> {
+    ) -> Result<DeviceStatus, String> {
         let mut overrides = self.overrides.lock().await;
         self.check(&request).await.map_err(|reason| self.refuse(reason))?;
         let wanted = overrides.after(&request, SystemTime::now()).map_err(|it| self.refuse(it))?;
@@ -198,16 +196,14 @@ impl Device {
         self.status(None).await.map_err(|reason| format!("the change is saved, but {reason}"))
     }
 
-    async fn check(&self, Adjustment { change, job_rules, .. }: &Adjustment) -> Result<(), String> {
+    async fn check(&self, change: &Change) -> Result<(), String> {
         // Asked even with no algorithm to check, so that a hung loop refuses the change.
         let signals = self.engine.ask(Command::Signals).await?;
-        let mut algorithms = job_rules.iter().filter_map(|rule| rule.cc).chain(change.cc);
+        let mut algorithms = change.policy.iter().filter_map(|rule| rule.cc).chain(change.cc);
         algorithms.try_for_each(|name| signals.allow(name))?;
-        job_rules.iter().try_for_each(JobRule::check)?;
         change.policy.iter().try_for_each(|rule| rule.check())?;
-        let rules = (change.policy.clone(), job_rules.clone());
-        let problems =
-            spawn_blocking(move || Policy::resolve(&rules.0, &rules.1).1).await.unwrap_or_default();
+        let rules = change.policy.clone();
+        let problems = spawn_blocking(move || policy::resolve(&rules).1).await.unwrap_or_default();
         problems.into_iter().next().map_or(Ok(()), Err)
     }
 
@@ -253,19 +249,19 @@ impl Device {
     }
 
     /// Takes a new config, and the ports too if they changed.
-    pub async fn reconfigure(&self, config: Arc<FullConfig>, ports: Option<Vec<Port>>) {
+    pub async fn reconfigure(&self, config: Arc<Config>, ports: Option<Vec<Port>>) {
         let overrides = self.overrides.lock().await;
         self.apply(config, ports.unwrap_or_else(|| self.setup().ports.clone()), &overrides).await;
     }
 
-    async fn apply(&self, config: Arc<FullConfig>, ports: Vec<Port>, overrides: &Overrides) {
+    async fn apply(&self, config: Arc<Config>, ports: Vec<Port>, overrides: &Overrides) {
         let setup = make_setup(&self.name, config, ports, overrides).await;
         self.setup.send_replace(setup.clone());
         self.engine.tell(Command::Configure(setup)).await;
     }
 }
 
-pub fn saved_settings(config: &FullConfig, device: &str) -> SavedSettings {
+pub fn saved_settings(config: &Config, device: &str) -> SavedSettings {
     let from_systemd = std::env::var_os("STATE_DIRECTORY").map(PathBuf::from);
     let state_dir = config.state_dir.clone().or(from_systemd).unwrap_or_else(run_dir);
     SavedSettings::new(&state_dir, &run_dir(), device)
@@ -277,25 +273,24 @@ fn time_until(time: SystemTime) -> Duration {
 
 async fn make_setup(
     name: &str,
-    config: Arc<FullConfig>,
+    config: Arc<Config>,
     ports: Vec<Port>,
     overrides: &Overrides,
 ) -> Arc<Setup> {
     let set = overrides.in_force();
-    let mut settings = set.change.applied_to(&config.settings());
+    let mut settings = set.applied_to(&config.settings());
     if let Err(reason) = config.check_cc(settings.cc) {
         warn!("{name}: running {} in place of the saved choice: {reason}", config.cc);
         settings.cc = config.cc;
     }
     // Names may be looked up over the network.
-    let job_rules = set.job_rules_over(&config.job_rules);
-    let (named, in_force) = (config.clone(), (settings.clone(), job_rules.clone()));
+    let (named, in_force) = (config.clone(), settings.clone());
     let look_up = move || {
         let group = Group::from_name(&named.admin_group).ok().flatten();
-        let (policy, problems) = Policy::resolve(&in_force.0.policy, &in_force.1);
-        (policy, policy::describe(&named, (&in_force.0, &in_force.1), problems), group)
+        let (rules, problems) = policy::resolve(&in_force.policy);
+        (rules, policy::describe(&named, &in_force, problems), group)
     };
-    let (policy, warnings, group) = spawn_blocking(look_up).await.unwrap_or_default();
+    let (rules, warnings, group) = spawn_blocking(look_up).await.unwrap_or_default();
     warnings.iter().for_each(|warning| warn!("{name}: {warning}"));
     let fastest = ports.iter().filter(|port| port.is_active()).filter_map(|port| port.rate);
     let link_rate = config.link_rate.or(fastest.reduce(Rate::max)).unwrap_or(UNKNOWN_LINK_RATE);
@@ -309,9 +304,8 @@ async fn make_setup(
         reverts_at: overrides.next_expiry(),
         config,
         settings,
-        job_rules,
         warnings,
-        policy,
+        rules,
         ports,
         link_rate,
         admin_group,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use rocecc_client::config::Exposure;
-use rocecc_client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
+use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -66,16 +66,11 @@ async fn gather(devices: Vec<Arc<Device>>) -> HostStatus {
     host
 }
 
-fn hide_users(status: &mut FullStatus) {
+fn hide_users(status: &mut DeviceStatus) {
     let hide = |user: &mut Option<String>| *user = user.take().map(|_| "(hidden)".into());
-    status.job_rules.iter_mut().for_each(|rule| hide(&mut rule.user));
-    let base = &mut status.base;
-    base.settings
-        .policy
-        .iter_mut()
-        .chain(&mut base.configured.policy)
-        .for_each(|rule| hide(&mut rule.user));
-    for process in &mut base.jobs {
+    let rules = status.settings.policy.iter_mut().chain(&mut status.configured.policy);
+    rules.for_each(|rule| hide(&mut rule.user));
+    for process in &mut status.jobs {
         (process.uid, process.pid) = (HIDDEN_UID, None);
     }
     for health in status.health.values_mut() {

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
-use rocecc_client::config::{DEFAULT_PATH, FullConfig, listening_address};
+use rocecc_client::config::{Config, DEFAULT_PATH, listening_address};
 use rocecc_core::cc;
 use rocecc_core::document::Error;
 
@@ -29,10 +29,10 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub(crate) fn load_config(&self) -> Result<FullConfig, Error> {
+    pub(crate) fn load_config(&self) -> Result<Config, Error> {
         let mut config = match &self.config {
-            Some(path) => FullConfig::load(path)?,
-            None => FullConfig::load_optional(Path::new(DEFAULT_PATH))?,
+            Some(path) => Config::load(path)?,
+            None => Config::load_optional(Path::new(DEFAULT_PATH))?,
         };
         if let Some(cc) = self.cc {
             config.check_cc(cc).map_err(|reason| Error::new("--cc", reason))?;

@@ -1,13 +1,12 @@
 //! The congestion-control daemon.
 //!
 //! tokio runs the `service`: config, signals, each device's socket and the metrics. Each `device`
-//! has an `engine`, a plain thread that drives the library's controller from shared memory and
-//! from the `feedback` sources. Engines that are busy share a thread that is `spinning`.
+//! has an `engine`, a plain thread that gives a `Host` its shared memory and its
+//! sockets (`net`). Engines that are busy share a thread that is `spinning`.
 
 mod device;
 mod engine;
 mod exposure;
-mod feedback;
 mod flags;
 pub mod hardware;
 mod listener;
@@ -16,6 +15,7 @@ mod metrics;
 mod net;
 mod overrides;
 mod policy;
+mod port_loop;
 mod port_readings;
 mod saved_settings;
 mod service;

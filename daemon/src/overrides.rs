@@ -2,43 +2,40 @@
 
 use std::time::SystemTime;
 
-use rocecc_client::config::FullConfig;
-use rocecc_client::job_rule::JobRule;
-use rocecc_client::settings::{Adjustment, Change, DefaultClass, MAX_RULES, Rule};
+use rocecc_client::config::Config;
+use rocecc_client::settings::{Change, DefaultClass, MAX_RULES, Rule};
 use rocecc_core::paths;
 use serde::{Deserialize, Serialize};
 
 const MAX_TEMPORARY: usize = 64;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Layer {
-    pub change: Change,
-    pub default_traffic_class: Option<DefaultClass>,
-    pub paths: Option<paths::Mode>,
-    #[serde(default)]
-    pub job_rules: Vec<JobRule>,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredLayer")]
+struct Layer {
+    change: Change,
     /// By the calendar, so that it outlives a reboot.
     until: Option<SystemTime>,
 }
 
-impl Layer {
-    fn followed_by(&self, later: &Self) -> Self {
-        let kept = if later.change.reset { &Self::default() } else { self };
-        Self {
-            change: self.change.followed_by(&later.change),
-            default_traffic_class: later.default_traffic_class.or(kept.default_traffic_class),
-            paths: later.paths.or(kept.paths),
-            job_rules: later.job_rules_over(&kept.job_rules),
-            until: None,
-        }
-    }
+/// The second release saved three parts of a change beside it.
+#[derive(Deserialize)]
+struct StoredLayer {
+    change: Change,
+    until: Option<SystemTime>,
+    default_traffic_class: Option<DefaultClass>,
+    paths: Option<paths::Mode>,
+    #[serde(default)]
+    job_rules: Vec<Rule>,
+}
 
-    /// Telling a device to observe lifts every limit, so it also ends the `earlier` exceptions.
-    pub fn job_rules_over(&self, earlier: &[JobRule]) -> Vec<JobRule> {
-        match self.change.observe_only {
-            Some(true) => JobRule::merge(&JobRule::without_enforcing(earlier), &self.job_rules),
-            _ => JobRule::merge(earlier, &self.job_rules),
-        }
+impl From<StoredLayer> for Layer {
+    fn from(
+        StoredLayer { mut change, until, default_traffic_class, paths, job_rules }: StoredLayer,
+    ) -> Self {
+        change.default_traffic_class = change.default_traffic_class.or(default_traffic_class);
+        change.paths = change.paths.or(paths);
+        change.policy = Rule::merge(&change.policy, &job_rules);
+        Self { change, until }
     }
 }
 
@@ -50,8 +47,8 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    pub fn after(&self, request: &Adjustment, now: SystemTime) -> Result<Self, String> {
-        if request.lasts.is_some_and(|lasts| !Adjustment::DURATIONS.contains(&lasts)) {
+    pub fn after(&self, request: &Change, now: SystemTime) -> Result<Self, String> {
+        if request.lasts.is_some_and(|lasts| !Change::DURATIONS.contains(&lasts)) {
             return Err("a temporary change lasts from 1 second to 30 days".into());
         }
         let mut next = self.clone();
@@ -61,22 +58,16 @@ impl Overrides {
             }
             next.remove_rule(selector)?;
         }
-        if request.change.reset && request.lasts.is_none() {
+        if request.reset && request.lasts.is_none() {
             next.layers.clear();
         }
-        next.layers.push(Layer {
-            change: request.change.clone(),
-            default_traffic_class: request.default_traffic_class,
-            paths: request.paths,
-            job_rules: request.job_rules.clone(),
-            until: request.lasts.map(|lasts| now + lasts),
-        });
+        let change = Change { remove: None, lasts: None, ..request.clone() };
+        next.layers.push(Layer { change, until: request.lasts.map(|lasts| now + lasts) });
         next.expire(now);
         if next.layers.iter().filter(|layer| layer.until.is_some()).count() > MAX_TEMPORARY {
             return Err(format!("a device may have {MAX_TEMPORARY} temporary changes at once"));
         }
-        let rules = |layer: Layer| layer.change.policy.len().max(layer.job_rules.len());
-        if rules(next.in_force()).max(rules(next.lasting())) > MAX_RULES {
+        if next.in_force().policy.len().max(next.lasting().policy.len()) > MAX_RULES {
             return Err(format!("a device may have {MAX_RULES} rules; --remove drops one"));
         }
         Ok(next)
@@ -86,7 +77,6 @@ impl Overrides {
         let before = self.clone();
         for layer in &mut self.layers {
             layer.change.policy.retain(|rule| !rule.selects_the_same_as(selector));
-            layer.job_rules.retain(|rule| !rule.selector().selects_the_same_as(selector));
         }
         if *self == before {
             return Err("`rocecc set` has made no rule for exactly these flows; `rocecc status` \
@@ -102,7 +92,7 @@ impl Overrides {
         self.layers.dedup_by(|later, earlier| {
             let both_last = earlier.until.or(later.until).is_none();
             if both_last {
-                *earlier = earlier.followed_by(later);
+                earlier.change = earlier.change.followed_by(&later.change);
             }
             both_last
         });
@@ -112,42 +102,44 @@ impl Overrides {
         self.layers.iter().filter_map(|layer| layer.until).min()
     }
 
-    pub fn in_force(&self) -> Layer {
-        self.layers.iter().fold(Layer::default(), |sum, layer| sum.followed_by(layer))
+    pub fn in_force(&self) -> Change {
+        self.layers.iter().fold(Change::default(), |sum, layer| sum.followed_by(&layer.change))
     }
 
-    fn lasting(&self) -> Layer {
+    fn lasting(&self) -> Change {
         let lasting = self.layers.iter().filter(|layer| layer.until.is_none());
-        lasting.fold(Layer::default(), |sum, layer| sum.followed_by(layer))
+        lasting.fold(Change::default(), |sum, layer| sum.followed_by(&layer.change))
     }
 
     /// Each lasting setting that keeps the config's from applying, in words.
-    pub fn against(&self, config: &FullConfig) -> Vec<String> {
+    pub fn against(&self, config: &Config) -> Vec<String> {
         fn differs<T: PartialEq + ToString>(key: &str, set: Option<T>, own: T) -> Option<String> {
             let (set, own) = (set.filter(|set| *set != own)?.to_string(), own.to_string());
             Some(format!("{key} is {set}, not {own}"))
         }
-        let Layer { change, default_traffic_class, paths, job_rules, .. } = self.lasting();
+        let change = self.lasting();
         let lifts_rules = change.observe_only == Some(true)
-            && config.job_rules.iter().any(|rule| rule.observe_only == Some(false));
+            && config.policy.iter().any(|rule| rule.observe_only == Some(false));
         let values = [
             lifts_rules.then(|| "the jobs that the config enforces are only observed".into()),
             differs("cc", change.cc, config.cc),
             differs("observe_only", change.observe_only, config.observe_only),
             differs("max_rate", change.max_rate, config.max_rate),
-            differs("default_traffic_class", default_traffic_class, config.default_traffic_class),
-            differs("paths.mode", paths, config.paths.mode),
+            differs(
+                "default_traffic_class",
+                change.default_traffic_class,
+                config.default_traffic_class,
+            ),
+            differs("paths.mode", change.paths, config.paths.mode),
         ];
         let rules = change.policy.iter().filter(|rule| !config.policy.contains(rule));
-        let job_rules = job_rules.iter().filter(|rule| !config.job_rules.contains(rule));
-        let rules = rules.map(Rule::to_string).chain(job_rules.map(JobRule::to_string));
         values.into_iter().flatten().chain(rules.map(|rule| format!("a rule for {rule}"))).collect()
     }
 }
 
 impl From<Change> for Overrides {
     fn from(change: Change) -> Self {
-        Self { layers: vec![Layer { change, ..Layer::default() }] }
+        Self { layers: vec![Layer { change, until: None }] }
     }
 }
 
@@ -164,7 +156,7 @@ mod tests {
     /// Each is a change as JSON, and the seconds that it lasts.
     fn set(requests: &[(&str, Option<u64>)]) -> Overrides {
         requests.iter().fold(Overrides::default(), |overrides, (change, lasts)| {
-            let mut request = Adjustment::from(serde_json::from_str::<Change>(change).unwrap());
+            let mut request: Change = serde_json::from_str(change).unwrap();
             request.lasts = lasts.map(Duration::from_secs);
             overrides.after(&request, at(0)).unwrap()
         })
@@ -172,7 +164,7 @@ mod tests {
 
     fn settings_at(overrides: &mut Overrides, seconds: u64) -> String {
         overrides.expire(at(seconds));
-        overrides.in_force().change.applied_to(&FullConfig::default().settings()).to_string()
+        overrides.in_force().applied_to(&Config::default().settings()).to_string()
     }
 
     #[test]
@@ -184,7 +176,7 @@ mod tests {
             (r#"{"reset": true}"#, Some(5)),
         ]);
         let lasting = ["cc is timely, not swift", "max_rate is 10Gbps, not none"];
-        assert_eq!(overrides.against(&FullConfig::default()), lasting);
+        assert_eq!(overrides.against(&Config::default()), lasting);
         assert_eq!(settings_at(&mut overrides, 4), "swift, enforcing, max rate none");
         assert_eq!(settings_at(&mut overrides, 5), "timely, enforcing, max rate 1Gbps");
         assert_eq!(settings_at(&mut overrides, 60), "timely, enforcing, max rate 10Gbps");
@@ -193,19 +185,25 @@ mod tests {
 
     #[test]
     fn observing_ends_the_exceptions_made_before_it_for_as_long_as_it_lasts() {
-        let enforced = |job: &str| -> JobRule {
+        let enforced = |job: &str| -> Rule {
             serde_json::from_value(serde_json::json!({"job": job, "observe_only": false})).unwrap()
         };
         let enforce = |overrides: Overrides, job| {
-            let mut request = Adjustment::default();
-            request.job_rules.push(enforced(job));
+            let mut request = Change::default();
+            request.policy.push(enforced(job));
             overrides.after(&request, at(0)).unwrap()
         };
-        let mut observe = Adjustment::default();
-        (observe.change.observe_only, observe.lasts) = (Some(true), Some(Duration::from_secs(9)));
+        let mut observe = Change::default();
+        (observe.observe_only, observe.lasts) = (Some(true), Some(Duration::from_secs(9)));
         let mut overrides = enforce(Overrides::default(), "before").after(&observe, at(0)).unwrap();
-        let rules =
-            |overrides: &Overrides| overrides.in_force().job_rules_over(&[enforced("config")]);
+        let rules = |overrides: &Overrides| {
+            overrides
+                .in_force()
+                .applied_to(
+                    &Config { policy: vec![enforced("config")], ..Config::default() }.settings(),
+                )
+                .policy
+        };
         assert_eq!(rules(&overrides), []);
         overrides = enforce(overrides, "after");
         assert_eq!(rules(&overrides), [enforced("after")]);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rocecc_client::config::FullConfig;
+use rocecc_client::config::Config;
 use rocecc_client::run_dir;
 use rocecc_client::verbs::Sysfs;
 use sd_notify::NotifyState;
@@ -42,7 +42,7 @@ struct Served {
 }
 
 struct Service {
-    config: Arc<FullConfig>,
+    config: Arc<Config>,
     sysfs: Sysfs,
     spinners: Arc<Spinners>,
     addresses: AddressWatch,
@@ -50,7 +50,7 @@ struct Service {
     roster: watch::Sender<Vec<Arc<Device>>>,
 }
 
-pub async fn run(flags: Flags, config: FullConfig) -> anyhow::Result<()> {
+pub async fn run(flags: Flags, config: Config) -> anyhow::Result<()> {
     let mut hangup = signal(SignalKind::hangup())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -166,7 +166,7 @@ impl Service {
         let device = Device::start(name, config, sysfs, ports, self.spinners.clone()).await?;
         let mut tasks = JoinSet::new();
         tasks.spawn(session::serve(claim.listen()?, device.clone()));
-        tasks.spawn(crate::feedback::port_counters::follow(device.clone()));
+        tasks.spawn(crate::port_loop::follow(device.clone()));
         tasks.spawn(device.clone().revert_when_due());
         Ok(Some(Served { device, _tasks: tasks, _claim: claim }))
     }

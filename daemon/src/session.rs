@@ -10,7 +10,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use rocecc_client::clean_job_name;
 use rocecc_client::memory::DaemonMemory;
-use rocecc_client::protocol::{Answer, AnyRequest, FullAnswer, Join, MAX_LINE, line};
+use rocecc_client::protocol::{Answer, Greeting, Join, MAX_LINE, Request, line};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinSet;
@@ -62,18 +62,17 @@ async fn converse(stream: &mut Stream, device: &Device) -> io::Result<()> {
     let socket = stream.get_ref();
     let is_operator = || caller.is_operator(socket, device.admin_group());
     let has_left = || has_hung_up(socket);
-    let outcome = match AnyRequest::read(&greeting) {
-        Ok(AnyRequest::Join(join)) => return pace(stream, device, caller, join).await,
-        Ok(AnyRequest::Status) => device.status((!is_operator()).then_some(caller.uid)).await,
+    let outcome = match Greeting::read(&greeting) {
+        Ok(Request::Join(join)) => return pace(stream, device, caller, join).await,
+        Ok(Request::Status) => device.status((!is_operator()).then_some(caller.uid)).await,
         Ok(_) if !is_operator() => Err(device.refuse(format!(
             "only root and the group {} may change settings",
             device.config().admin_group
         ))),
-        Ok(AnyRequest::Set(change)) => device.set(change.into(), caller, has_left).await,
-        Ok(AnyRequest::Adjust(adjustment)) => device.set(adjustment, caller, has_left).await,
+        Ok(Request::Set(change)) => device.set(change, caller, has_left).await,
         Err(reason) => Err(device.refuse(reason)),
     };
-    let outcome = outcome.map_or_else(FullAnswer::Refused, |it| FullAnswer::Status(it.into()));
+    let outcome = outcome.map_or_else(Answer::Refused, |it| Answer::Status(it.into()));
     answer(stream, &outcome).await
 }
 
@@ -90,7 +89,7 @@ async fn read_line(stream: &mut Stream, line: &mut Vec<u8>) -> io::Result<()> {
     if line.ends_with(b"\n") { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
 }
 
-async fn answer(stream: &mut Stream, answer: &(impl serde::Serialize + Sync)) -> io::Result<()> {
+async fn answer(stream: &mut Stream, answer: &Answer) -> io::Result<()> {
     timeout(PATIENCE, stream.get_mut().write_all(&line(answer))).await?
 }
 

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::connection::connect_without_waiting;
-use super::protocol::{AnyRequest, FullAnswer, Greeting, VERSION, line, socket_path};
-use super::settings::{Adjustment, Change};
-use super::status::{DeviceStatus, FullStatus};
+use super::protocol::{Answer, Greeting, Request, line, socket_path};
+use super::settings::Change;
+use super::status::DeviceStatus;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -32,48 +32,31 @@ pub fn devices(run_dir: &Path) -> Vec<String> {
 }
 
 pub fn status(run_dir: &Path, device: &str) -> Result<DeviceStatus, Error> {
-    full_status(run_dir, device).map(|full| full.base)
-}
-
-pub fn full_status(run_dir: &Path, device: &str) -> Result<FullStatus, Error> {
-    ask(run_dir, device, AnyRequest::Status)
+    ask(run_dir, device, Request::Status)
 }
 
 /// Returns the status after the change.
 pub fn set(run_dir: &Path, device: &str, change: &Change) -> Result<DeviceStatus, Error> {
-    adjust(run_dir, device, &change.clone().into()).map(|full| full.base)
+    ask(run_dir, device, Request::Set(change.clone()))
 }
 
-/// Returns the status after the adjustment.
-pub fn adjust(run_dir: &Path, device: &str, adjustment: &Adjustment) -> Result<FullStatus, Error> {
-    // An older daemon knows only plain changes.
-    if *adjustment == adjustment.change.clone().into() {
-        return ask(run_dir, device, AnyRequest::Set(adjustment.change.clone()));
-    }
-    ask(run_dir, device, AnyRequest::Adjust(adjustment.clone())).map_err(|error| match error {
-        Error::Refused(reason) if reason.contains("unknown variant `adjust`") => {
-            Error::Refused("the running daemon is too old for this change; restart it".into())
-        }
-        other => other,
-    })
-}
-
-fn ask(run_dir: &Path, device: &str, request: AnyRequest) -> Result<FullStatus, Error> {
+fn ask(run_dir: &Path, device: &str, request: Request) -> Result<DeviceStatus, Error> {
     let socket = socket_path(run_dir, device);
     let cause = match connect_without_waiting(&socket).and_then(|to| exchange(to, request)) {
-        Ok(FullAnswer::Status(status)) => return Ok(*status),
-        Ok(FullAnswer::Refused(reason)) => return Err(Error::Refused(reason)),
+        Ok(Answer::Status(status)) => return Ok(*status),
+        Ok(Answer::Refused(reason)) => return Err(Error::Refused(reason)),
+        Ok(Answer::Welcome { .. }) => io::ErrorKind::InvalidData.into(),
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
         Err(error) => error,
     };
     Err(Error::Unreachable { socket, cause })
 }
 
-fn exchange(mut stream: UnixStream, request: AnyRequest) -> io::Result<FullAnswer> {
+fn exchange(mut stream: UnixStream, request: Request) -> io::Result<Answer> {
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(TIMEOUT))?;
     stream.set_write_timeout(Some(TIMEOUT))?;
-    stream.write_all(&line(&Greeting { version: VERSION, request }))?;
+    stream.write_all(&line(&Greeting::new(request)))?;
     let mut answer = Vec::new();
     BufReader::new(stream).read_until(b'\n', &mut answer)?;
     Ok(serde_json::from_slice(&answer)?)

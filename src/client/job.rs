@@ -1,9 +1,7 @@
 //! The name of the job that this process belongs to.
 
 use nix::unistd::{Uid, User};
-
-/// The longest job name, in characters. A longer one is cut.
-pub const MAX_JOB_NAME: usize = 64;
+pub use rocecc_core::control::rule::MAX_JOB_NAME;
 
 /// In order of preference: the user's choice, then the ids that schedulers and launchers give.
 const VARIABLES: [&str; 7] = [

@@ -7,8 +7,7 @@ use std::time::Duration;
 use rocecc_core::pacer::Grant;
 use rocecc_core::units::Time;
 
-/// How often the daemon shows that it is alive, and a client checks.
-pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(100);
+pub use rocecc_core::host::HEARTBEAT_INTERVAL;
 /// How long limits hold after the last heartbeat: enough for a restart.
 pub const GRACE: Duration = Duration::from_secs(1);
 /// Lifting every host's limits at once would end in a storm of pauses.

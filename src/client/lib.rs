@@ -11,7 +11,6 @@ mod connection;
 pub mod descriptor;
 mod flows;
 mod job;
-pub mod job_rule;
 mod lapse;
 mod mapping;
 pub mod memory;

@@ -14,6 +14,7 @@ use super::mapping::{CacheLine, Mapping};
 use super::protocol::{FlowId, Traits, VERSION};
 use super::words;
 use crate::clock::monotonic;
+use rocecc_core::host::ProcessLimits;
 use rocecc_core::pacer::{Grant, Progress};
 use rocecc_core::paths::{Label, Mode, Paths};
 use rocecc_core::units::Rate;
@@ -146,9 +147,7 @@ impl DaemonMemory {
         let (mapping, file) = Mapping::create(LINES)?;
         let memory = Self { layout: Layout(mapping), consumed: 0 };
         memory.layout.line(HEADER)[SIGNATURE].store(EXPECTED_SIGNATURE, Relaxed);
-        memory.set_cap(Rate::UNLIMITED);
-        memory.set_traffic_class(None);
-        memory.set_starting_grant(Grant::UNLIMITED);
+        memory.set_limits(&ProcessLimits::NONE);
         Ok((memory, file))
     }
 
@@ -162,25 +161,16 @@ impl DaemonMemory {
         Some(self.layout.word(HEARTBEAT_ECHO).load(Relaxed)).filter(|&count| count != 0)
     }
 
-    /// The most payload that all of the connection's flows may send.
-    pub fn set_cap(&self, cap: Rate) {
-        self.layout.line(HEADER)[CAP].store(cap.as_bps().to_bits(), Relaxed);
-    }
-
-    /// The class for the QPs that the client connects from now on. `None` leaves them their own.
-    pub fn set_traffic_class(&self, class: Option<u8>) {
-        let word = class.map_or(NO_TRAFFIC_CLASS, u64::from);
-        self.layout.line(HEADER)[TRAFFIC_CLASS].store(word, Relaxed);
-    }
-
-    /// The class for those of the client's later QPs that choose none.
-    pub fn set_default_traffic_class(&self, class: Option<u8>) {
-        self.layout.line(HEADER)[DEFAULT_TRAFFIC_CLASS].store(class.unwrap_or(0).into(), Relaxed);
-    }
-
-    /// The grant of a flow between its registration and its first own one.
-    pub fn set_starting_grant(&self, grant: Grant) {
-        store(self.layout.line(STARTING_GRANT), words::from_grant(grant));
+    pub fn set_limits(&self, limits: &ProcessLimits) {
+        let (header, paths) = (self.layout.line(HEADER), limits.paths);
+        header[CAP].store(limits.cap.as_bps().to_bits(), Relaxed);
+        header[TRAFFIC_CLASS].store(limits.class.map_or(NO_TRAFFIC_CLASS, u64::from), Relaxed);
+        header[DEFAULT_TRAFFIC_CLASS].store(limits.default_class.unwrap_or(0).into(), Relaxed);
+        header[PATHS].store(
+            u64::from(paths.replace_labels) << 1 | u64::from(paths.mode != Mode::Off),
+            Relaxed,
+        );
+        store(self.layout.line(STARTING_GRANT), words::from_grant(limits.starting_grant));
     }
 
     #[inline]
@@ -200,11 +190,6 @@ impl DaemonMemory {
     /// The default until the client has described the flow.
     pub fn traits(&self, flow: FlowId) -> Traits {
         words::to_traits(self.layout.read_for(flow, TRAITS))
-    }
-
-    pub fn set_paths(&self, paths: Paths) {
-        let word = u64::from(paths.replace_labels) << 1 | u64::from(paths.mode != Mode::Off);
-        self.layout.line(HEADER)[PATHS].store(word, Relaxed);
     }
 
     /// The client must then be woken, whatever it sleeps for.

@@ -3,17 +3,14 @@
 //! A connection opens with a [`Greeting`] and gets one [`Answer`]. A paced process then sends
 //! [`Update`]s, and hears only empty lines, which ring its doorbell.
 
-use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::settings::{Adjustment, Change};
-use super::status::{DeviceStatus, FullStatus};
+use super::settings::Change;
+use super::status::DeviceStatus;
 use rocecc_core::cc;
-use rocecc_core::paths::Label;
-use rocecc_core::units::Bytes;
+pub use rocecc_core::host::{PathState, Registration, Traits};
 
 /// Covers these messages and the layout of shared memory. The two sides must match exactly.
 pub const VERSION: u32 = 1;
@@ -55,17 +52,13 @@ impl Greeting {
 
     /// The request in `line`, or the reason to refuse it.
     pub fn read(line: &[u8]) -> Result<Request, String> {
-        read_greeting(line)
+        let unreadable = |error| format!("unreadable request: {error}");
+        let Greeting { version, request } = serde_json::from_slice(line).map_err(unreadable)?;
+        if version != VERSION {
+            return Err(format!("the daemon speaks protocol version {VERSION}, not {version}"));
+        }
+        serde_json::from_value(request).map_err(unreadable)
     }
-}
-
-fn read_greeting<R: DeserializeOwned>(line: &[u8]) -> Result<R, String> {
-    let unreadable = |error| format!("unreadable request: {error}");
-    let Greeting { version, request } = serde_json::from_slice(line).map_err(unreadable)?;
-    if version != VERSION {
-        return Err(format!("the daemon speaks protocol version {VERSION}, not {version}"));
-    }
-    serde_json::from_value(request).map_err(unreadable)
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,31 +67,6 @@ pub enum Request {
     Join(Join),
     Status,
     Set(Change),
-}
-
-/// Every [`Request`], spelt alike, and those that an older daemon refuses.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum AnyRequest {
-    Join(Join),
-    Status,
-    Set(Change),
-    Adjust(Adjustment),
-}
-
-impl AnyRequest {
-    /// The request in a greeting's `line`, or the reason to refuse it.
-    pub fn read(line: &[u8]) -> Result<Self, String> {
-        read_greeting(line)
-    }
-}
-
-/// What an operator's request gets. It also reads as an [`Answer`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FullAnswer {
-    Status(Box<FullStatus>),
-    Refused(String),
 }
 
 /// A process asks to be paced. Its user comes from the socket.
@@ -138,59 +106,4 @@ pub struct FlowId {
     pub slot: u32,
     /// Never zero, which is what an unused slot holds.
     pub generation: u32,
-}
-
-/// A connected QP, as its move to RTR described it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Registration {
-    pub port: u8,
-    pub gid: [u8; 16],
-    pub peer_gid: [u8; 16],
-    pub qpn: u32,
-    pub peer_qpn: u32,
-    pub mtu: Bytes,
-    pub traffic_class: u8,
-    pub flow_label: u32,
-}
-
-/// What else a flow's probes must know to meet the queues that its data meets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traits {
-    pub service_level: u8,
-    /// Its bulk requests are READs, so its data comes from the peer.
-    pub reads: bool,
-    pub path: PathState,
-    /// The daemon's label that it has, in place of the registration's.
-    pub label: Option<Label>,
-    /// Its library undoes the offsets that a peer's library puts into immediates.
-    pub decodes_offsets: bool,
-}
-
-/// What the daemon may do about a flow's path.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum PathState {
-    /// Nothing: the program chose it, or the library is an older one.
-    #[default]
-    Own,
-    /// It waits for a label to connect with.
-    Placing,
-    Movable,
-    /// Its driver cannot move a connected QP.
-    Immovable,
-}
-
-impl Traits {
-    pub fn new(service_level: u8, reads: bool) -> Self {
-        Self { service_level: service_level & 0xf, reads, ..Self::default() }
-    }
-}
-
-impl Registration {
-    pub fn address(&self) -> IpAddr {
-        Ipv6Addr::from(self.gid).to_canonical()
-    }
-
-    pub fn peer_address(&self) -> IpAddr {
-        Ipv6Addr::from(self.peer_gid).to_canonical()
-    }
 }

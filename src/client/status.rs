@@ -2,11 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 
-use super::job_rule::JobRule;
 use super::settings::{Cap, DefaultClass, Rule, Settings};
 use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::Condition;
@@ -34,87 +32,37 @@ pub struct DeviceStatus {
     pub jobs: Vec<JobStatus>,
     /// Other users' flows, whose details only an operator sees.
     pub hidden_flows: usize,
-}
-
-/// A [`DeviceStatus`], to which it dereferences, and what daemons have learnt to say since. From an
-/// older daemon, that part is empty.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct FullStatus {
-    #[serde(flatten)]
-    pub base: DeviceStatus,
-    #[serde(default)]
     pub default_traffic_class: DefaultClass,
-    #[serde(default)]
     pub configured_default_traffic_class: DefaultClass,
-    #[serde(default)]
     pub paths: paths::Mode,
-    #[serde(default)]
     pub configured_paths: paths::Mode,
     /// Its driver has turned out unable to move a connected QP.
-    #[serde(default)]
     pub only_places: bool,
-    /// The config's, and then those that were set.
-    #[serde(default)]
-    pub job_rules: Vec<JobRule>,
     /// What `rocecc set` has changed for good, against the config, in words.
-    #[serde(default)]
     pub overrides: Vec<String>,
     /// When the next change that was made with `--for` ends. This one is on the wall clock.
     pub reverts_in_s: Option<u64>,
     /// What is wrong with the settings, in words.
-    #[serde(default)]
     pub warnings: Vec<String>,
     /// By QP number.
-    #[serde(default)]
     pub health: BTreeMap<u32, FlowHealth>,
     /// Its RoCE v2 addresses, by which peers know it.
-    #[serde(default)]
     pub addresses: Vec<IpAddr>,
     /// The daemon's own clock when the flows' totals were taken.
     pub clock_us: Option<f64>,
-    #[serde(default)]
     pub port: PortTotals,
 }
 
-impl From<DeviceStatus> for FullStatus {
-    fn from(base: DeviceStatus) -> Self {
-        Self {
-            base,
-            default_traffic_class: DefaultClass::default(),
-            configured_default_traffic_class: DefaultClass::default(),
-            paths: paths::Mode::Off,
-            configured_paths: paths::Mode::Off,
-            only_places: false,
-            job_rules: Vec::new(),
-            overrides: Vec::new(),
-            reverts_in_s: None,
-            warnings: Vec::new(),
-            health: BTreeMap::new(),
-            addresses: Vec::new(),
-            clock_us: None,
-            port: PortTotals::default(),
-        }
-    }
-}
-
-impl FullStatus {
+impl DeviceStatus {
     pub fn health_of(&self, flow: &FlowStatus) -> FlowHealth {
         self.health.get(&flow.qpn).cloned().unwrap_or_default()
-    }
-}
-
-impl Deref for FullStatus {
-    type Target = DeviceStatus;
-
-    fn deref(&self) -> &DeviceStatus {
-        &self.base
     }
 }
 
 /// The page `/status`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostStatus {
-    pub devices: Vec<FullStatus>,
+    pub devices: Vec<DeviceStatus>,
     /// Why each other device has no status.
     pub failures: BTreeMap<String, String>,
 }

@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use super::config::{Config, FullConfig, Poll, Polling};
+use super::config::{Config, Poll};
 use super::memory::{ClientMemory, DaemonMemory, RING_LEN};
 use super::protocol::{Greeting, Join, Request, Update, line};
 use super::settings::{Cap, Change, Rule};
@@ -123,26 +123,24 @@ fn a_bad_config_names_the_line_the_key_and_what_is_allowed() {
 
 #[test]
 fn values_are_read_as_people_write_them() {
-    let full = |text| FullConfig::from_document(&Document::new("file", text)).unwrap();
+    let full = |text| Config::from_document(&Document::new("file", text)).unwrap();
     assert_eq!(full("metrics = ' LocalHost:9100'").metrics.to_string(), "127.0.0.1:9100");
     assert_eq!(full("devices = ['a,b', 'c, d e']").devices, ["a", "b", "c", "d", "e"]);
     let class = |value| {
         let document = Document::new("file", &format!("default_traffic_class = {value}"));
-        FullConfig::from_document(&document).unwrap().default_traffic_class.get()
+        Config::from_document(&document).unwrap().default_traffic_class.get()
     };
     assert_eq!(["106", "0x6a", "'106'", "'0x6A'"].map(class), [Some(106); 4]);
     assert_eq!(["0", "'None'"].map(class), [None; 2]);
-    let polling = |text| (full(text).polling, config(text).unwrap().poll);
-    assert_eq!(polling(""), (Polling::Auto, Poll::Event));
-    assert_eq!(polling("poll = 'event'"), (Polling::Event, Poll::Event));
-    assert_eq!(polling("poll = 'Busy'"), (Polling::Busy, Poll::Busy));
+    let polls = ["", "poll = 'event'", "poll = 'Busy'"].map(|text| full(text).poll);
+    assert_eq!(polls, [Poll::Auto, Poll::Event, Poll::Busy]);
 }
 
 #[test]
 fn drop_ins_replace_values_merge_tables_and_add_rules_in_the_order_of_their_names() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
-    let load = || FullConfig::load(&folder.path().join("a.toml")).map_err(|it| it.to_string());
+    let load = || Config::load(&folder.path().join("a.toml")).map_err(|it| it.to_string());
     let rule = |job| format!("[[policy]]\njob = '{job}'\nweight = 2\n");
     std::fs::create_dir(folder.path().join("a.toml.d")).unwrap();
     write("a.toml", &format!("cc = 'hpcc'\nmax_rate = '1G'\n{}[dcqcn]\ng = 0.5", rule("first")));
@@ -154,7 +152,7 @@ fn drop_ins_replace_values_merge_tables_and_add_rules_in_the_order_of_their_name
     write("a.toml.d/10-site.toml", &site);
     let rules = rule("first") + &rule("second");
     let whole = format!("cc='hpcc'\nmax_rate='3G'\nswitches=['192.0.2.1']\n{rules}[dcqcn]\ng=0.5");
-    assert_eq!(load().map(|full| full.base), config(&whole));
+    assert_eq!(load(), config(&whole));
 
     write("a.toml.d/30-bad.toml", "\nchunk = '1B'");
     assert!(load().unwrap_err().contains("30-bad.toml, line 2: chunk"));

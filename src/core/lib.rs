@@ -9,6 +9,7 @@ pub mod cc;
 pub mod collective;
 pub mod control;
 pub mod document;
+pub mod host;
 mod keyword;
 pub mod pacer;
 pub mod paths;

@@ -6,21 +6,17 @@ use std::time::Duration;
 
 use nix::sys::socket::{MsgFlags, send};
 use rocecc_client as client;
-use rocecc_client::job_rule::JobRule;
 use rocecc_client::memory::DaemonMemory;
-use rocecc_client::protocol::{Answer, Join};
-use rocecc_client::settings::Weight;
-use rocecc_core::cc::Name;
+use rocecc_client::protocol::Answer;
 use rocecc_core::control::FlowId;
-use rocecc_core::control::interleave::JobId;
+use rocecc_core::host::{Host, ProcessId};
 use rocecc_core::pacer::Grant;
 use rocecc_core::paths::Label;
 use rocecc_core::units::Bytes;
-use rocecc_core::wire::shares::Claim;
 use slab::Slab;
 use tokio::sync::oneshot;
 
-use super::{ClientId, Setup};
+use super::ClientId;
 use crate::tenants::Caller;
 
 /// Heartbeats for which a welcome may wait for its job's traffic class.
@@ -33,26 +29,25 @@ pub struct Slot {
     pub flow: u32,
 }
 
+/// A flow's client by its key, and the flow's place in that client's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct FlowName {
+    pub client: u32,
+    pub slot: client::FlowId,
+}
+
 pub struct Client {
     pub caller: Caller,
-    pub join: Join,
-    pub job: JobId,
-    /// Names its job to other hosts.
-    pub job_key: u64,
-    /// All rules for its job, as one.
-    pub rule: JobRule,
+    pub process: ProcessId,
     pub workload: usize,
     pub memory: DaemonMemory,
     pub doorbell: OwnedFd,
     pub socket: OwnedFd,
     pub slots: Vec<Slot>,
-    /// The class that interleaving chose for its job.
-    pub class: Option<u8>,
     pub welcome: Option<Welcome>,
     /// Its ring is being watched, so it rings no doorbell.
     pub awake: bool,
     pub has_news: bool,
-    pub has_refused_flows: bool,
 }
 
 /// An answer that is not sent yet.
@@ -69,27 +64,14 @@ impl Welcome {
 }
 
 impl Client {
-    /// The algorithm that it runs in place of the device's.
-    #[inline]
-    pub fn own_cc(&self) -> Option<Name> {
-        self.join.cc.or(self.rule.cc)
-    }
-
-    #[inline]
-    pub fn cc(&self, setup: &Setup) -> Name {
-        self.own_cc().unwrap_or(setup.settings.cc)
-    }
-
-    #[inline]
-    pub fn is_observed(&self, setup: &Setup) -> bool {
-        self.rule.observe_only.unwrap_or(setup.settings.observe_only)
-    }
-
-    /// For one of its flows.
-    pub fn claim(&self) -> Claim {
-        let (share, priority) =
-            (self.rule.share.map(Weight::get), self.rule.priority.unwrap_or_default());
-        Claim::new(self.job_key, share, priority)
+    /// Writes what holds for the whole connection. Its first QP connects right after the welcome,
+    /// so that waits until the class is chosen.
+    pub fn write_limits(&mut self, host: &Host<FlowName>) {
+        let process = host.process(self.process);
+        self.memory.set_limits(&process.limits(host.settings()));
+        if !process.awaits_class(host.settings()) {
+            self.send_welcome();
+        }
     }
 
     #[inline]
@@ -108,7 +90,7 @@ impl Client {
         let _ = send(self.socket.as_raw_fd(), b"\n", flags);
     }
 
-    pub fn send_welcome(&mut self) {
+    fn send_welcome(&mut self) {
         if let Some(Welcome { answer, to, .. }) = self.welcome.take() {
             let _ = to.send(answer);
         }
@@ -133,6 +115,10 @@ impl Clients {
 
     pub fn len(&self) -> usize {
         self.by_id.len()
+    }
+
+    pub fn key_of_process(&self, process: ProcessId) -> Option<usize> {
+        self.by_key.iter().find(|(_, client)| client.process == process).map(|(key, _)| key)
     }
 
     pub fn keys(&self) -> Vec<usize> {
@@ -248,10 +234,6 @@ impl Clients {
             client.memory.order(slot, label);
             client.ring();
         }
-    }
-
-    pub fn note_news_for_all(&mut self) {
-        self.keys().into_iter().for_each(|key| self.note_news(key));
     }
 
     /// Ends a batch of grants, and wakes the clients that sleep waiting for one. Returns how many.

@@ -2,7 +2,6 @@
 //! for good, and could stall its job. Each heartbeat puts some of it right.
 
 use super::Engine;
-use super::membership::write_header;
 use rocecc_client as client;
 use rocecc_core::control::FlowId;
 use rocecc_core::units::Bytes;
@@ -16,13 +15,13 @@ impl Engine {
             let Some(client) = self.clients.get_mut(key) else {
                 continue;
             };
-            write_header(client, &self.setup, self.controller.settings().chunk);
+            client.write_limits(&self.host);
             client.memory.mend_ring();
             let count = client.slots.len();
             if client.memory.has_reports() {
                 self.clients.watch(key);
             }
-            let first = (self.beats as usize).wrapping_mul(SLOTS_PER_BEAT);
+            let first = (self.heartbeats as usize).wrapping_mul(SLOTS_PER_BEAT);
             for step in 0..count.min(SLOTS_PER_BEAT) {
                 self.mend_slot(key, first.wrapping_add(step) % count);
             }
@@ -33,11 +32,10 @@ impl Engine {
         let held = self.clients.get_mut(key)?.slots[index];
         let slot = client::FlowId { slot: index as u32, generation: held.generation };
         let grant =
-            self.controller.granted(held.flow as FlowId).filter(|_| held.generation != 0)?;
+            self.host.controller().granted(held.flow as FlowId).filter(|_| held.generation != 0)?;
         self.clients.grant(key, slot, grant, Bytes::ZERO);
         // A flow that only answers probes has no other occasion for this.
         self.read_traits(held.flow as FlowId);
-        self.announce_pairing(held.flow as FlowId);
         Some(())
     }
 }

@@ -8,6 +8,7 @@ use rocecc_client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus};
 use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::interleave::Rhythm;
 use rocecc_core::control::{BindingCap, Condition, FlowId};
+use rocecc_core::host::Counters;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 use super::Engine;
@@ -65,6 +66,7 @@ pub struct Activity {
 #[derive(Debug)]
 pub struct Snapshot {
     pub stats: Stats,
+    pub counters: Counters,
     pub signals: Available,
     pub clients: usize,
     /// By the algorithm that runs them.
@@ -94,7 +96,7 @@ impl Engine {
             return Err(reason.into());
         }
         let endpoint =
-            self.sites.best().map_err(|reason| format!("probes cannot be sent: {reason}"))?;
+            self.addresses.best().map_err(|reason| format!("probes cannot be sent: {reason}"))?;
         Ok(match (signal, endpoint.sees_packets()) {
             (Signal::Cnp | Signal::Echo, Ok(())) => "CE marks on data packets".into(),
             (Signal::Cnp | Signal::Echo, Err(why)) => format!("CE marks on probes, since {why}"),
@@ -105,10 +107,12 @@ impl Engine {
 
     pub(super) fn jobs(&self, only: Option<u32>) -> Jobs {
         let shown = |client: &&Client| only.is_none_or(|uid| uid == client.caller.uid);
-        let rhythm = |client: &Client| self.controller.rhythm(client.job);
+        let rhythm = |client: &Client| {
+            self.host.controller().rhythm(self.host.process(client.process).job_id)
+        };
         let hidden = self.clients.iter().filter(|client| !shown(client));
         let jobs = self.clients.iter().filter(shown).map(|client| JobStatus {
-            job: client.join.job.clone(),
+            job: self.host.process(client.process).job.clone(),
             uid: client.caller.uid,
             pid: client.caller.pid,
             period_us: rhythm(client).map(|rhythm| rhythm.period.as_micros_f64()),
@@ -119,37 +123,38 @@ impl Engine {
         let health = self.clients.iter().filter(shown).flat_map(|client| {
             client
                 .flows()
-                .map(move |id| (self.flows[id].registration.qpn, self.health(client, id, now)))
+                .map(move |id| (self.host.flow(id).registration.qpn, self.health(client, id, now)))
         });
         Jobs {
             jobs: jobs.collect(),
             hidden_flows: hidden.map(|client| client.flows().count()).sum(),
             health: health.collect(),
-            only_places: self.stats.only_places,
+            only_places: self.host.counters().only_places,
             taken_at: now,
         }
     }
 
     fn condition(&self, id: FlowId, now: Time) -> Condition {
-        let lapses_at = self.flows.tallies[id].reported_at + self.clock.to_fabric(VERDICT_LASTS);
-        let harm = self.controller.condition(id).filter(|&it| it != Condition::Normal);
+        let lapses_at = self.host.totals(id).reported_at + self.clock.to_fabric(VERDICT_LASTS);
+        let harm = self.host.controller().condition(id).filter(|&it| it != Condition::Normal);
         harm.filter(|_| now < lapses_at).unwrap_or_default()
     }
 
     fn health(&self, client: &Client, id: FlowId, now: Time) -> FlowHealth {
-        let waits = self.controller.waits(id, now).unwrap_or_default();
-        let gate = self.controller.granted(id).map_or(Time::ZERO, |grant| grant.not_before);
-        let missed_beats = client.memory.echoed_beat().map(|echo| self.beats.saturating_sub(echo));
+        let waits = self.host.controller().waits(id, now).unwrap_or_default();
+        let gate = self.host.controller().granted(id).map_or(Time::ZERO, |grant| grant.not_before);
+        let missed_beats =
+            client.memory.echoed_beat().map(|echo| self.heartbeats.saturating_sub(echo));
         let mut health = FlowHealth::default();
         health.condition = self.condition(id, now);
-        health.notices = self.flows[id].sources.notices;
-        health.observe_only = client.is_observed(&self.setup);
-        health.reads = client.memory.traits(self.flows.tallies[id].slot).reads;
+        health.notices = self.host.flow(id).notices;
+        health.observe_only = self.host.process(client.process).is_observed(self.host.settings());
+        health.reads = client.memory.traits(self.host.totals(id).name.slot).reads;
         (health.busy_us, health.idle_squares_us2) =
             (waits.busy.as_micros_f64(), waits.idle_squares * 1e12);
         (health.queued_us, health.rtt_samples) = (waits.queued * 1e6, waits.samples);
         (health.source_port, health.moves) =
-            (Some(self.flows[id].data_path().source_port), self.flows[id].moves);
+            (Some(self.host.flow(id).data_route().source_port), self.host.flow(id).moves);
         health.cap = self.binding_cap(id);
         health.gate_us = gate.since_zero().as_micros_f64();
         health.silent_s = missed_beats.map(|beats| beats as f64 * HEARTBEAT_INTERVAL.as_secs_f64());
@@ -157,17 +162,17 @@ impl Engine {
     }
 
     fn binding_cap(&self, id: FlowId) -> Option<CapStatus> {
-        Some(match self.controller.binding_cap(id)? {
+        Some(match self.host.controller().binding_cap(id)? {
             BindingCap::Device => CapStatus::Device(self.setup.settings.max_rate),
             BindingCap::PortLoop => CapStatus::PortLoop,
             BindingCap::Ceiling => CapStatus::LatencyJob,
-            BindingCap::Group(group) => CapStatus::Rule(self.setup.policy.rule(group)?.clone()),
+            BindingCap::Group(group) => CapStatus::Rule(self.setup.rules.0.get(group)?.0.clone()),
         })
     }
 
     fn flow_status(&self, client: &Client, id: FlowId) -> Option<FlowStatus> {
-        let (control, flow, tally) =
-            (self.controller.status(id)?, &self.flows[id], &self.flows.tallies[id]);
+        let (control, flow, totals) =
+            (self.host.controller().status(id)?, self.host.flow(id), self.host.totals(id));
         let (qp, grant) = (&flow.registration, control.decided);
         Some(FlowStatus {
             qpn: qp.qpn,
@@ -175,18 +180,20 @@ impl Engine {
             peer_qpn: qp.peer_qpn,
             traffic_class: qp.traffic_class,
             cc: control.cc,
-            fallback_from: control.missing_signal.map(|_| client.cc(&self.setup)),
+            fallback_from: control
+                .missing_signal
+                .map(|_| self.host.process(client.process).cc(self.host.settings())),
             marks_from_probes: control.marks_from_probes,
             weight: control.weight,
             rate_bps: (grant.rate < Rate::UNLIMITED).then_some(grant.rate.as_bps()),
             window_bytes: (grant.window < Bytes::MAX).then_some(grant.window.get()),
             rtt_us: control.rtt.map(Span::as_micros_f64),
             base_rtt_us: control.base_rtt.map(Span::as_micros_f64),
-            sent_bytes: tally.sent.get(),
-            acked_bytes: tally.acked.get(),
-            throttled_us: tally.throttled.as_micros_f64(),
-            congestion_signals: flow.sources.congestion_signals,
-            marks_received: flow.sources.marks_received,
+            sent_bytes: totals.sent.get(),
+            acked_bytes: totals.acked.get(),
+            throttled_us: totals.throttled.as_micros_f64(),
+            congestion_signals: flow.congestion_signals,
+            marks_received: flow.marks_received,
         })
     }
 
@@ -198,21 +205,23 @@ impl Engine {
         let mut activity: BTreeMap<usize, Activity> = BTreeMap::new();
         let (mut flows, mut fallback_flows) = (BTreeMap::from([(self.setup.settings.cc, 0)]), 0);
         for client in self.clients.iter() {
-            if let Some(rhythm) = self.controller.rhythm(client.job) {
+            if let Some(rhythm) =
+                self.host.controller().rhythm(self.host.process(client.process).job_id)
+            {
                 activity.entry(client.workload).or_default().rhythm = Some(rhythm);
             }
             for (id, status) in
-                client.flows().filter_map(|id| Some((id, self.controller.status(id)?)))
+                client.flows().filter_map(|id| Some((id, self.host.controller().status(id)?)))
             {
                 *flows.entry(status.cc).or_default() += 1;
-                let waits = self.controller.waits(id, now).unwrap_or_default();
+                let waits = self.host.controller().waits(id, now).unwrap_or_default();
                 totals.entry(client.workload).and_modify(|totals| totals.add_waits(waits));
                 fallback_flows += usize::from(status.missing_signal.is_some());
                 match self.condition(id, now) {
                     Condition::Normal => {}
                     harm => activity.entry(client.workload).or_default().harms.push(harm),
                 }
-                if self.flows.tallies[id].reported_at > active_since.max(Time::ZERO) {
+                if self.host.totals(id).reported_at > active_since.max(Time::ZERO) {
                     let (sums, grant) =
                         (activity.entry(client.workload).or_default(), status.decided);
                     sums.flows += 1;
@@ -225,6 +234,7 @@ impl Engine {
         }
         Snapshot {
             stats: self.stats.clone(),
+            counters: self.host.counters().clone(),
             signals: self.available(),
             clients: self.clients.len(),
             flows,
@@ -232,7 +242,7 @@ impl Engine {
             workloads: (totals.into_iter())
                 .map(|(place, totals)| (totals, activity.remove(&place).unwrap_or_default()))
                 .collect(),
-            port_limit: self.controller.port_limit(),
+            port_limit: self.host.controller().port_limit(),
         }
     }
 }

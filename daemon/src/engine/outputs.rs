@@ -1,15 +1,16 @@
-//! The loop's hot path: reports go to the controller, and its decisions go out.
+//! The loop's hot path: reports go to the host, and its decisions go out.
 
 use std::time::Duration;
 
 use rocecc_client::clock::monotonic;
 use rocecc_core::cc::Name;
-use rocecc_core::control::{FlowId, Output};
+use rocecc_core::control::FlowId;
+use rocecc_core::host::{Output, Transmit};
 use rocecc_core::units::Time;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::Engine;
-use super::membership::write_header;
+use super::clients::FlowName;
 
 /// Reports of one client at a time, so that none can keep the loop to itself.
 const REPORT_BATCH: usize = 128;
@@ -17,6 +18,8 @@ const REPORT_BATCH: usize = 128;
 const PREFETCH_DISTANCE: usize = 2;
 /// When a peer's daemon stops, all flows to it fall back at once. One line says enough.
 const LOG_GAP: Duration = Duration::from_secs(1);
+/// What becomes of older orders is seen at a heartbeat.
+const MOST_ORDERED: usize = 8;
 
 impl Engine {
     #[inline]
@@ -40,43 +43,46 @@ impl Engine {
                 self.reports.push((id, report));
             }
         }
-        if client.is_observed(&self.setup) || client.cc(&self.setup) == Name::None {
-            self.leisure.count(self.reports.len());
+        let (process, settings) = (self.host.process(client.process), self.host.settings());
+        if process.is_observed(settings) || process.cc(settings) == Name::None {
+            self.batch_polling.count(self.reports.len());
         } else if !self.reports.is_empty() {
             self.demand.count(self.reports.len());
-            self.leisure.interrupt();
+            self.batch_polling.interrupt();
         }
         for (index, &(id, ref report)) in self.reports.iter().enumerate() {
             if let Some((later, _)) = self.reports.get(index + 2 * PREFETCH_DISTANCE) {
-                self.controller.expect(self.reports[index + PREFETCH_DISTANCE].0, *later);
+                self.host.controller().expect(self.reports[index + PREFETCH_DISTANCE].0, *later);
             }
-            self.controller.take_progress(id, report, now);
-            self.steering.on_progress(id, report, || self.controller.status(id)?.base_rtt, now);
-            let growth = self.flows.tallies[id].advance(report, now);
+            let growth = self.host.on_report(id, report, now);
             self.workloads.count(client.workload, &growth);
             self.stats.count_report(report, &growth);
         }
-        self.controller.settle(now);
+        self.host.settle(now);
     }
 
-    /// Carries out all that the controller has decided.
+    /// Carries out all that the host has decided.
     #[inline]
     pub(super) fn publish(&mut self) {
-        self.write_outputs();
-        self.steer();
+        for index in (0..self.ordered.len()).rev() {
+            self.read_traits(self.ordered[index]);
+        }
+        self.write_outputs(self.clock.now());
         self.stats.client_wakeups += self.clients.ring_doorbells();
     }
 
     /// The same, but a client that sleeps is not woken yet.
     #[inline]
-    pub(super) fn write_outputs(&mut self) {
-        while let Some(output) = self.controller.pop_output() {
+    pub(super) fn write_outputs(&mut self, mut now: Time) {
+        while let Some(output) = self.host.pop_output(now) {
             if let Output::Grant(id, grant) = output {
-                let tally = &self.flows.tallies[id];
-                let in_flight = tally.sent - tally.acked;
-                self.clients.grant(tally.client as usize, tally.slot, grant, in_flight);
+                let totals = self.host.totals(id);
+                let FlowName { client, slot } = totals.name;
+                self.clients.grant(client as usize, slot, grant, totals.sent - totals.acked);
             } else {
                 self.carry_out(output);
+                // Sending takes microseconds, and the next probe carries the time.
+                now = self.clock.now();
             }
         }
     }
@@ -85,15 +91,42 @@ impl Engine {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Grant(..) => {}
-            Output::Probe(id, probe) if self.flows[id].site.is_some() => self.probing(|engine| {
-                engine.read_traits(id);
-                if let Some(mut sources) = engine.sources(engine.flows[id].site) {
-                    sources.send_probe(id, probe);
+            Output::Transmit(at, transmit) => {
+                let send = |engine: &mut Self| {
+                    if let Some(Err(error)) = engine.addresses.get(at).map(|it| it.send(&transmit))
+                    {
+                        engine.stats.send_errors += 1;
+                        debug!("{}: cannot send {transmit:?}: {error}", engine.device);
+                    }
+                };
+                if matches!(transmit, Transmit::Datagram { .. }) {
+                    self.probing(send)
+                } else {
+                    send(self)
                 }
-            }),
-            Output::Probe(..) => {}
+            }
+            Output::Limits(process) => {
+                if let Some(key) = self.clients.key_of_process(process) {
+                    self.clients
+                        .get_mut(key)
+                        .into_iter()
+                        .for_each(|it| it.write_limits(&self.host));
+                    self.clients.note_news(key);
+                }
+            }
+            Output::Move(id, label) => {
+                let FlowName { client, slot } = self.host.totals(id).name;
+                self.clients.order(client as usize, slot, label);
+                self.ordered.retain(|&other| other != id);
+                // An order may never be carried out, and each costs a read at every pass.
+                self.ordered.truncate(MOST_ORDERED - 1);
+                self.ordered.insert(0, id);
+            }
+            Output::Paired(id) => {
+                let FlowName { client, slot } = self.host.totals(id).name;
+                self.clients.get(client as usize).inspect(|client| client.memory.set_paired(slot));
+            }
             Output::FellBack(id, signal) => {
-                self.stats.fallbacks[signal as usize] += 1;
                 if let Some(flow) = self.worth_logging(0, id) {
                     let (fallback, source) = (Name::FALLBACK, signal.source());
                     warn!(
@@ -106,33 +139,12 @@ impl Engine {
                     info!("{flow} has its signal again, and leaves {}", Name::FALLBACK);
                 }
             }
-            Output::Announce(news) => {
-                if let Some(mut sources) = self.sources(self.sites.main()) {
-                    sources.announce(&news);
-                }
-            }
-            Output::Class(job, class) => {
-                for client in self.clients.iter_mut().filter(|client| client.job == job) {
-                    client.class = Some(class);
-                    write_header(client, &self.setup, self.controller.settings().chunk);
-                    client.send_welcome();
-                }
-            }
-        }
-    }
-
-    /// Tells peers how fast they may start, where flows that came or went have changed that.
-    pub(super) fn send_budgets(&mut self) {
-        while let Some((peer, budget)) = self.controller.pop_budget() {
-            if let Some(mut sources) = self.sources(self.flows.site_toward(peer)) {
-                sources.send_budget(peer, budget);
-            }
         }
     }
 
     /// The flow's name for the log, unless a line of this kind has just been written.
     fn worth_logging(&mut self, kind: usize, id: FlowId) -> Option<String> {
-        let (qp, now) = (&self.flows[id].registration, monotonic());
+        let (qp, now) = (&self.host.flow(id).registration, monotonic());
         (now >= self.quiet_until[kind]).then(|| {
             self.quiet_until[kind] = now + LOG_GAP;
             format!("{}: QP {} to {}", self.device, qp.qpn, qp.peer_address())

@@ -41,12 +41,12 @@ impl Demand {
 /// Reports that nothing waits for, as of flows that are only observed. Ringing the doorbell for each
 /// would cost their program far more than pacing does, so dense ones are fetched by the clock.
 #[derive(Debug, Default)]
-pub struct Leisure {
+pub struct BatchPolling {
     demand: Demand,
     until: Duration,
 }
 
-impl Leisure {
+impl BatchPolling {
     /// A client's ring holds several times what 800 Gb/s bring in this time.
     const NAP: Duration = Duration::from_micros(250);
 
@@ -97,15 +97,15 @@ mod tests {
 
     #[test]
     fn dense_reports_that_can_wait_are_fetched_by_the_clock_until_one_cannot() {
-        let (mut leisure, now) = (Leisure::default(), Duration::from_secs(1));
-        leisure.count(1);
-        assert_eq!(leisure.nap_until(now), None);
-        leisure.count(BURST_REPORTS as usize);
-        assert_eq!(leisure.nap_until(now), Some(now + Leisure::NAP));
-        assert_eq!(leisure.nap_until(now + 3 * BURST_TIME), None);
-        leisure.count(BURST_REPORTS as usize);
-        leisure.interrupt();
-        assert_eq!(leisure.nap_until(now + 3 * BURST_TIME), None);
+        let (mut polling, now) = (BatchPolling::default(), Duration::from_secs(1));
+        polling.count(1);
+        assert_eq!(polling.nap_until(now), None);
+        polling.count(BURST_REPORTS as usize);
+        assert_eq!(polling.nap_until(now), Some(now + BatchPolling::NAP));
+        assert_eq!(polling.nap_until(now + 3 * BURST_TIME), None);
+        polling.count(BURST_REPORTS as usize);
+        polling.interrupt();
+        assert_eq!(polling.nap_until(now + 3 * BURST_TIME), None);
     }
 
     #[test]

@@ -3,12 +3,11 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use rocecc_core::host::{ASSUMED_PROBE_COST, Kind};
+
 use super::Engine;
-use super::stats::Kind;
 use crate::spinning::thread_cpu_time;
 
-/// Until it is measured: an interrupt, three system calls and a post.
-const ASSUMED_COST: Duration = Duration::from_micros(5);
 /// The cost is the mean over so many probes, sent or answered.
 const SAMPLE: u64 = 32;
 
@@ -25,12 +24,7 @@ pub struct ProbeCost {
 impl ProbeCost {
     pub fn new() -> Self {
         DEVICES.fetch_add(1, Relaxed);
-        Self { each: ASSUMED_COST, time: Duration::ZERO, probes: 0 }
-    }
-
-    /// A device may answer as many probes as it sends, so each direction has half of its share.
-    fn gap(&self, share: f64) -> Duration {
-        self.each.mul_f64(2.0 * DEVICES.load(Relaxed) as f64 / share)
+        Self { each: ASSUMED_PROBE_COST, time: Duration::ZERO, probes: 0 }
     }
 }
 
@@ -47,7 +41,8 @@ impl Engine {
         work(self);
         self.stats.probe_time += thread_cpu_time().saturating_sub(before);
         let (cost, time) = (&mut self.probe_cost, self.stats.probe_time);
-        let probes = self.stats.sent[Kind::Probe as usize] + self.stats.sent[Kind::Reply as usize];
+        let sent = &self.host.counters().sent;
+        let probes = sent[Kind::Probe as usize] + sent[Kind::Reply as usize];
         if probes >= cost.probes + SAMPLE {
             // Time also goes to probes that never leave, and to strangers' packets.
             let mean = (time - cost.time).div_f64((probes - cost.probes) as f64);
@@ -58,7 +53,6 @@ impl Engine {
     }
 
     pub(super) fn space_probes(&mut self) {
-        let gap = self.probe_cost.gap(self.setup.config.probe_cpu);
-        self.controller.set_probe_gap(self.clock.to_fabric(gap));
+        self.host.set_probe_cost(self.probe_cost.each * DEVICES.load(Relaxed) as u32);
     }
 }

@@ -4,15 +4,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::sys::epoll::EpollEvent;
-use rocecc_client::HEARTBEAT_INTERVAL;
 use rocecc_client::clock::monotonic;
-use rocecc_client::config::Polling;
+use rocecc_client::config::Poll;
+use rocecc_core::host::AddressId;
 use rocecc_core::units::{Span, Time};
 use tokio::sync::mpsc::error::TryRecvError;
 
 use super::waiting::MAX_EVENTS;
 use super::{Command, Engine, Spinners, Token};
-use crate::net::{SiteId, Source};
+use crate::net::Source;
 use crate::spinning::{Host, Loop, Need};
 
 /// Commands at a time, so that a flood of registrations leaves time for running flows.
@@ -29,7 +29,7 @@ impl Loop for Box<Engine> {
         self.await_events(false);
         self.publish();
         self.note_doorbell_delays();
-        self.due = self.deadline();
+        self.due = self.host.deadline();
     }
 
     #[inline]
@@ -42,14 +42,14 @@ impl Loop for Box<Engine> {
         let now = self.clock.at(reading);
         if self.has_reports() {
             self.read_reports(now);
-            self.write_outputs();
+            self.write_outputs(now);
             self.note_delay(since_last.into());
-            self.due = self.deadline();
+            self.due = self.host.deadline();
         }
         if now >= self.due {
             self.run_timers(now);
             self.publish();
-            self.due = self.deadline();
+            self.due = self.host.deadline();
         }
         if self.commands_wait {
             self.serve_events();
@@ -89,7 +89,7 @@ impl Engine {
             self.run_timers(now);
             self.publish();
             self.note_doorbell_delays();
-            self.due = self.deadline();
+            self.due = self.host.deadline();
             if self.must_spin() {
                 self = host.spin_alone(self);
             } else if may_spin && self.demand.is_high(monotonic()) && spinners.are_available() {
@@ -102,12 +102,13 @@ impl Engine {
     }
 
     fn must_spin(&self) -> bool {
-        self.setup.config.polling == Polling::Busy && !self.clients.is_empty()
+        self.setup.config.poll == Poll::Busy && !self.clients.is_empty()
     }
 
     /// Returns at once if there is more to do.
     fn sleep(&mut self) {
-        let nap = self.leisure.nap_until(monotonic()).inspect(|&until| self.waiter.wake_by(until));
+        let nap =
+            self.batch_polling.nap_until(monotonic()).inspect(|&until| self.waiter.wake_by(until));
         let has_read_all = match nap {
             Some(_) => !self.clients.have_reports(),
             None => self.clients.prepare_to_sleep(),
@@ -127,21 +128,12 @@ impl Engine {
                 Token::Commands => self.commands_wait = true,
                 Token::Timer => self.note_timer(),
                 Token::Doorbell(key) => self.clients.wake(key),
-                Token::Site(id, source) => self.receive(id, source),
+                Token::Address(id, source) => self.receive(id, source),
             }
         }
         if self.commands_wait {
             self.commands_wait = self.execute_batch();
-            self.send_budgets();
         }
-    }
-
-    fn deadline(&mut self) -> Time {
-        self.controller
-            .deadline()
-            .min(self.steering.deadline())
-            .min(self.held.earliest())
-            .min(self.beat_at)
     }
 
     fn note_timer(&mut self) {
@@ -170,62 +162,40 @@ impl Engine {
     /// Tells the algorithms how late their decisions take effect.
     fn share_delay(&mut self) {
         self.stats.typical_delay = self.typical_delay.get();
-        self.controller.set_loop_delay(self.clock.to_fabric(self.stats.typical_delay.into()));
-    }
-
-    fn run_timers(&mut self, now: Time) {
-        if now >= self.controller.deadline() {
-            self.controller.on_timer(now);
-        }
-        if now >= self.steering.deadline() {
-            self.steering.on_timer(now);
-        }
-        while let Some(id) = self.held.pop_due(now) {
-            if let Some(mut sources) = self.sources(self.flows.get(id).and_then(|flow| flow.site)) {
-                sources.release_held(id);
-            }
-        }
-        if now >= self.beat_at {
-            self.beat(now);
-        }
+        self.host.set_loop_delay(self.clock.to_fabric(self.stats.typical_delay.into()));
     }
 
     /// With no client there is no heartbeat, and the thread never wakes.
-    fn beat(&mut self, now: Time) {
-        self.beats += 1;
-        self.clients.beat(self.beats);
-        self.mend_memories();
-        self.share_ports(now);
-        self.beat_at = match self.clients.is_empty() {
-            true => Time::NEVER,
-            false => now + self.clock.to_fabric(HEARTBEAT_INTERVAL),
-        };
-        if self.beats.is_multiple_of(BEATS_PER_MENDING) {
-            self.mend_sites();
+    fn run_timers(&mut self, now: Time) {
+        self.host.on_timer(now);
+        if std::mem::replace(&mut self.heartbeats, self.host.heartbeats()) != self.heartbeats {
+            self.clients.beat(self.heartbeats);
+            self.mend_memories();
+            if self.heartbeats.is_multiple_of(BEATS_PER_MENDING) {
+                self.reopen_endpoints();
+            }
         }
     }
 
-    fn receive(&mut self, site: SiteId, source: Source) {
+    fn receive(&mut self, at: AddressId, source: Source) {
         match source {
             Source::Datagrams | Source::DataDatagrams => {
-                self.probing(|engine| engine.take_arrivals(site, source));
+                self.probing(|engine| engine.take_arrivals(at, source));
             }
-            Source::Control | Source::Packets | Source::Expiries => {
-                self.take_arrivals(site, source)
-            }
+            Source::Control | Source::Packets | Source::Expiries => self.take_arrivals(at, source),
         }
     }
 
-    fn take_arrivals(&mut self, site: SiteId, source: Source) {
-        let mut arrivals = std::mem::take(&mut self.arrivals);
-        if let Some(mut sources) = self.sources(Some(site)) {
-            let outcome = sources.endpoint.receive(source, &mut arrivals);
-            arrivals.drain(..).for_each(|arrival| sources.receive(&arrival));
-            if let Err(error) = outcome {
-                self.sites.close(site, error.to_string());
-            }
+    fn take_arrivals(&mut self, at: AddressId, source: Source) {
+        let Some(endpoint) = self.addresses.get(at) else { return };
+        let outcome = endpoint.receive(source, self.clock, &mut self.arrivals);
+        for (from, arrival) in self.arrivals.drain(..) {
+            self.host.receive(at, from, arrival, self.clock.now());
         }
-        self.arrivals = arrivals;
+        if let Err(error) = outcome {
+            self.addresses.close(at, error.to_string());
+            self.addresses.tell(&mut self.host);
+        }
     }
 
     /// True if more commands may wait.
@@ -250,13 +220,13 @@ impl Engine {
             Command::Leave(client) => self.leave(client),
             Command::Configure(setup) => self.configure(setup),
             Command::PortCnps(cnps, answer) => {
-                self.controller.on_port_cnps(cnps, self.clock.now());
-                let _ = answer.send(self.controller.port_limit().is_some());
+                self.host.on_port_cnps(cnps, self.clock.now());
+                let _ = answer.send(self.host.controller().port_limit().is_some());
             }
-            Command::Mend => self.mend_sites(),
+            Command::Mend => self.reopen_endpoints(),
             Command::Ping(answer) => drop(answer.send(())),
             Command::Signals(answer) => {
-                self.mend_sites();
+                self.reopen_endpoints();
                 let _ = answer.send(self.available());
             }
             Command::Jobs(only, answer) => drop(answer.send(self.jobs(only))),

@@ -2,60 +2,8 @@
 
 use std::time::Duration;
 
-use rocecc_core::cc::Signal;
 use rocecc_core::pacer::Progress;
 use rocecc_core::units::Span;
-
-/// A kind of packet between daemons.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    Cnp,
-    Echo,
-    Probe,
-    Reply,
-    Notice,
-    Hello,
-    Announcement,
-    Budget,
-    Train,
-    Claim,
-    Allotment,
-    Pairing,
-}
-
-impl Kind {
-    pub const LABELS: [&str; 12] = [
-        "cnp",
-        "echo",
-        "probe",
-        "reply",
-        "notice",
-        "hello",
-        "announcement",
-        "budget",
-        "train",
-        "claim",
-        "allotment",
-        "pairing",
-    ];
-
-    pub fn label(self) -> &'static str {
-        Self::LABELS[self as usize]
-    }
-}
-
-/// Why feedback was not used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dropped {
-    Malformed,
-    Late,
-    /// Not from a flow's peer, a configured switch or a configured peer.
-    Stranger,
-}
-
-impl Dropped {
-    pub const LABELS: [&str; 3] = ["malformed", "late", "stranger"];
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct Stats {
@@ -69,17 +17,7 @@ pub struct Stats {
     pub probe_time: Duration,
     /// Times that a sleeping client was woken for a grant.
     pub client_wakeups: u64,
-    pub marked_packets: u64,
-    pub marked_probes: u64,
-    pub sent: [u64; Kind::LABELS.len()],
-    pub received: [u64; Kind::LABELS.len()],
-    pub dropped: [u64; Dropped::LABELS.len()],
     pub send_errors: u64,
-    pub fallbacks: [u64; Signal::ALL.len()],
-    pub refused_flows: u64,
-    pub moves: u64,
-    /// A client has found that the driver cannot move a QP.
-    pub only_places: bool,
 }
 
 impl Stats {

@@ -7,7 +7,9 @@ use std::time::Duration;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::net::{SiteId, Source};
+use rocecc_core::host::AddressId;
+
+use crate::net::Source;
 
 pub const MAX_EVENTS: usize = 32;
 
@@ -18,7 +20,7 @@ pub enum Token {
     Timer,
     /// By the client's key.
     Doorbell(usize),
-    Site(SiteId, Source),
+    Address(AddressId, Source),
 }
 
 impl From<Token> for u64 {
@@ -27,11 +29,11 @@ impl From<Token> for u64 {
             Token::Commands => (0, 0),
             Token::Timer => (1, 0),
             Token::Doorbell(key) => (2, key),
-            Token::Site(id, Source::Control) => (3, id),
-            Token::Site(id, Source::Datagrams) => (4, id),
-            Token::Site(id, Source::DataDatagrams) => (5, id),
-            Token::Site(id, Source::Packets) => (6, id),
-            Token::Site(id, Source::Expiries) => (7, id),
+            Token::Address(id, Source::Control) => (3, id),
+            Token::Address(id, Source::Datagrams) => (4, id),
+            Token::Address(id, Source::DataDatagrams) => (5, id),
+            Token::Address(id, Source::Packets) => (6, id),
+            Token::Address(id, Source::Expiries) => (7, id),
         };
         (index as u64) << 8 | kind
     }
@@ -44,11 +46,11 @@ impl From<u64> for Token {
             0 => Self::Commands,
             1 => Self::Timer,
             2 => Self::Doorbell(index),
-            3 => Self::Site(index, Source::Control),
-            4 => Self::Site(index, Source::Datagrams),
-            5 => Self::Site(index, Source::DataDatagrams),
-            6 => Self::Site(index, Source::Packets),
-            _ => Self::Site(index, Source::Expiries),
+            3 => Self::Address(index, Source::Control),
+            4 => Self::Address(index, Source::Datagrams),
+            5 => Self::Address(index, Source::DataDatagrams),
+            6 => Self::Address(index, Source::Packets),
+            _ => Self::Address(index, Source::Expiries),
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use rocecc_client::status::FlowHealth;
 use rocecc_core::cc::Signal;
+use rocecc_core::host::{Counters, Dropped, Kind};
 use rocecc_core::units::Rate;
 
 use super::page::Page;
 use crate::device::Device;
-use crate::engine::stats::{Dropped, Kind, Stats};
+use crate::engine::stats::Stats;
 use crate::engine::{Setup, Snapshot};
 
 /// With no snapshot, the loop did not answer.
@@ -22,7 +23,7 @@ pub fn write(page: &mut Page, device: &Device, snapshot: Option<&Snapshot>) {
         flows(page, name, snapshot);
         workloads(page, name, snapshot);
         timing(page, name, &snapshot.stats);
-        feedback(page, name, &snapshot.stats);
+        feedback(page, name, &snapshot.stats, &snapshot.counters);
     }
 }
 
@@ -52,11 +53,11 @@ fn flows(page: &mut Page, device: &str, snapshot: &Snapshot) {
     let help = "Flows that run swift because their own signal has stopped.";
     page.gauge("fallback_flows", help, labels, snapshot.fallback_flows as f64);
     let help = "Flows left unpaced for a bad registration or a user's limit.";
-    page.counter("refused_flows_total", help, labels, snapshot.stats.refused_flows as f64);
+    page.counter("refused_flows_total", help, labels, snapshot.counters.refused_flows as f64);
     let help = "Times that a connected QP was moved to another path.";
-    page.counter("path_moves_total", help, labels, snapshot.stats.moves as f64);
+    page.counter("path_moves_total", help, labels, snapshot.counters.moves as f64);
     let help = "1 if the driver has turned out unable to move a connected QP.";
-    page.gauge("paths_only_placed", help, labels, snapshot.stats.only_places.into());
+    page.gauge("paths_only_placed", help, labels, snapshot.counters.only_places.into());
     for signal in Signal::ALL {
         let labels = &[labels[0], ("signal", signal.as_str())];
         let present = snapshot.signals.present.contains_key(&signal);
@@ -67,7 +68,7 @@ fn flows(page: &mut Page, device: &str, snapshot: &Snapshot) {
             present.into(),
         );
         if signal != Signal::Rtt {
-            let fallbacks = snapshot.stats.fallbacks[signal as usize] as f64;
+            let fallbacks = snapshot.counters.fallbacks[signal as usize] as f64;
             page.counter(
                 "fallbacks_total",
                 "Times that a flow lost the signal.",
@@ -135,7 +136,7 @@ fn timing(page: &mut Page, device: &str, stats: &Stats) {
     page.counter("client_wakeups_total", help, labels, stats.client_wakeups as f64);
 }
 
-fn feedback(page: &mut Page, device: &str, stats: &Stats) {
+fn feedback(page: &mut Page, device: &str, stats: &Stats, counters: &Counters) {
     let labels = &[("device", device)];
     let help = "CPU time spent on sending and answering probes.";
     page.counter("probe_cpu_seconds_total", help, labels, stats.probe_time.as_secs_f64());
@@ -144,23 +145,23 @@ fn feedback(page: &mut Page, device: &str, stats: &Stats) {
         (
             "marked_packets_total",
             "Data packets seen arriving with a CE mark.",
-            stats.marked_packets,
+            counters.marked_packets,
         ),
-        ("marked_probes_total", "This device's probes that got a CE mark.", stats.marked_probes),
-        ("cnps_sent_total", "CNPs that the daemon sent.", stats.sent[cnp]),
-        ("cnps_received_total", "CNPs that the daemon acted on.", stats.received[cnp]),
+        ("marked_probes_total", "This device's probes that got a CE mark.", counters.marked_probes),
+        ("cnps_sent_total", "CNPs that the daemon sent.", counters.sent[cnp]),
+        ("cnps_received_total", "CNPs that the daemon acted on.", counters.received[cnp]),
         ("send_errors_total", "CNPs and messages that could not be sent.", stats.send_errors),
     ] {
         page.counter(name, help, labels, count as f64);
     }
     for (index, kind) in Kind::LABELS.into_iter().enumerate().filter(|(index, _)| *index != cnp) {
         let labels = &[labels[0], ("kind", kind)];
-        let (sent, received) = (stats.sent[index] as f64, stats.received[index] as f64);
+        let (sent, received) = (counters.sent[index] as f64, counters.received[index] as f64);
         page.counter("messages_sent_total", "Messages sent to other daemons.", labels, sent);
         let help = "Messages accepted from other daemons and from switches.";
         page.counter("messages_received_total", help, labels, received);
     }
-    for (reason, count) in Dropped::LABELS.into_iter().zip(stats.dropped) {
+    for (reason, count) in Dropped::LABELS.into_iter().zip(counters.dropped) {
         let labels = &[labels[0], ("reason", reason)];
         page.counter("feedback_dropped_total", "CNPs and messages not used.", labels, count as f64);
     }

@@ -4,15 +4,16 @@ use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr, SocketAddrV6, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::Context;
 use nix::net::if_::if_nametoindex;
-use rocecc_client::clock::monotonic;
+use rocecc_client::clock::{Clock, monotonic};
 use rocecc_client::verbs::{self, Datagrams, GidEntry, GidPreference, Port, Route, Sysfs};
+use rocecc_core::host::{self, Arrival, LocalAddress, Transmit};
+use rocecc_core::units::Bytes;
 use rocecc_core::wire::{
-    CONTROL_PORT, Datagram, Envelope, MAX_ANNOUNCEMENT, Message, PRIVILEGED_PORTS, QKEY,
-    TrafficClass, Trailer,
+    CONTROL_PORT, Datagram, Envelope, Frame, MAX_ANNOUNCEMENT, Message, Opcode, PRIVILEGED_PORTS,
+    QKEY, TrafficClass, flow_label_for,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -22,14 +23,10 @@ use super::tracer::{Tracer, raw_socket};
 /// With full-sized buffers, these lock 1.5 MiB of memory.
 const QUEUE_DEPTH: u16 = 120;
 const DATA_QUEUE_DEPTH: u16 = 60;
-/// A probe with room for the longest path, and its trailer. The rest of a datagram is padding.
-const UNPADDED_LEN: usize = 128;
 /// A flood on one socket must leave the loop time for the others.
 const RECEIVE_BATCH: usize = 64;
 /// Any but zero, which the kernel would replace, and so break the invariant CRC.
 const IP_ID: u16 = 1;
-/// The part of a UDP source port that a flow label sets.
-const PORT_ENTROPY: u16 = 0x3fff;
 
 /// A descriptor of an endpoint that can become readable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,50 +38,6 @@ pub enum Source {
     Packets,
     /// ICMP errors about traces.
     Expiries,
-}
-
-/// A packet as it came in, not yet trusted.
-#[derive(Debug)]
-pub enum Arrival {
-    Control {
-        from: IpAddr,
-        port: u16,
-        bytes: Vec<u8>,
-    },
-    /// `at` is on the monotonic clock, by the NIC's timestamp where it gives one.
-    Datagram {
-        from: IpAddr,
-        qpn: u32,
-        class: TrafficClass,
-        at: Duration,
-        bytes: Vec<u8>,
-    },
-    /// A CNP or the start of a marked packet, from its IP header on.
-    Packet(Vec<u8>),
-    /// A trace to `peer` from this source port expired at a switch.
-    Expiry {
-        at: IpAddr,
-        peer: IpAddr,
-        port: u16,
-    },
-}
-
-/// What decides a packet's queue and its way through the fabric.
-#[derive(Clone, Copy, Debug)]
-pub struct Path {
-    pub peer: IpAddr,
-    pub class: TrafficClass,
-    pub service_level: u8,
-    pub source_port: u16,
-}
-
-impl Path {
-    /// Any way to `peer`, in the control class.
-    pub fn control(peer: IpAddr) -> Self {
-        // Where a fabric goes by VLAN priority, the service level picks the queue.
-        let class = TrafficClass::CONTROL;
-        Self { peer, class, service_level: class.priority(), source_port: !PORT_ENTROPY }
-    }
 }
 
 /// Soft-RoCE's packets pass through the kernel, so the daemon can see them and make its own.
@@ -160,16 +113,15 @@ impl Endpoint {
             && self.sysfs.interface_mtu(&self.interface) == self.interface_mtu
     }
 
-    pub fn address(&self) -> IpAddr {
-        self.address
-    }
-
-    pub fn mtu(&self) -> usize {
-        self.mtu
-    }
-
-    pub fn qpn(&self) -> u32 {
-        self.datagrams.number()
+    pub fn describe(&self) -> LocalAddress {
+        LocalAddress {
+            ip: self.address,
+            qpn: self.datagrams.number(),
+            mtu: self.mtu as u16,
+            sees_packets: self.packets.is_ok(),
+            can_trace: self.tracer.is_some(),
+            is_privileged: self.privileged.is_some(),
+        }
     }
 
     /// Whether it sees the marks on data packets, and if not, why.
@@ -186,47 +138,33 @@ impl Endpoint {
             .chain(self.tracer.iter().map(|tracer| (Source::Expiries, tracer.as_fd())))
     }
 
-    /// Sends a message as plain UDP in the control class.
-    pub fn send_control(&self, peer: IpAddr, message: &Message<'_>) -> io::Result<()> {
-        self.send_to_daemon(peer, &message.to_bytes())
+    pub fn send(&mut self, transmit: &Transmit) -> io::Result<()> {
+        match *transmit {
+            Transmit::Udp { peer, port, ref message } => {
+                // Anything but a daemon is answered from the port that it wrote to.
+                let socket =
+                    self.privileged.as_ref().filter(|_| port.is_none()).unwrap_or(&self.control);
+                let to = scoped(peer, port.unwrap_or(CONTROL_PORT), self.scope);
+                socket.send_to(&message.to_bytes(), to).map(drop)
+            }
+            Transmit::Datagram { route, qpn, len, ref message } => {
+                let mut payload = message.to_bytes();
+                payload.resize(payload.len().max(self.mtu.min(len.get() as usize)), 0);
+                self.send_datagram(route, qpn, &payload)
+            }
+            Transmit::Cnp { route, qpn } => self.send_raw(route, &self.envelope(route).cnp(qpn)),
+            Transmit::Trace { route, qpn } => {
+                let tracer = self.tracer.as_ref().ok_or(io::ErrorKind::PermissionDenied)?;
+                tracer.send(self.ud_packet(route, qpn, &[]), scoped(route.peer, 0, self.scope))
+            }
+        }
     }
 
-    pub fn send_to_daemon(&self, peer: IpAddr, message: &[u8]) -> io::Result<()> {
-        let socket = self.privileged.as_ref().unwrap_or(&self.control);
-        socket.send_to(message, scoped(peer, CONTROL_PORT, self.scope)).map(drop)
-    }
-
-    /// Answers a program that is not known to be a daemon, from the port that it wrote to.
-    pub fn answer(&self, peer: IpAddr, port: u16, message: &Message<'_>) -> io::Result<()> {
-        self.control.send_to(&message.to_bytes(), scoped(peer, port, self.scope)).map(drop)
-    }
-
-    pub fn is_privileged(&self) -> bool {
-        self.privileged.is_some()
-    }
-
-    /// Whether a message from this source port counts as a daemon's. Where daemons run without the
-    /// privilege, they have only the control port to send from.
-    pub fn is_daemon_port(&self, port: u16) -> bool {
-        PRIVILEGED_PORTS.contains(&port) || (port == CONTROL_PORT && !self.is_privileged())
-    }
-
-    /// Sends a message to a daemon's UD queue pair along `path`, padded to at least `len` bytes.
-    ///
     /// A hardware NIC takes the source port from the flow label. Soft-RoCE gives a UD queue pair
     /// one port for good, so there the packet is built by hand.
-    pub fn send_datagram(
-        &mut self,
-        path: Path,
-        qpn: u32,
-        (message, trailer): (Message<'_>, Trailer),
-        len: usize,
-    ) -> io::Result<()> {
-        let mut payload = message.to_bytes_with(trailer);
-        payload.resize(payload.len().max(len.min(self.mtu)), 0);
+    fn send_datagram(&mut self, path: host::Route, qpn: u32, payload: &[u8]) -> io::Result<()> {
         if self.packets.is_ok() && path.peer != self.address {
-            let datagram = Datagram { source_qpn: self.qpn(), destination_qpn: qpn, qkey: QKEY };
-            return self.send_raw(path, &self.envelope(path).ud_send(datagram, &payload));
+            return self.send_raw(path, &self.ud_packet(path, qpn, payload));
         }
         // mlx5 makes RC packets ECN-capable whatever their class, but not datagrams.
         let class = if self.is_soft_roce { path.class } else { path.class.with_ect() };
@@ -237,25 +175,20 @@ impl Endpoint {
         };
         let is_control = path.class == TrafficClass::CONTROL;
         let queue_pair = if is_control { &mut self.datagrams } else { &mut self.data_datagrams };
-        match queue_pair.send(&route, qpn, &payload) {
+        match queue_pair.send(&route, qpn, payload) {
             Ok(true) => Ok(()),
             Ok(false) => Err(io::ErrorKind::WouldBlock.into()),
             Err(error) => Err(io::Error::other(error)),
         }
     }
 
-    /// Sends an empty datagram along `path` that expires at the second switch.
-    pub fn send_trace(&self, path: Path, qpn: u32) -> io::Result<()> {
-        let tracer = self.tracer.as_ref().ok_or(io::ErrorKind::PermissionDenied)?;
-        let datagram = Datagram { source_qpn: self.qpn(), destination_qpn: qpn, qkey: QKEY };
-        tracer.send(self.envelope(path).ud_send(datagram, &[]), scoped(path.peer, 0, self.scope))
+    fn ud_packet(&self, route: host::Route, destination_qpn: u32, payload: &[u8]) -> Vec<u8> {
+        let datagram =
+            Datagram { source_qpn: self.datagrams.number(), destination_qpn, qkey: QKEY };
+        self.envelope(route).ud_send(datagram, payload)
     }
 
-    pub fn send_cnp(&self, path: Path, sender_qpn: u32) -> io::Result<()> {
-        self.send_raw(path, &self.envelope(path).cnp(sender_qpn))
-    }
-
-    fn envelope(&self, path: Path) -> Envelope {
+    fn envelope(&self, path: host::Route) -> Envelope {
         Envelope {
             source: self.address,
             destination: path.peer,
@@ -265,54 +198,83 @@ impl Endpoint {
         }
     }
 
-    fn send_raw(&self, path: Path, packet: &[u8]) -> io::Result<()> {
+    fn send_raw(&self, path: host::Route, packet: &[u8]) -> io::Result<()> {
         let packets = self.packets.as_ref().or(Err(io::ErrorKind::Unsupported))?;
         packets.raw.send_to(packet, &scoped(path.peer, 0, self.scope).into()).map(drop)
     }
 
     /// Adds a batch of what has come in. An error means that the endpoint must be opened anew.
-    pub fn receive(&mut self, source: Source, into: &mut Vec<Arrival>) -> Result<(), verbs::Error> {
+    pub fn receive(
+        &mut self,
+        source: Source,
+        clock: Clock,
+        into: &mut Vec<(IpAddr, Arrival)>,
+    ) -> Result<(), verbs::Error> {
         let mut buffer = [0; 2 * MAX_ANNOUNCEMENT];
         match (source, &self.packets) {
             (Source::Control, _) => {
                 let next = || {
                     let (len, from) = self.control.recv_from(&mut buffer).ok()?;
-                    Some(Arrival::Control {
-                        from: from.ip(),
-                        port: from.port(),
-                        bytes: buffer[..len].to_vec(),
-                    })
+                    let arrival = |message| Arrival::Udp { port: from.port(), message };
+                    Some((
+                        from.ip(),
+                        Message::parse(&buffer[..len]).map_or(Arrival::Malformed, arrival),
+                    ))
                 };
                 into.extend(std::iter::from_fn(next).take(RECEIVE_BATCH));
             }
             (Source::Packets, Ok(packets)) => {
                 let next = || {
                     let len = (&packets.tap).read(&mut buffer).ok()?;
-                    Some(Arrival::Packet(buffer[..len].to_vec()))
+                    Some(read_packet(&buffer[..len], self.address))
                 };
-                into.extend(std::iter::from_fn(next).take(RECEIVE_BATCH));
+                into.extend(std::iter::from_fn(next).take(RECEIVE_BATCH).flatten());
             }
             (Source::Packets, Err(_)) => {}
             (Source::Expiries, _) => {
                 let errors = std::iter::from_fn(|| self.tracer.as_ref()?.receive());
                 into.extend(errors.take(RECEIVE_BATCH).flatten());
             }
-            (Source::Datagrams, _) => receive_datagrams(&mut self.datagrams, into)?,
-            (Source::DataDatagrams, _) => receive_datagrams(&mut self.data_datagrams, into)?,
+            (Source::Datagrams, _) => receive_datagrams(&mut self.datagrams, clock, into)?,
+            (Source::DataDatagrams, _) => receive_datagrams(&mut self.data_datagrams, clock, into)?,
         }
         Ok(())
     }
 }
 
-fn receive_datagrams(from: &mut Datagrams, into: &mut Vec<Arrival>) -> Result<(), verbs::Error> {
+/// Reads a CNP or the start of a marked packet, from its IP header on. One for another address of
+/// the interface is left to that address's own socket.
+fn read_packet(bytes: &[u8], own: IpAddr) -> Option<(IpAddr, Arrival)> {
+    let Some((bth, frame)) = Frame::from_ip(bytes).ok().and_then(|it| Some((it.bth()?, it))) else {
+        return Some((own, Arrival::Malformed));
+    };
+    let qpn = bth.destination_qpn;
+    let arrival = match bth.opcode {
+        _ if frame.destination() != own => return None,
+        Opcode::CNP if frame.icrc_is_valid() => Arrival::Cnp { qpn },
+        Opcode::CNP => Arrival::Malformed,
+        opcode if opcode.is_rc_data() && frame.traffic_class().is_marked() => {
+            let payload = Bytes::new(frame.roce_payload_len().unwrap_or(0) as u64);
+            Arrival::MarkedData { qpn, payload, is_read_response: opcode.is_read_response() }
+        }
+        _ => return None,
+    };
+    Some((frame.source(), arrival))
+}
+
+fn receive_datagrams(
+    from: &mut Datagrams,
+    clock: Clock,
+    into: &mut Vec<(IpAddr, Arrival)>,
+) -> Result<(), verbs::Error> {
     from.receive(|datagram| {
-        into.push(Arrival::Datagram {
-            from: datagram.from.ip(),
-            qpn: datagram.from_qp,
-            class: datagram.class,
-            at: monotonic().saturating_sub(datagram.age.unwrap_or_default()),
-            bytes: datagram.payload[..datagram.payload.len().min(UNPADDED_LEN)].to_vec(),
-        });
+        let (qpn, class) = (datagram.from_qp, datagram.class);
+        let at = clock.at(monotonic().saturating_sub(datagram.age.unwrap_or_default()));
+        let arrival = |message| Arrival::Datagram { qpn, class, at, message };
+        into.push((
+            datagram.from.ip(),
+            Message::parse(datagram.payload).map_or(Arrival::Malformed, arrival),
+        ));
     })
 }
 
@@ -351,22 +313,5 @@ fn scoped(address: IpAddr, port: u16, scope: u32) -> SocketAddr {
     match address {
         IpAddr::V6(address) => SocketAddrV6::new(address, port, 0, scope).into(),
         IpAddr::V4(_) => SocketAddr::new(address, port),
-    }
-}
-
-/// A label that folds to `source_port`. It is never zero, which would leave the choice to the NIC.
-fn flow_label_for(source_port: u16) -> u32 {
-    1 << 14 | u32::from(source_port & PORT_ENTROPY ^ 1)
-}
-
-#[cfg(test)]
-mod tests {
-    use rocecc_core::wire::flow_source_port;
-
-    #[test]
-    fn a_probes_flow_label_gives_the_flows_port() {
-        for port in 0xc000..=0xffff {
-            assert_eq!(flow_source_port(super::flow_label_for(port), 17, 18), port);
-        }
     }
 }

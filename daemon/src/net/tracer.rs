@@ -8,7 +8,7 @@ use libc::{BPF_B, BPF_IMM, BPF_IND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_LDX, BPF_MSH, 
 use rocecc_core::wire::trace::{self, TIME_EXCEEDED};
 use socket2::{Domain, Protocol, SockFilter, Socket, Type};
 
-use super::Arrival;
+use rocecc_core::host::Arrival;
 
 /// Enough for an error's headers, and for those that it quotes.
 const HEARD_LEN: usize = 192;
@@ -58,10 +58,10 @@ impl Tracer {
     }
 
     /// `None` when nothing more has come, and `Some(None)` for an error about something else.
-    pub fn receive(&self) -> Option<Option<Arrival>> {
+    pub fn receive(&self) -> Option<Option<(IpAddr, Arrival)>> {
         let mut buffer = [0; HEARD_LEN];
         let (len, from) = self.errors.recv_from(&mut buffer).ok()?;
-        let expiry = |(peer, port): (IpAddr, u16)| Arrival::Expiry { at: from.ip(), peer, port };
+        let expiry = |(peer, port): (IpAddr, u16)| (from.ip(), Arrival::Expiry { peer, port });
         Some(trace::expired(&buffer[..len], self.is_v4).map(expiry))
     }
 }

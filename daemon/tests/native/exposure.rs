@@ -2,11 +2,11 @@
 
 use nix::sys::signal::Signal;
 use rocecc_client::clock::Clock;
-use rocecc_client::status::{CapStatus, FullStatus, HIDDEN_UID, HostStatus};
+use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
 
 use crate::rig::{Rig, eventually, put, qp};
 
-fn device(rig: &Rig) -> Option<FullStatus> {
+fn device(rig: &Rig) -> Option<DeviceStatus> {
     serde_json::from_str::<HostStatus>(&rig.get("/status")).ok()?.devices.pop()
 }
 

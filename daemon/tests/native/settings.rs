@@ -6,20 +6,19 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use rocecc_client::admin;
-use rocecc_client::job_rule::JobRule;
 use rocecc_client::protocol::{Greeting, Request, line, socket_path};
-use rocecc_client::settings::{Adjustment, Change, Rule};
-use rocecc_client::status::FullStatus;
+use rocecc_client::settings::{Change, Rule};
+use rocecc_client::status::DeviceStatus;
 use rocecc_core::cc::Name;
 use rocecc_core::pacer::Grant;
 use rocecc_core::units::{Bytes, Rate};
 
 use crate::rig::{DEVICE, Rig, eventually, put, qp};
 
-fn adjust(rig: &Rig, edit: impl FnOnce(&mut Adjustment)) -> Result<FullStatus, String> {
-    let mut adjustment = Adjustment::default();
+fn adjust(rig: &Rig, edit: impl FnOnce(&mut Change)) -> Result<DeviceStatus, String> {
+    let mut adjustment = Change::default();
     edit(&mut adjustment);
-    admin::adjust(&rig.path("run"), DEVICE, &adjustment).map_err(|error| error.to_string())
+    admin::set(&rig.path("run"), DEVICE, &adjustment).map_err(|error| error.to_string())
 }
 
 fn restart(rig: &mut Rig) {
@@ -39,9 +38,9 @@ fn the_default_class_goes_only_to_qps_that_chose_none() {
     adjust(&rig, |it| it.default_traffic_class = "138".parse().ok()).unwrap();
     restart(&mut rig);
     assert_eq!(classes(&rig), [138, 2, 162]);
-    adjust(&rig, |it| it.change.observe_only = Some(true)).unwrap();
+    adjust(&rig, |it| it.observe_only = Some(true)).unwrap();
     assert_eq!(classes(&rig), [0, 2, 162]);
-    adjust(&rig, |it| it.change.reset = true).unwrap();
+    adjust(&rig, |it| it.reset = true).unwrap();
     assert_eq!(classes(&rig), [106, 2, 162]);
     adjust(&rig, |it| it.default_traffic_class = "none".parse().ok()).unwrap();
     assert_eq!(classes(&rig), [0, 2, 162]);
@@ -53,7 +52,7 @@ fn the_default_class_goes_only_to_qps_that_chose_none() {
 fn a_temporary_change_outlives_a_restart_and_ends_by_itself() {
     let mut rig = Rig::start("");
     let set_for = |rig: &Rig, cc, seconds| {
-        adjust(rig, |it| (it.change.cc, it.lasts) = (Some(cc), Some(Duration::from_secs(seconds))))
+        adjust(rig, |it| (it.cc, it.lasts) = (Some(cc), Some(Duration::from_secs(seconds))))
     };
     let status = set_for(&rig, Name::Timely, 3_600).unwrap();
     assert!(status.overrides.is_empty() && status.reverts_in_s > Some(3_000));
@@ -70,7 +69,7 @@ fn one_rule_can_be_removed_and_what_overrides_the_config_shows() {
     let rig = Rig::start("[[policy]]\njob = 'own'\nweight = 3");
     let job = |name: &str| Rule { job: Some(name.into()), ..Rule::default() };
     let weighted = |name| Rule { weight: "2".parse().ok(), ..job(name) };
-    adjust(&rig, |it| it.change.policy = vec![weighted("a"), weighted("b")]).unwrap();
+    adjust(&rig, |it| it.policy = vec![weighted("a"), weighted("b")]).unwrap();
     assert_eq!(rig.metric("rocecc_overridden_settings"), Some(2.0));
     let status = adjust(&rig, |it| it.remove = Some(job("a"))).unwrap();
     assert_eq!(status.settings.policy[1..], [weighted("b")]);
@@ -85,7 +84,7 @@ fn one_rule_can_be_removed_and_what_overrides_the_config_shows() {
 #[test]
 fn a_rule_for_an_unknown_user_shows_in_the_status() {
     let rig = Rig::start("[[policy]]\nuser = 'nobody has this name'\nweight = 3");
-    let status = admin::full_status(&rig.path("run"), DEVICE).unwrap();
+    let status = admin::status(&rig.path("run"), DEVICE).unwrap();
     assert_eq!(status.warnings, ["a rule is ignored: there is no user \"nobody has this name\""]);
 }
 
@@ -126,17 +125,17 @@ fn a_roll_out_goes_job_by_job_and_outlives_a_restart() {
     let piloting = (Name::Timely, true, 138);
     becomes(&rig, [piloting, (Name::Swift, false, 106)]);
 
-    let mut rule = JobRule::default();
+    let mut rule = Rule::default();
     (rule.job, rule.observe_only) = (Some("other".into()), Some(false));
-    let status = adjust(&rig, |it| it.job_rules = vec![rule.clone()]).unwrap();
+    let status = adjust(&rig, |it| it.policy = vec![rule.clone()]).unwrap();
     assert_eq!(status.overrides, ["a rule for job other: enforcing"]);
     restart(&mut rig);
     becomes(&rig, [piloting, (Name::Swift, true, 106)]);
-    adjust(&rig, |it| it.remove = Some(rule.selector())).unwrap();
+    adjust(&rig, |it| it.remove = Some(rule.clone())).unwrap();
     becomes(&rig, [piloting, (Name::Swift, false, 106)]);
 
     (rule.cc, rule.share) = (Some(Name::None), "2".parse().ok());
-    let status = adjust(&rig, |it| it.job_rules = vec![rule.clone()]).unwrap();
+    let status = adjust(&rig, |it| it.policy = vec![rule.clone()]).unwrap();
     assert!(status.warnings[0].starts_with("none does not keep to"), "{:?}", status.warnings);
     becomes(&rig, [piloting, (Name::None, false, 106)]);
 }
@@ -151,10 +150,10 @@ fn observing_lifts_every_limit_even_if_it_cannot_be_saved() {
     let mut client = rig.client("a");
     let flow = client.register(qp(1));
     assert_eq!(client.cap(), Rate::gbps(1.0));
-    let tighter = adjust(&rig, |it| it.change.max_rate = "1M".parse().ok());
+    let tighter = adjust(&rig, |it| it.max_rate = "1M".parse().ok());
     assert!(tighter.unwrap_err().contains("cannot save"));
 
-    let status = adjust(&rig, |it| it.change.observe_only = Some(true)).unwrap();
+    let status = adjust(&rig, |it| it.observe_only = Some(true)).unwrap();
     assert!(status.warnings.concat().contains("a reboot loses it"), "{:?}", status.warnings);
     let unlimited = Grant::unlimited(Rate::gbps(100.0));
     eventually("it is let go", || {
@@ -167,7 +166,7 @@ fn observing_lifts_every_limit_even_if_it_cannot_be_saved() {
 #[test]
 fn a_renamed_device_keeps_what_was_set() {
     let rig = Rig::start("");
-    adjust(&rig, |it| it.change.observe_only = Some(true)).unwrap();
+    adjust(&rig, |it| it.observe_only = Some(true)).unwrap();
     rig.freeze();
     let folder = rig.path("sys/class/infiniband");
     std::fs::rename(folder.join(DEVICE), folder.join("rocep1s0")).unwrap();

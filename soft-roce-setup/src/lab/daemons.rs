@@ -165,6 +165,7 @@ fn config(scenario: &Scenario, setup: &Setup) -> Result<String> {
     if !scenario.policy.is_empty() {
         table.insert("policy".into(), toml::Value::try_from(&scenario.policy)?);
     }
+    table.extend(control.probe_cpu.map(|share| ("probe_cpu".into(), share.into())));
     if let Some(chunk) = control.chunk {
         table.insert("chunk".into(), toml::Value::try_from(chunk)?);
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::FullConfig;
+use super::Config;
 use rocecc_core::document::{Document, Error};
 
 /// The drop-ins of `file`, in the order of their names.
@@ -27,14 +27,14 @@ pub(super) fn read(file: &Path) -> Result<Vec<Document>, Error> {
 }
 
 /// A later value replaces an earlier one, except that tables merge and rules add up.
-pub(super) fn merge(main: Document, drop_ins: &[Document]) -> Result<FullConfig, Error> {
+pub(super) fn merge(main: Document, drop_ins: &[Document]) -> Result<Config, Error> {
     if drop_ins.is_empty() {
-        return FullConfig::from_document(&main);
+        return Config::from_document(&main);
     }
     let mut merged = Table::new();
     for document in [&main].into_iter().chain(drop_ins) {
         // By itself first, so that an error names its file and line.
-        FullConfig::from_part(document)?;
+        Config::from_part(document)?;
         for (key, value) in document.parse::<Table>()? {
             match (merged.get_mut(&key), value) {
                 (Some(Value::Table(old)), Value::Table(new)) => old.extend(new),
@@ -43,7 +43,7 @@ pub(super) fn merge(main: Document, drop_ins: &[Document]) -> Result<FullConfig,
             }
         }
     }
-    FullConfig::from_document(&Document::new("", &merged.to_string())).map_err(|error| {
+    Config::from_document(&Document::new("", &merged.to_string())).map_err(|error| {
         Error::new(format_args!("{} with its drop-ins", main.name()), error.message)
     })
 }

@@ -1,4 +1,4 @@
-//! Sorts a file's keys among [`Config`], [`FullConfig`] and the algorithms' tables. Serde's
+//! Sorts a file's keys between [`Config`] and the algorithms' tables. Serde's
 //! `flatten` could, but forgets on which line a value stood.
 
 use std::fmt;
@@ -6,13 +6,10 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, IntoDeserializer, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use super::policy::PolicyTable;
-use super::{Config, FullConfig, Poll, Polling};
-use crate::job_rule::JobRule;
-use crate::settings::Rule;
+use super::Config;
 use rocecc_core::cc;
 
-impl<'de> Deserialize<'de> for FullConfig {
+impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(File)
     }
@@ -21,30 +18,24 @@ impl<'de> Deserialize<'de> for FullConfig {
 struct File;
 
 impl<'de> Visitor<'de> for File {
-    type Value = FullConfig;
+    type Value = Config;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a table")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<FullConfig, A::Error> {
-        let mut rest = FullConfig::default();
-        let own = BaseKeys { entries, rest: &mut rest };
-        let base = Config::deserialize(de::value::MapAccessDeserializer::new(own))?;
-        let poll = if rest.polling == Polling::Busy { Poll::Busy } else { Poll::Event };
-        let (mut policy, mut job_rules): (Vec<_>, Vec<_>) =
-            rest.tables.iter().map(PolicyTable::split).unzip();
-        policy.retain(Rule::has_effect);
-        job_rules.retain(JobRule::has_effect);
-        let base = Config { params: rest.base.params, poll, policy, ..base };
-        Ok(FullConfig { base, job_rules, ..rest })
+    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<Config, A::Error> {
+        let mut params = cc::Params::default();
+        let own = BaseKeys { entries, params: &mut params };
+        let config = Config::deserialize(de::value::MapAccessDeserializer::new(own))?;
+        Ok(Config { params, ..config })
     }
 }
 
-/// The entries that are [`Config`]'s plain fields. The others go to `rest` on the way.
+/// The entries that are [`Config`]'s plain fields. The algorithms' tables go to `params` on the way.
 struct BaseKeys<'a, A> {
     entries: A,
-    rest: &'a mut FullConfig,
+    params: &'a mut cc::Params,
 }
 
 impl<'de, A: MapAccess<'de>> MapAccess<'de> for BaseKeys<'_, A> {
@@ -54,16 +45,10 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for BaseKeys<'_, A> {
         &mut self,
         seed: K,
     ) -> Result<Option<K::Value>, A::Error> {
-        let (Self { entries, rest }, mut seed) = (self, Some(seed));
+        let (Self { entries, params }, mut seed) = (self, Some(seed));
         while let Some(key) = entries.next_key_seed(KeySeed(&mut seed))? {
             match key {
-                Key::Algorithm(name) => rest.base.params.read_table(name, entries)?,
-                Key::Poll => rest.polling = entries.next_value()?,
-                Key::DefaultTrafficClass => rest.default_traffic_class = entries.next_value()?,
-                Key::ProbeCpu => rest.probe_cpu = entries.next_value()?,
-                Key::Policy => rest.tables = entries.next_value()?,
-                Key::Expose => rest.expose = entries.next_value()?,
-                Key::Paths => rest.paths = entries.next_value()?,
+                Key::Algorithm(name) => params.read_table(name, entries)?,
                 Key::Base(key) => return Ok(Some(key)),
             }
         }
@@ -77,12 +62,6 @@ impl<'de, A: MapAccess<'de>> MapAccess<'de> for BaseKeys<'_, A> {
 
 enum Key<T> {
     Algorithm(cc::Name),
-    Poll,
-    DefaultTrafficClass,
-    ProbeCpu,
-    Expose,
-    Paths,
-    Policy,
     Base(T),
 }
 
@@ -93,23 +72,10 @@ impl<'de, K: DeserializeSeed<'de>> DeserializeSeed<'de> for KeySeed<'_, K> {
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
         let key = String::deserialize(deserializer)?;
-        match (key.as_str(), key.parse()) {
-            (_, Ok(name)) => Ok(Key::Algorithm(name)),
-            ("poll", _) => Ok(Key::Poll),
-            ("default_traffic_class", _) => Ok(Key::DefaultTrafficClass),
-            ("probe_cpu", _) => Ok(Key::ProbeCpu),
-            ("policy", _) => Ok(Key::Policy),
-            ("paths", _) => Ok(Key::Paths),
-            ("expose", _) => Ok(Key::Expose),
-            _ => {
-                let seed = self.0.take().ok_or_else(|| de::Error::custom("a key came twice"))?;
-                let known: Result<_, de::value::Error> = seed.deserialize(key.into_deserializer());
-                known.map(Key::Base).map_err(|unknown| {
-                    de::Error::custom(format!(
-                        "{unknown}, `default_traffic_class`, `probe_cpu`, `expose`, `paths`"
-                    ))
-                })
-            }
+        if let Ok(name) = key.parse() {
+            return Ok(Key::Algorithm(name));
         }
+        let seed = self.0.take().ok_or_else(|| de::Error::custom("a key came twice"))?;
+        seed.deserialize(key.into_deserializer()).map(Key::Base)
     }
 }

@@ -1,9 +1,7 @@
 //! The daemon's config file. `docs/daemon.md` describes each key.
 
 mod drop_ins;
-mod full;
 mod keys;
-mod policy;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -12,12 +10,13 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::memory::MAX_FLOWS;
-use super::settings::{Cap, Rule, Settings};
-pub use full::{Exposure, FullConfig, Polling};
+use super::settings::{Cap, DefaultClass, MAX_RULES, Rule, Settings};
 use rocecc_core::cc::{self, Signal};
 use rocecc_core::control::{Interleave, Signals};
 use rocecc_core::document::{Document, Error, Invalid, within};
+use rocecc_core::host::DEFAULT_PROBE_CPU;
 use rocecc_core::keyword_enum;
+use rocecc_core::paths::Paths;
 use rocecc_core::units::{Bytes, Rate};
 
 /// Where the package puts the file.
@@ -26,10 +25,29 @@ const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHO
 const MAX_ADDRESSES: usize = 16_384;
 
 keyword_enum! {
-    /// Whether the control loop always spins. [`Polling`] tells the other ways apart.
+    /// How a control loop waits for reports.
+    #[derive(Default)]
     pub enum Poll {
+        /// It spins while reports are frequent, and otherwise sleeps.
+        #[default]
+        Auto = "auto",
+        /// It always sleeps.
         Event = "event",
+        /// It spins on a core of its own while it has a client.
         Busy = "busy",
+    }
+}
+
+keyword_enum! {
+    /// What the page `/status` shows to whoever can reach the metrics.
+    #[derive(Default)]
+    pub enum Exposure {
+        #[default]
+        None = "none",
+        /// Settings, jobs and their flows, but no user and no process.
+        Flows = "flows",
+        /// All that root sees on the host.
+        All = "all",
     }
 }
 
@@ -51,6 +69,8 @@ pub struct Config {
     pub chunk: Option<Bytes>,
     /// Replaces even a class that the program chose.
     pub traffic_class: Option<u8>,
+    pub default_traffic_class: DefaultClass,
+    pub paths: Paths,
     pub signals: Signals,
     /// Switches that stamp probes and may send notices.
     pub switches: Vec<IpAddr>,
@@ -58,6 +78,9 @@ pub struct Config {
     pub peers: Vec<IpAddr>,
     pub port_loop: bool,
     pub poll: Poll,
+    /// The share of one core that sending and answering probes may take.
+    pub probe_cpu: f64,
+    pub expose: Exposure,
     pub realtime_priority: u8,
     pub dilation: f64,
     #[serde(deserialize_with = "read_listening_address")]
@@ -90,7 +113,11 @@ impl Default for Config {
             switches: Vec::new(),
             peers: Vec::new(),
             port_loop: false,
-            poll: Poll::Event,
+            poll: Poll::default(),
+            default_traffic_class: DefaultClass::default(),
+            paths: Paths::default(),
+            probe_cpu: DEFAULT_PROBE_CPU,
+            expose: Exposure::default(),
             realtime_priority: 0,
             dilation: 1.0,
             metrics: DEFAULT_METRICS,
@@ -105,12 +132,35 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Reads the file, and then its drop-ins: each `.toml` in the folder of its name plus `.d`.
     pub fn load(path: &Path) -> Result<Self, Error> {
-        Self::from_document(&Document::read(path)?)
+        drop_ins::merge(Document::read(path)?, &drop_ins::read(path)?)
+    }
+
+    /// As [`load`](Self::load), but a file that does not exist counts as empty.
+    pub fn load_optional(path: &Path) -> Result<Self, Error> {
+        if path.exists() {
+            return Self::load(path);
+        }
+        drop_ins::merge(Document::new(path.display(), ""), &drop_ins::read(path)?)
     }
 
     pub fn from_document(document: &Document) -> Result<Self, Error> {
-        FullConfig::from_document(document).map(|full| full.base)
+        let config = Self::from_part(document)?;
+        let of_rules = config.policy.iter().enumerate();
+        let of_rules =
+            of_rules.filter_map(|(index, rule)| Some((format!("policy.{index}.cc"), rule.cc?)));
+        for (key, cc) in [("cc".into(), config.cc)].into_iter().chain(of_rules) {
+            config.check_cc(cc).map_err(|reason| document.explain(Invalid::new(key, reason)))?;
+        }
+        Ok(config)
+    }
+
+    /// Makes the checks that no other file could satisfy.
+    fn from_part(document: &Document) -> Result<Self, Error> {
+        let config: Self = document.parse()?;
+        config.check_ranges().map_err(|invalid| document.explain(invalid))?;
+        Ok(config)
     }
 
     /// The part that `rocecc set` can override.
@@ -155,19 +205,17 @@ impl Config {
         for (key, len, most) in [
             ("switches", self.switches.len(), MAX_ADDRESSES),
             ("peers", self.peers.len(), MAX_ADDRESSES),
+            ("policy", self.policy.len(), MAX_RULES),
         ] {
             if len > most {
                 return Err(Invalid::new(key, format!("has {len} entries; allowed: up to {most}")));
             }
         }
-        Ok(())
-    }
-}
-
-/// Reads any file that the daemon reads, and leaves out what only [`FullConfig`] holds.
-impl<'de> Deserialize<'de> for Config {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        FullConfig::deserialize(deserializer).map(|full| full.base)
+        within("probe_cpu", self.probe_cpu, 0.001..=1.0)?;
+        self.paths.check().map_err(|invalid| invalid.under("paths"))?;
+        self.policy.iter().enumerate().try_for_each(|(index, rule)| {
+            rule.check().map_err(|problem| Invalid::new(format!("policy.{index}"), problem))
+        })
     }
 }
 

@@ -33,9 +33,12 @@ pub struct Hop {
 }
 
 /// A kind of feedback that a device and its fabric may or may not give.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 #[serde(rename_all = "lowercase")]
 pub enum Signal {
+    #[default]
     Rtt,
     Cnp,
     Echo,

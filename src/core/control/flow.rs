@@ -7,7 +7,7 @@ use super::headers::HeaderShare;
 use super::interleave::{Boost, Traffic};
 use super::peers::{PeerId, Peers};
 use super::probing::{Health, Probing};
-use super::{Exceptions, FlowSpec, Policy, Probe, Reply, Settings, Waits};
+use super::{FlowSpec, Policy, Probe, Reply, Settings, Waits};
 use crate::cc::{Algorithm, Context, Feedback, Name, Path, Signal, Surroundings};
 use crate::pacer::{Grant, Progress, default_chunk};
 use crate::units::{Bytes, Rate, Span, Time};
@@ -28,7 +28,6 @@ pub(super) struct Flow {
     pub probing: Probing,
     pub usage: Usage,
     pub waits: Waits,
-    pub exceptions: Exceptions,
     pub boost: Boost,
     pub published: Option<Grant>,
     /// It has reported since its limits were last worked out.
@@ -67,7 +66,8 @@ impl Flow {
         budget: Rate,
         settings: &Settings,
     ) -> Self {
-        let name = spec.cc.unwrap_or(settings.cc);
+        let name = spec.policy.cc.unwrap_or(settings.cc);
+        let is_observed = spec.policy.observe_only.unwrap_or(settings.observe_only);
         let path = Path {
             link_rate: settings.link_rate,
             base_rtt: base_rtt.unwrap_or(settings.assumed_rtt(spec.mtu)),
@@ -80,17 +80,16 @@ impl Flow {
             probing: Probing::default(),
             usage: Usage::default(),
             waits: Waits::default(),
-            exceptions: Exceptions::default(),
             boost: Boost::default(),
             published: None,
             is_unsettled: false,
             algorithm: settings.params.start_weighted(
-                if settings.observe_only { Name::None } else { name },
+                if is_observed { Name::None } else { name },
                 &path,
                 budget.min(path.link_rate),
                 spec.policy.weight,
             ),
-            is_observed: settings.observe_only,
+            is_observed,
             unpaced_until: None,
             wanted: name,
             running: name,
@@ -187,9 +186,9 @@ impl Flow {
     pub fn reconfigure(&mut self, settings: &Settings, retuned: bool) {
         self.derive_path(settings);
         let was_unpaced = self.in_force() == Name::None;
-        let is_observed = self.exceptions.observe_only.unwrap_or(settings.observe_only);
+        let is_observed = self.spec.policy.observe_only.unwrap_or(settings.observe_only);
         let changes_mode = std::mem::replace(&mut self.is_observed, is_observed) != is_observed;
-        let wanted = self.spec.cc.unwrap_or(settings.cc);
+        let wanted = self.spec.policy.cc.unwrap_or(settings.cc);
         if retuned || wanted != self.wanted {
             (self.wanted, self.probing) = (wanted, Probing::default());
             self.switch_to(wanted, settings);
@@ -225,6 +224,7 @@ impl Flow {
 
     pub fn set_policy(&mut self, policy: Policy, settings: &Settings) {
         let old = std::mem::replace(&mut self.spec.policy, policy);
+        self.reconfigure(settings, false);
         let members = self.running.members(policy.weight);
         if members != self.running.members(old.weight) && !self.algorithm.set_members(members) {
             self.restart(self.desired_rate(), settings);

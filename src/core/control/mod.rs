@@ -6,7 +6,6 @@
 mod budget;
 mod caps;
 mod condition;
-mod exceptions;
 mod flow;
 mod headers;
 pub mod interleave;
@@ -17,13 +16,13 @@ mod port_loop;
 mod probing;
 mod receiver;
 pub mod rule;
+mod rule_values;
 mod settings;
 pub mod shares;
 mod status;
 mod waits;
 
 pub use condition::Condition;
-pub use exceptions::Exceptions;
 pub use modes::{Interleave, Signals};
 pub use probing::{Probe, Reply};
 pub use receiver::{Notification, Receiver};
@@ -186,11 +185,6 @@ impl Controller {
         }
     }
 
-    /// Counts the receiving end of a connection that is not added as a flow, or stops counting it.
-    pub fn count_inbound(&mut self, peer: IpAddr, is_connected: bool) {
-        if is_connected { self.offer.connect(peer) } else { self.offer.disconnect(peer) }
-    }
-
     /// A peer whose daemon should be told the rate at which its flows to this device may start.
     /// Adding or removing a flow can make some due. A word that is lost costs only a full start.
     #[inline]
@@ -211,6 +205,7 @@ impl Controller {
         }
     }
 
+    /// A new algorithm takes the flow over at its current rate.
     pub fn set_policy(&mut self, id: FlowId, policy: Policy, now: Time) {
         if let Some(Some(flow)) = self.flows.get_mut(id) {
             // Weights are corrected several times a second, which must not lift the caps meanwhile.
@@ -394,7 +389,7 @@ impl Controller {
     fn decide(&self, flow: &Flow) -> Grant {
         let cap = self.caps.share(&flow.spec.policy, self.port_loop.limit(&self.settings));
         flow.grant(
-            cap.min(flow.exceptions.ceiling),
+            cap.min(flow.spec.policy.ceiling),
             self.jobs.gate(flow.spec.job),
             self.load.busy(),
             &self.settings,

@@ -59,8 +59,6 @@ pub struct FlowSpec {
     pub job: JobId,
     pub peer: IpAddr,
     pub mtu: Bytes,
-    /// An algorithm in place of the device's.
-    pub cc: Option<Name>,
     pub policy: Policy,
 }
 
@@ -70,10 +68,15 @@ pub struct Policy {
     pub weight: f64,
     /// A cap on the payload of all flows with the same group number.
     pub cap: Option<(usize, Rate)>,
+    /// A limit on its own payload, which it shares with no other flow.
+    pub ceiling: Rate,
+    /// These two replace the device's.
+    pub cc: Option<Name>,
+    pub observe_only: Option<bool>,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { weight: 1.0, cap: None }
+        Self { weight: 1.0, cap: None, ceiling: Rate::UNLIMITED, cc: None, observe_only: None }
     }
 }

@@ -32,7 +32,7 @@ impl Rig {
     pub fn add(&mut self, job: &str, policy: Policy) -> FlowId {
         let job = self.controller.join(job, self.now);
         let peer = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
-        let id = self.controller.add(FlowSpec { job, peer, mtu: MTU, cc: None, policy }, self.now);
+        let id = self.controller.add(FlowSpec { job, peer, mtu: MTU, policy }, self.now);
         self.progress.resize(self.progress.len().max(id + 1), Progress::default());
         self.progress[id] = Progress::default();
         self.wait(Span::ZERO);
@@ -160,7 +160,8 @@ fn the_base_rtt_outlives_its_flows_and_only_probes_raise_it() {
 #[test]
 fn a_cap_is_shared_by_weight_and_an_idle_flow_leaves_its_share() {
     let mut rig = Rig::running(Name::None);
-    let [heavy, light] = [2.0, 1.0].map(|weight| rig.add("job", Policy { weight, cap: None }));
+    let [heavy, light] =
+        [2.0, 1.0].map(|weight| rig.add("job", Policy { weight, cap: None, ..Policy::default() }));
     rig.set(|settings| settings.max_rate = Rate::gbps(9.0));
     rig.stream(&[heavy, light], 100, RTT);
     assert_eq!([rig.payload_gbps(heavy), rig.payload_gbps(light)], [6.0, 3.0]);
@@ -175,7 +176,7 @@ fn a_cap_is_shared_by_weight_and_an_idle_flow_leaves_its_share() {
 fn what_a_group_may_not_use_goes_to_the_others() {
     let mut rig =
         Rig::new(Settings { cc: Name::None, max_rate: Rate::gbps(12.0), ..Settings::new(LINK) });
-    let capped = Policy { weight: 1.0, cap: Some((7, Rate::gbps(2.0))) };
+    let capped = Policy { weight: 1.0, cap: Some((7, Rate::gbps(2.0))), ..Policy::default() };
     let ids = [capped, capped, Policy::default()].map(|policy| rig.add("job", policy));
     rig.stream(&ids, 200, RTT);
     assert_eq!(ids.map(|id| rig.payload_gbps(id)), [1.0, 1.0, 10.0]);

@@ -42,7 +42,7 @@ impl Waits {
 pub enum BindingCap {
     Device,
     PortLoop,
-    /// That of its [`Exceptions`](super::Exceptions).
+    /// That of its own [`Policy::ceiling`].
     Ceiling,
     /// By the number in the flow's [`Policy`].
     Group(usize),
@@ -61,13 +61,13 @@ impl Controller {
     pub fn binding_cap(&self, id: FlowId) -> Option<BindingCap> {
         let flow = self.flows.get(id)?.as_ref()?;
         let (policy, device_cap) = (flow.spec.policy, self.port_loop.limit(&self.settings));
-        let allowed = self.caps.share(&policy, device_cap).min(flow.exceptions.ceiling);
+        let allowed = self.caps.share(&policy, device_cap).min(policy.ceiling);
         if allowed * flow.header_factor() >= flow.desired_rate().min(self.settings.link_rate) {
             return None;
         }
         let by_device = self.caps.share(&Policy { cap: None, ..policy }, device_cap);
         Some(match policy.cap {
-            _ if allowed == flow.exceptions.ceiling => BindingCap::Ceiling,
+            _ if allowed == policy.ceiling => BindingCap::Ceiling,
             Some((group, _)) if allowed < by_device => BindingCap::Group(group),
             _ if device_cap < self.settings.max_rate => BindingCap::PortLoop,
             _ => BindingCap::Device,
@@ -110,7 +110,8 @@ mod tests {
     fn the_tighter_cap_binds_and_none_above_the_link_does() {
         let binding = |device: f64, rule: f64| {
             let mut rig = rig(Rate::gbps(device));
-            let id = rig.add("job", Policy { cap: Some((7, Rate::gbps(rule))), weight: 1.0 });
+            let id =
+                rig.add("job", Policy { cap: Some((7, Rate::gbps(rule))), ..Policy::default() });
             rig.controller.binding_cap(id)
         };
         assert_eq!(binding(10.0, 20.0), Some(BindingCap::Device));

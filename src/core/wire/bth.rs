@@ -99,3 +99,8 @@ pub fn flow_source_port(flow_label: u32, qpn: u32, peer_qpn: u32) -> u16 {
     };
     0xc000 | ((label & 0x3fff) ^ label >> 14) as u16
 }
+
+/// A label that folds to `source_port`. It is never zero, which would leave the choice to the NIC.
+pub fn flow_label_for(source_port: u16) -> u32 {
+    1 << 14 | u32::from(source_port & 0x3fff ^ 1)
+}

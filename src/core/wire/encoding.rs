@@ -3,14 +3,15 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::shares::SharesMessage;
 use super::{
-    Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, MAX_HOPS, Malformed, Message, Notice, Pairing,
-    Probe, Record, Telemetry, TrafficClass, VERSION,
+    Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, MAX_HOPS, Malformed, Message, Notice,
+    Pairing, Probe, Record, Telemetry, TrafficClass, VERSION,
 };
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
 
-pub(super) const MAGIC: [u8; 2] = *b"RC";
+const MAGIC: [u8; 2] = *b"RC";
 
 const HELLO: u8 = 1;
 const PROBE: u8 = 2;
@@ -20,7 +21,11 @@ const NOTICE: u8 = 5;
 const ANNOUNCEMENT: u8 = 6;
 const CHECK: u8 = 7;
 const CHECKED: u8 = 8;
+pub(super) const CLAIMS: u8 = 9;
+pub(super) const ALLOTMENTS: u8 = 10;
 const PAIRING: u8 = 11;
+
+const LONGEST_TURNAROUND_NANOS: u64 = (1 << 24) - 1;
 
 const FLAG_MARKED: u8 = 1;
 const FLAG_PINT: u8 = 2;
@@ -87,9 +92,9 @@ struct PairingBytes {
     wants_answer: U32,
 }
 
-impl<'a> Message<'a> {
+impl Message {
     /// Bytes after the message are padding.
-    pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Malformed> {
         let ([magic @ .., version, kind], body) =
             bytes.split_first_chunk::<4>().ok_or(Malformed::Truncated)?;
         if *magic != MAGIC {
@@ -100,8 +105,14 @@ impl<'a> Message<'a> {
         }
         match *kind {
             HELLO => {
-                let (HelloBytes { qpn: number, wants_answer }, _) = read(body)?;
-                Ok(Self::Hello(Hello { qpn: qpn(number)?, wants_answer: wants_answer != 0 }))
+                let (HelloBytes { qpn: number, wants_answer }, rest) = read(body)?;
+                let budget = u64::from_be_bytes(optional(rest));
+                let budget = (budget != 0).then(|| Rate::bps(budget as f64));
+                Ok(Self::Hello(Hello {
+                    qpn: qpn(number)?,
+                    wants_answer: wants_answer != 0,
+                    budget,
+                }))
             }
             PROBE => Probe::parse(body).map(Self::Probe),
             REPLY => Probe::parse(body).map(Self::Reply),
@@ -118,7 +129,8 @@ impl<'a> Message<'a> {
                 let flow = FlowKey::parse(sender_qpn, receiver_qpn)?;
                 Ok(Self::Pairing(Pairing { flow, uid: uid.get(), wants_answer: wants_answer != 0 }))
             }
-            ANNOUNCEMENT if body.len() <= MAX_ANNOUNCEMENT => Ok(Self::Announcement(body)),
+            ANNOUNCEMENT if body.len() <= MAX_ANNOUNCEMENT => Ok(Self::Announcement(body.into())),
+            CLAIMS | ALLOTMENTS => SharesMessage::parse(*kind, body).map(Self::Shares),
             ANNOUNCEMENT => Err(Malformed::Field("length")),
             _ => Err(Malformed::Field("kind")),
         }
@@ -127,9 +139,12 @@ impl<'a> Message<'a> {
     pub fn to_bytes(&self) -> Vec<u8> {
         let framed = |kind, body: &[u8]| [&MAGIC, &[VERSION, kind][..], body].concat();
         match *self {
-            Self::Hello(Hello { qpn, wants_answer }) => {
+            Self::Hello(Hello { qpn, wants_answer, budget }) => {
                 let wants_answer = u32::from(wants_answer).into();
-                framed(HELLO, HelloBytes { qpn: qpn.into(), wants_answer }.as_bytes())
+                let mut bytes =
+                    framed(HELLO, HelloBytes { qpn: qpn.into(), wants_answer }.as_bytes());
+                bytes.extend(budget.iter().flat_map(|it| (it.as_bps() as u64).to_be_bytes()));
+                bytes
             }
             Self::Probe(probe) => framed(PROBE, &probe.body()),
             Self::Reply(probe) => framed(REPLY, &probe.body()),
@@ -153,13 +168,19 @@ impl<'a> Message<'a> {
                 };
                 framed(PAIRING, body.as_bytes())
             }
-            Self::Announcement(body) => framed(ANNOUNCEMENT, body),
+            Self::Announcement(ref body) => framed(ANNOUNCEMENT, body),
+            Self::Shares(ref shares) => framed(shares.kind(), &shares.body()),
         }
     }
 }
 
 fn read<T: FromBytes>(bytes: &[u8]) -> Result<(T, &[u8]), Malformed> {
     T::read_from_prefix(bytes).or(Err(Malformed::Truncated))
+}
+
+/// A last field, which is left out when it is zero.
+fn optional<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    bytes.first_chunk().copied().unwrap_or([0; N])
 }
 
 fn qpn(field: U32) -> Result<u32, Malformed> {
@@ -185,6 +206,7 @@ impl Probe {
         let room = telemetry.records.get_mut(..telemetry.room.into());
         let room = room.ok_or(Malformed::Field("room"))?.as_mut_bytes();
         room.copy_from_slice(rest.get(..room.len()).ok_or(Malformed::Truncated)?);
+        let last = u32::from_be_bytes(optional(&rest[room.len()..]));
         if !telemetry.records().iter().all(|record| record.is_valid()) {
             return Err(Malformed::Field("record"));
         }
@@ -196,6 +218,12 @@ impl Probe {
             baseline: fixed.flags & FLAG_BASELINE != 0,
             marked: fixed.flags & FLAG_MARKED != 0,
             telemetry,
+            leg: match last >> 24 {
+                1 => Leg::Outward,
+                2 => Leg::Return,
+                _ => Leg::OneWay,
+            },
+            turnaround: Span::nanos(u64::from(last) & LONGEST_TURNAROUND_NANOS),
         })
     }
 
@@ -216,7 +244,11 @@ impl Probe {
             pint: pint.unwrap_or(0),
             records: room << 4 | hops.min(0xf),
         };
-        [fixed.as_bytes(), records[..room.into()].as_bytes()].concat()
+        let nanos = self.turnaround.as_nanos().min(LONGEST_TURNAROUND_NANOS) as u32;
+        let last = (self.leg as u32) << 24 | nanos;
+        let mut body = [fixed.as_bytes(), records[..room.into()].as_bytes()].concat();
+        body.extend(last.to_be_bytes().iter().filter(|_| last != 0));
+        body
     }
 }
 

@@ -1,5 +1,6 @@
 //! The messages that daemons send each other, and that a FACC switch sends them.
 
+use super::shares::SharesMessage;
 use super::{Telemetry, TrafficClass};
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
@@ -15,8 +16,8 @@ pub const QKEY: u32 = 0x5243_4343;
 /// The longest body of an announcement: it fits any Ethernet MTU.
 pub const MAX_ANNOUNCEMENT: usize = 1200;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Message<'a> {
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
     Hello(Hello),
     Probe(Probe),
     /// A probe as it arrived, sent back.
@@ -24,11 +25,12 @@ pub enum Message<'a> {
     Echo(Echo),
     Notice(Notice),
     /// News for the other daemons, which only `control` reads.
-    Announcement(&'a [u8]),
+    Announcement(Vec<u8>),
     /// A diagnostic tool asks what becomes of a UD packet on its way to a daemon.
     Check(Check),
     Checked(Check),
     Pairing(Pairing),
+    Shares(SharesMessage),
 }
 
 /// Says that the library at this end of a connection undoes the offsets that the library at the
@@ -53,11 +55,13 @@ pub struct Check {
 }
 
 /// Tells a peer where to send probes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Hello {
     /// The daemon's UD queue pair.
     pub qpn: u32,
     pub wants_answer: bool,
+    /// The rate at which flows to the hello's sender may start.
+    pub budget: Option<Rate>,
 }
 
 /// With the packet's addresses, this names a flow.
@@ -69,7 +73,7 @@ pub struct FlowKey {
 }
 
 /// Measures a flow's path, and subscribes the flow to feedback from the receiver.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Probe {
     pub flow: FlowKey,
     pub wants: Signal,
@@ -82,6 +86,19 @@ pub struct Probe {
     /// In a reply: the probe arrived with a CE mark.
     pub marked: bool,
     pub telemetry: Telemetry,
+    pub leg: Leg,
+    /// In a reply: the time from the probe's arrival until the reply was sent.
+    pub turnaround: Span,
+}
+
+/// A flow that reads needs to know the way from its peer, not the way there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Leg {
+    #[default]
+    OneWay,
+    /// In place of a reply, it asks for a probe that comes back along the data's way.
+    Outward,
+    Return,
 }
 
 /// The receiver's count of a flow's marked payload. It is cumulative, so a loss costs nothing.

@@ -16,20 +16,18 @@ mod telemetry;
 #[cfg(test)]
 mod tests;
 pub mod trace;
-mod trailer;
 
-pub use bth::{Bth, Opcode, ROCE_PORT, flow_source_port};
+pub use bth::{Bth, Opcode, ROCE_PORT, flow_label_for, flow_source_port};
 pub use class::TrafficClass;
 pub use envelope::{Datagram, Envelope, ethernet};
 pub use frame::{Frame, Ports};
 pub use message::{
-    CONTROL_PORT, Check, Echo, FlowKey, Hello, MAX_ANNOUNCEMENT, Message, Notice, PRIVILEGED_PORTS,
-    Pairing, Probe, QKEY, VERSION,
+    CONTROL_PORT, Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, Message, Notice,
+    PRIVILEGED_PORTS, Pairing, Probe, QKEY, VERSION,
 };
 pub use pfc::Pfc;
 pub use switch::notice_frame;
 pub use telemetry::{MAX_HOPS, PINT_BASE, PINT_STEPS, Record, Telemetry, pint_load};
-pub use trailer::{Leg, Trailer};
 
 /// An Ethernet address.
 pub type Mac = [u8; 6];

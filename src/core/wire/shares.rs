@@ -1,16 +1,14 @@
-//! The two messages by which a receiver divides its port among jobs. An older daemon drops them.
+//! The two messages by which a receiver divides its port among jobs.
 
 use zerocopy::big_endian::{F32, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::encoding::MAGIC;
-use super::{Malformed, VERSION};
+use super::Malformed;
+use super::encoding::{ALLOTMENTS, CLAIMS};
 use crate::keyword_enum;
 use crate::units::Rate;
 use std::time::Duration;
 
-const CLAIMS: u8 = 9;
-const ALLOTMENTS: u8 = 10;
 /// The most jobs in one message, which then fits any link's MTU.
 pub const MAX_JOBS: usize = 48;
 const LONGEST_LIFETIME: Duration = Duration::from_secs(600);
@@ -100,14 +98,7 @@ struct AllotmentBytes {
 }
 
 impl SharesMessage {
-    /// `None` if the bytes are of another kind.
-    pub fn parse(bytes: &[u8]) -> Option<Result<Self, Malformed>> {
-        let ([magic @ .., version, kind], body) = bytes.split_first_chunk::<4>()?;
-        ((*magic, *version) == (MAGIC, VERSION) && [CLAIMS, ALLOTMENTS].contains(kind))
-            .then(|| Self::parse_body(*kind, body))
-    }
-
-    fn parse_body(kind: u8, body: &[u8]) -> Result<Self, Malformed> {
+    pub(super) fn parse(kind: u8, body: &[u8]) -> Result<Self, Malformed> {
         let (millis, body) = U32::read_from_prefix(body).or(Err(Malformed::Truncated))?;
         let entries = match kind {
             CLAIMS => Entries::Claims(entries(body, Claim::parse)?),
@@ -117,11 +108,14 @@ impl SharesMessage {
         Ok(Self { lifetime, entries })
     }
 
+    pub(super) fn kind(&self) -> u8 {
+        if matches!(self.entries, Entries::Claims(_)) { CLAIMS } else { ALLOTMENTS }
+    }
+
     /// Entries beyond [`MAX_JOBS`] are left out.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let kind = if matches!(self.entries, Entries::Claims(_)) { CLAIMS } else { ALLOTMENTS };
+    pub(super) fn body(&self) -> Vec<u8> {
         let millis = self.lifetime.min(LONGEST_LIFETIME).as_millis() as u32;
-        let mut bytes = [&MAGIC[..], &[VERSION, kind], &millis.to_be_bytes()].concat();
+        let mut bytes = millis.to_be_bytes().to_vec();
         match &self.entries {
             Entries::Claims(claims) => {
                 claims.iter().take(MAX_JOBS).for_each(|it| bytes.extend(it.layout().as_bytes()));
@@ -206,6 +200,7 @@ impl Allotment {
 mod tests {
     use super::*;
     use crate::testing::damaged;
+    use crate::wire::Message;
 
     #[test]
     fn both_kinds_survive_the_wire_and_damage_causes_no_panic() {
@@ -227,12 +222,14 @@ mod tests {
             Entries::Allotments(vec![allotment(Rate::UNLIMITED), allotment(Rate::mbps(8.0))]),
             Entries::Allotments(Vec::new()),
         ]
-        .map(|entries| SharesMessage { lifetime: Duration::from_millis(1_300), entries });
+        .map(|entries| {
+            Message::Shares(SharesMessage { lifetime: Duration::from_millis(1_300), entries })
+        });
         for message in &messages {
-            assert_eq!(SharesMessage::parse(&message.to_bytes()), Some(Ok(message.clone())));
+            assert_eq!(Message::parse(&message.to_bytes()), Ok(message.clone()));
         }
-        let seeds = messages.iter().map(SharesMessage::to_bytes).collect();
-        let accepted = damaged(seeds, 5_000).filter_map(|bytes| SharesMessage::parse(&bytes)?.ok());
+        let seeds = messages.iter().map(Message::to_bytes).collect();
+        let accepted = damaged(seeds, 5_000).filter_map(|bytes| Message::parse(&bytes).ok());
         assert!((1..5_000).contains(&accepted.count()));
     }
 }

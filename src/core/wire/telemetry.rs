@@ -79,7 +79,7 @@ impl Telemetry {
         &self.records[..usize::from(self.hops.min(self.room)).min(MAX_HOPS)]
     }
 
-    pub(super) fn push(&mut self, hop: Hop) {
+    pub fn push(&mut self, hop: Hop) {
         if self.hops < self.room {
             self.records[usize::from(self.hops)] = Record::new(hop);
         }

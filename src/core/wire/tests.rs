@@ -83,6 +83,7 @@ fn probe(wants: Signal, room: usize) -> Probe {
         baseline: false,
         marked: true,
         telemetry: Telemetry::with_room(room),
+        ..Probe::default()
     }
 }
 
@@ -95,13 +96,13 @@ fn hop(nanos: u64, sent: u64) -> Hop {
     }
 }
 
-fn messages() -> [Message<'static>; 9] {
+fn messages() -> [Message; 9] {
     let (flow, receiver) = (FlowKey { sender_qpn: 1, receiver_qpn: 2 }, [10, 77, 0, 1].into());
     let check = Check { number: 7, class: TrafficClass::DATA, mtu: 4096 };
     [
-        Message::Hello(Hello { qpn: 17, wants_answer: true }),
-        Message::Probe(probe(Signal::Int, 3)),
-        Message::Reply(probe(Signal::Echo, 0)),
+        Message::Hello(Hello { qpn: 17, wants_answer: true, budget: Some(Rate::gbps(12.5)) }),
+        Message::Probe(Probe { leg: Leg::Return, ..probe(Signal::Int, 3) }),
+        Message::Reply(Probe { turnaround: Span::micros(40), ..probe(Signal::Echo, 0) }),
         Message::Echo(Echo { flow, marked: Bytes::mib(5000) }),
         Message::Notice(Notice {
             receiver,
@@ -109,7 +110,7 @@ fn messages() -> [Message<'static>; 9] {
             flows: 4,
             port_rate: Rate::gbps(25.0),
         }),
-        Message::Announcement(b"news"),
+        Message::Announcement(b"news".into()),
         Message::Check(check),
         Message::Checked(check),
         Message::Pairing(Pairing { flow, uid: 1000, wants_answer: true }),
@@ -206,4 +207,11 @@ fn a_million_damaged_frames_survive_all_that_a_switch_does() {
         probes += usize::from(frame.probe().is_some());
     }
     assert!(probes > 100_000, "{probes}");
+}
+
+#[test]
+fn a_flow_label_can_be_found_for_every_port() {
+    for port in 0xc000..=0xffff {
+        assert_eq!(flow_source_port(flow_label_for(port), 17, 18), port);
+    }
 }

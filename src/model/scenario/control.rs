@@ -42,6 +42,8 @@ pub struct Control {
     pub endpoint: Endpoint,
     pub transport: Transport,
     pub loop_delay: Option<Span>,
+    /// The share of one core that each daemon may spend on probes.
+    pub probe_cpu: Option<f64>,
     /// The `[control.<algorithm>]` tables.
     pub params: cc::Params,
 }
@@ -51,6 +53,9 @@ impl Control {
         if let Some(chunk) = self.chunk {
             within("chunk", chunk, Bytes::new(256)..=Bytes::mib(1024))?;
         }
+        if let Some(share) = self.probe_cpu {
+            within("probe_cpu", share, 0.001..=1.0)?;
+        }
         if let Some(delay) = self.loop_delay {
             within("loop_delay", delay, Span::ZERO..=Span::secs(1))?;
         }
@@ -58,8 +63,8 @@ impl Control {
     }
 }
 
-const OWN_KEYS: [&str; 7] =
-    ["cc", "interleave", "chunk", "signals", "endpoint", "transport", "loop_delay"];
+const OWN_KEYS: [&str; 8] =
+    ["cc", "interleave", "chunk", "signals", "endpoint", "transport", "loop_delay", "probe_cpu"];
 
 /// A key of `[control]`. Serde's `flatten` would forget on which line each value stood.
 #[derive(Deserialize)]
@@ -104,6 +109,7 @@ impl<'de> Visitor<'de> for ControlVisitor {
                     "signals" => control.signals = entries.next_value()?,
                     "endpoint" => control.endpoint = entries.next_value()?,
                     "transport" => control.transport = entries.next_value()?,
+                    "probe_cpu" => control.probe_cpu = entries.next_value()?,
                     _ => control.loop_delay = entries.next_value()?,
                 },
             }

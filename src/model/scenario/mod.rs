@@ -26,7 +26,7 @@ pub use fabric::{Ecn, Fabric, Pause, Topology};
 pub use host::{Firmware, Host, Program};
 pub use job::{Allreduce, Arrivals, Job, Kind, ParameterServer, Partition, Solver, SpeedChange};
 pub use options::{Options, Sweep, Variant};
-pub use policy::Rule;
+pub use rocecc_core::control::rule::Rule;
 pub use rocecc_core::control::{Interleave, Signals};
 pub use rocecc_core::document::{self, Document, Error, Invalid, Override};
 use rocecc_core::paths::Paths;

@@ -10,8 +10,8 @@ use rocecc_client::{Client, Options, Registration, State, admin, run_dir};
 use rocecc_core::cc::Name;
 use rocecc_core::pacer::Grant;
 use rocecc_core::units::Bytes;
-use rocecc_core::wire::CONTROL_PORT;
 use rocecc_core::wire::shares::{Claim, Entries, Priority, SharesMessage};
+use rocecc_core::wire::{CONTROL_PORT, Message};
 
 use super::stream::Plan;
 use super::{clock, flow, lab, pass, shares, status};
@@ -125,7 +125,8 @@ fn a_user_cannot_pose_as_the_daemon_of_a_host_that_has_none() {
         ..Claim::new(job, Some(100.0), if job == 0 { Priority::Latency } else { Priority::Normal })
     };
     let entries = Entries::Claims((0..48).map(claim).collect());
-    let forged = SharesMessage { lifetime: Duration::from_secs(600), entries }.to_bytes();
+    let forged =
+        Message::Shares(SharesMessage { lifetime: Duration::from_secs(600), entries }).to_bytes();
     let share_after_claims_from = |port: u16| {
         let socket = UdpSocket::bind(("10.77.0.4", port)).unwrap();
         socket.send_to(&forged, ("10.77.0.2", CONTROL_PORT)).unwrap();

@@ -154,7 +154,7 @@ fn send_as_daemon(from: IpAddr, to: IpAddr, payload: &[u8]) {
 }
 
 fn daemons_queue_pair(udp: &UdpSocket, daemon: IpAddr) -> Outcome<u32> {
-    let hello = Message::Hello(Hello { qpn: 2, wants_answer: true });
+    let hello = Message::Hello(Hello { qpn: 2, wants_answer: true, budget: None });
     udp.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
     udp.send_to(&hello.to_bytes(), (daemon, CONTROL_PORT)).unwrap();
     let mut bytes = [0; 64];
@@ -178,6 +178,7 @@ fn message(flow: FlowKey, peer: IpAddr, random: &mut impl Rng) -> Vec<u8> {
             notifies: random.random(),
             ..Telemetry::default()
         },
+        ..Probe::default()
     };
     let news = noise(random, 40);
     let message = match random.random_range(0..6) {
@@ -193,8 +194,12 @@ fn message(flow: FlowKey, peer: IpAddr, random: &mut impl Rng) -> Vec<u8> {
             flows: number(random) as u32,
             port_rate: Rate::bps(number(random) as f64),
         }),
-        4 => Message::Hello(Hello { qpn: number(random) as u32, wants_answer: random.random() }),
-        _ => Message::Announcement(&news),
+        4 => Message::Hello(Hello {
+            qpn: number(random) as u32,
+            wants_answer: random.random(),
+            budget: None,
+        }),
+        _ => Message::Announcement(news.to_vec()),
     };
     message.to_bytes()
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rocecc_client::config::{DEFAULT_PATH, FullConfig};
+use rocecc_client::config::{Config, DEFAULT_PATH};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -14,12 +14,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let config = FullConfig::load(&args.file)?;
+    let config = Config::load(&args.file)?;
     for warning in roceccd::warnings(&config) {
         writeln!(std::io::stderr(), "rocecc: warning: {warning}")?;
     }
     let settings = config.settings();
-    let job_rules: String = config.job_rules.iter().map(|rule| format!("; {rule}")).collect();
-    writeln!(std::io::stdout(), "{} is valid: {settings}{job_rules}", args.file.display())?;
+    writeln!(std::io::stdout(), "{} is valid: {settings}", args.file.display())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::bail;
-use rocecc_client::status::FullStatus;
+use rocecc_client::status::DeviceStatus;
 use rocecc_client::{admin, run_dir};
 
 use crate::BadInput;
@@ -42,8 +42,8 @@ impl Devices {
     /// Asks every device, even when one fails. Returns the answers, and the exit status.
     pub fn ask_each(
         &self,
-        ask: impl Fn(&Path, &str) -> Result<FullStatus, admin::Error>,
-    ) -> anyhow::Result<(Vec<FullStatus>, ExitCode)> {
+        ask: impl Fn(&Path, &str) -> Result<DeviceStatus, admin::Error>,
+    ) -> anyhow::Result<(Vec<DeviceStatus>, ExitCode)> {
         let (mut answers, mut exit) = (Vec::new(), ExitCode::SUCCESS);
         for device in self.names()? {
             match ask(&run_dir(), &device) {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use rocecc_client::clock::Clock;
-use rocecc_client::status::{FlowHealth, FlowStatus, FullStatus, PortTotals};
+use rocecc_client::status::{DeviceStatus, FlowHealth, FlowStatus, PortTotals};
 use rocecc_core::units::{Bytes, Rate, Span};
 
 use crate::fleet::{Answer, Fleet, Unanswered};
@@ -21,7 +21,7 @@ pub struct Device {
     /// With its host's name, if it is not on this one.
     pub name: String,
     /// Its jobs are in the sample's `flows`.
-    pub status: FullStatus,
+    pub status: DeviceStatus,
     pub port: PortRates,
     pub answered_at: Instant,
 }
@@ -164,7 +164,7 @@ impl Sampler {
         let earlier = (earlier.filter(|it| it.daemon_pid == now.daemon_pid))
             .map(|it| (micros(now.clock_us - it.clock_us), it))
             .filter(|(elapsed, _)| !elapsed.is_zero());
-        for (process, job) in std::mem::take(&mut status.base.jobs).into_iter().enumerate() {
+        for (process, job) in std::mem::take(&mut status.jobs).into_iter().enumerate() {
             for flow in job.flows {
                 let totals = (flow.clone(), status.health_of(&flow));
                 let rates = earlier.as_ref().and_then(|(elapsed, earlier)| {

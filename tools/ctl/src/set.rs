@@ -7,8 +7,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ArgGroup};
 use rocecc_client::admin;
-use rocecc_client::job_rule::{JobRule, Priority};
-use rocecc_client::settings::{Adjustment, Cap, Change, DefaultClass, Rule, Weight};
+use rocecc_client::settings::{Cap, Change, DefaultClass, Priority, Rule, Weight};
 use rocecc_core::cc;
 
 use crate::BadInput;
@@ -27,7 +26,7 @@ pub struct Args {
     /// Caps the payload of a device's flows, or of the selected ones: 10Gbps, or none
     #[arg(long, value_name = "RATE", group = "change")]
     max_rate: Option<Cap>,
-    /// Decide and report as usual, but delay nothing of the device, or of the selected jobs
+    /// Measure and report, but delay nothing of the device, or of the selected jobs
     #[arg(long, value_name = "BOOL", group = "change", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     observe_only: Option<bool>,
     /// The class for QPs that choose none, from their next connection: a TOS byte such as 106, or none
@@ -80,54 +79,52 @@ fn duration(text: &str) -> Result<Duration, String> {
     };
     let seconds = unit.zip(number.trim().parse::<f64>().ok()).map(|(unit, count)| unit * count);
     (seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()))
-        .filter(|duration| Adjustment::DURATIONS.contains(duration))
+        .filter(|duration| Change::DURATIONS.contains(duration))
         .ok_or_else(|| "write one number and its unit, from 1s to 30d, such as 90s or 10m".into())
 }
 
 impl Args {
-    fn adjustment(&self) -> anyhow::Result<Adjustment> {
-        let Self { cc, max_rate, observe_only, weight, reset, traffic_class, .. } = *self;
+    fn change(&self) -> anyhow::Result<Change> {
+        let Self {
+            cc, max_rate, observe_only, weight, share, priority, class, traffic_class, ..
+        } = *self;
+        let Self { reset, default_traffic_class, paths, lasts, .. } = *self;
+        let (job, user) = (self.job.clone(), self.user.clone());
         let rule = Rule {
-            job: self.job.clone(),
-            user: self.user.clone(),
+            job,
+            user,
             traffic_class,
             weight,
             max_rate,
+            share,
+            priority,
+            cc,
+            class,
+            observe_only,
         };
-        let mut adjustment = Adjustment::default();
-        adjustment.default_traffic_class = self.default_traffic_class;
-        adjustment.paths = self.paths;
-        adjustment.lasts = self.lasts;
-        if self.remove {
-            adjustment.remove = Some(rule);
+        let change = Change { reset, default_traffic_class, paths, lasts, ..Change::default() };
+        Ok(if self.remove {
+            Change { remove: Some(rule), ..change }
         } else if rule.selects_the_same_as(&Rule::default()) {
-            adjustment.change = Change { reset, cc, max_rate, observe_only, policy: Vec::new() };
+            Change { cc, max_rate, observe_only, ..change }
         } else {
-            let mut for_jobs = JobRule::default();
-            (for_jobs.job, for_jobs.user) = (self.job.clone(), self.user.clone());
-            (for_jobs.cc, for_jobs.observe_only, for_jobs.class) = (cc, observe_only, self.class);
-            (for_jobs.share, for_jobs.priority) = (self.share, self.priority);
-            for_jobs.check_beside(&rule).map_err(|problem| BadInput(problem.into()))?;
-            adjustment.job_rules.extend(Some(for_jobs).filter(JobRule::has_effect));
-            let policy = Some(rule).filter(Rule::has_effect).into_iter().collect();
-            adjustment.change = Change { reset, policy, ..Change::default() };
-        }
-        Ok(adjustment)
+            rule.check().map_err(|problem| BadInput(problem.into()))?;
+            Change { policy: vec![rule], ..change }
+        })
     }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let adjustment = args.adjustment()?;
+    let change = args.change()?;
     let (changed, exit) =
-        args.devices.ask_each(|run_dir, device| admin::adjust(run_dir, device, &adjustment))?;
+        args.devices.ask_each(|run_dir, device| admin::set(run_dir, device, &change))?;
     for status in changed {
         let class = status.default_traffic_class.get();
         let class = class.map(|class| format!("; default traffic class {class}"));
         let lasts = args.lasts.map(|lasts| format!("; for {}", hours_and_minutes(lasts.as_secs())));
         let paths =
             (status.paths != Default::default()).then(|| format!("; paths {}", status.paths));
-        let job_rules = status.job_rules.iter().map(|rule| format!("; {rule}"));
-        let remarks: String = job_rules.chain(class).chain(paths).chain(lasts).collect();
+        let remarks: String = class.into_iter().chain(paths).chain(lasts).collect();
         writeln!(std::io::stdout(), "{}: {}{remarks}", status.device, status.settings)?;
         status.warnings.iter().for_each(|it| eprintln!("rocecc: warning: {}: {it}", status.device));
     }

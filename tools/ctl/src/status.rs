@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rocecc_client::status::{DeviceStatus, FlowStatus, FullStatus, HIDDEN_UID, JobStatus};
+use rocecc_client::status::{DeviceStatus, FlowStatus, HIDDEN_UID, JobStatus};
 use rocecc_core::units::{Bytes, Rate, Span};
 use tabwriter::TabWriter;
 
@@ -44,8 +44,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(exit)
 }
 
-fn write_settings(out: &mut impl Write, device: &str, status: &FullStatus) -> io::Result<()> {
-    let DeviceStatus { settings, configured, daemon_version, daemon_pid, .. } = &status.base;
+fn write_settings(out: &mut impl Write, device: &str, status: &DeviceStatus) -> io::Result<()> {
+    let DeviceStatus { settings, configured, daemon_version, daemon_pid, .. } = status;
     let link_rate = Rate::bps(status.link_rate_bps);
     writeln!(out, "{device}: {link_rate}, roceccd {daemon_version} (pid {daemon_pid})")?;
     writeln!(out, "  algorithm\t{}", against(&settings.cc, &configured.cc))?;
@@ -64,7 +64,6 @@ fn write_settings(out: &mut impl Write, device: &str, status: &FullStatus) -> io
             if configured.policy.contains(rule) { "" } else { " (set; not in the config)" };
         writeln!(out, "  rule\t{rule}{origin}")?;
     }
-    status.job_rules.iter().try_for_each(|rule| writeln!(out, "  rule\t{rule}"))?;
     if let Some(seconds) = status.reverts_in_s {
         writeln!(out, "  temporary\ta change ends in {}", hours_and_minutes(seconds))?;
     }
@@ -98,7 +97,7 @@ fn write_signals(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> 
     writeln!(out, "  NIC's own control\t{}", status.firmware)
 }
 
-fn write_flows(out: &mut impl Write, status: &FullStatus) -> io::Result<()> {
+fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
     if !status.jobs.is_empty() {
         writeln!(
             out,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use rocecc_client::status::{DeviceStatus, FlowHealth, FlowStatus, FullStatus};
+use rocecc_client::status::{DeviceStatus, FlowHealth, FlowStatus};
 use rocecc_client::verbs::Port;
 use rocecc_client::{admin, run_dir};
 use rocecc_core::cc::Signal;
@@ -21,7 +21,7 @@ const QUEUED: f64 = 3.0;
 const WATCH: Duration = Duration::from_secs(1);
 
 pub fn check(port: &Port) -> Vec<Finding> {
-    let status = match admin::full_status(&run_dir(), &port.device) {
+    let status = match admin::status(&run_dir(), &port.device) {
         Ok(status) => status,
         Err(error) => return vec![absent(&error)],
     };
@@ -33,7 +33,7 @@ pub fn check(port: &Port) -> Vec<Finding> {
     found
 }
 
-fn settings(status: &FullStatus) -> impl Iterator<Item = Finding> {
+fn settings(status: &DeviceStatus) -> impl Iterator<Item = Finding> {
     let overridden = (!status.overrides.is_empty()).then(|| {
         Finding::warn(
             "config",
@@ -45,7 +45,7 @@ fn settings(status: &FullStatus) -> impl Iterator<Item = Finding> {
     status.warnings.iter().map(move |seen| Finding::warn("config", seen, fix)).chain(overridden)
 }
 
-fn harms(status: &FullStatus) -> Vec<Finding> {
+fn harms(status: &DeviceStatus) -> Vec<Finding> {
     let flows = || status.jobs.iter().flat_map(|job| job.flows.iter().map(move |flow| (job, flow)));
     let finding = |&condition| {
         let mut harmed = flows().filter(|(_, flow)| status.health_of(flow).condition == condition);
@@ -69,7 +69,7 @@ fn harms(status: &FullStatus) -> Vec<Finding> {
 }
 
 /// The classes that running jobs really have, which this process's variables do not tell.
-fn classes(status: &FullStatus) -> Vec<Finding> {
+fn classes(status: &DeviceStatus) -> Vec<Finding> {
     let first_job = |is_wrong: fn(TrafficClass) -> bool| {
         status.jobs.iter().find_map(|job| {
             let mut classes = job.flows.iter().map(|flow| TrafficClass(flow.traffic_class));
@@ -129,17 +129,17 @@ fn queued(status: &DeviceStatus) -> impl Iterator<Item = &FlowStatus> {
 }
 
 /// To an algorithm, a switch that never marks looks idle. Only the delay tells the two apart.
-fn unmarked(port: &Port, before: &FullStatus) -> Option<Finding> {
+fn unmarked(port: &Port, before: &DeviceStatus) -> Option<Finding> {
     let earlier: BTreeMap<_, _> = queued(before).map(|flow| (flow.qpn, flow)).collect();
     earlier.first_key_value()?;
     std::thread::sleep(WATCH);
-    let after = admin::full_status(&run_dir(), &port.device).ok()?;
+    let after = admin::status(&run_dir(), &port.device).ok()?;
     let sending: Vec<_> = queued(&after)
         .filter_map(|flow| Some((*earlier.get(&flow.qpn)?, flow)))
         .filter(|(was, is)| is.acked_bytes > was.acked_bytes)
         .collect();
     // A switch that sends notices may still mark nothing.
-    let marks = |status: &FullStatus, flow: &FlowStatus| {
+    let marks = |status: &DeviceStatus, flow: &FlowStatus| {
         flow.congestion_signals.saturating_sub(status.health_of(flow).notices)
     };
     if sending.iter().any(|(was, is)| marks(&after, is) > marks(before, was)) {

@@ -30,7 +30,7 @@ impl Sockets {
 
     pub fn hello(&self, wants_answer: bool) -> Vec<u8> {
         let qpn = self.roce.number();
-        Message::Hello(Hello { qpn, wants_answer }).to_bytes()
+        Message::Hello(Hello { qpn, wants_answer, budget: None }).to_bytes()
     }
 
     /// The next greeting that has arrived, if any.
@@ -50,10 +50,7 @@ impl Sockets {
     }
 
     /// Hands over each message that has arrived over RoCE.
-    pub fn receive(
-        &mut self,
-        mut each: impl FnMut(&Datagram<'_>, Message<'_>),
-    ) -> anyhow::Result<()> {
+    pub fn receive(&mut self, mut each: impl FnMut(&Datagram<'_>, Message)) -> anyhow::Result<()> {
         Ok(self.roce.receive(|datagram| {
             if let Ok(message) = Message::parse(datagram.payload) {
                 each(&datagram, message);

@@ -6,7 +6,7 @@ mod remote;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
-use rocecc_client::status::FullStatus;
+use rocecc_client::status::DeviceStatus;
 use rocecc_client::{admin, run_dir};
 use rocecc_core::units::Span;
 use serde::Serialize;
@@ -54,7 +54,7 @@ pub struct Answer {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host: Option<String>,
     #[serde(flatten)]
-    pub status: FullStatus,
+    pub status: DeviceStatus,
     #[serde(skip)]
     pub came_at: Instant,
 }
@@ -111,7 +111,7 @@ impl Fleet {
     }
 
     fn ask_sockets(&self) -> Vec<Result<Answer, Unanswered>> {
-        let ask = |name: String| match admin::full_status(&run_dir(), &name) {
+        let ask = |name: String| match admin::status(&run_dir(), &name) {
             Ok(status) => Ok(Answer { host: None, status, came_at: Instant::now() }),
             Err(error) => Err(Unanswered { name, reason: error.to_string() }),
         };

@@ -108,7 +108,8 @@ const DEVICE_HEADER: &str = "DEVICE\tCC\tMODE\tLINK\tCAP\tFLOWS\tGOODPUT\tSIGNAL
 
 fn device_row(Device { name, status: device, port, .. }: &Device, flows: &[&Flow]) -> Vec<String> {
     let observes = device.settings.observe_only;
-    let has_exceptions = device.job_rules.iter().any(|rule| rule.observe_only == Some(!observes));
+    let has_exceptions =
+        device.settings.policy.iter().any(|rule| rule.observe_only == Some(!observes));
     let mode = match (observes, has_exceptions) {
         (true, false) => "observing",
         (true, true) => "pacing-some",

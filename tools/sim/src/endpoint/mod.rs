@@ -5,32 +5,16 @@ pub mod userspace;
 
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use rocecc_core::cc::Limits;
-use rocecc_core::control::Probe;
-use rocecc_core::paths::Label;
+use rocecc_core::host::Transmit;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 use rocecc_model::fabric::{Header, NodeId};
 use rocecc_model::report::Run;
-use std::rc::Rc;
 
-/// What congestion controllers and switches tell each other.
+/// What daemons and switches tell a host.
 #[derive(Debug, Clone)]
 pub enum Notification {
-    Probe(Probe),
-    /// The probe's packet, sent back with all that it gathered.
-    Reply(Probe),
-    /// A probe of another path, and its answer.
-    Survey(Label),
-    SurveyReply(Label),
-    /// A packet of a train, which nobody reads.
-    Filler,
-    Cnp,
-    /// All of the flow's marked payload so far.
-    Echo(Bytes),
-    Announcement(Rc<[u8]>),
-    Notice {
-        flows: u32,
-        port_rate: Rate,
-    },
+    Daemon(Box<Transmit>),
+    Notice { flows: u32, port_rate: Rate },
 }
 
 /// The congestion control of all hosts. It decides when a connection's bytes go to its NIC.
@@ -39,7 +23,7 @@ pub trait Endpoint {
     fn close(&mut self, _hosts: &mut Hosts, _qp: QpId) {}
 
     /// The set-up is over, and traffic begins.
-    fn begin(&mut self) {}
+    fn begin(&mut self, _hosts: &mut Hosts) {}
 
     /// A round of the host's thread, up to `unwatched` after the one before.
     fn poll(&mut self, _hosts: &mut Hosts, _host: NodeId, _unwatched: Span) {}

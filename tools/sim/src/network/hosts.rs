@@ -306,11 +306,6 @@ impl Hosts {
         !self.threads.is_empty()
     }
 
-    /// Whether the scenario gives its hosts any of a real one's traits.
-    pub fn are_real(&self) -> bool {
-        self.model != Host::default()
-    }
-
     /// Makes sure of the host's first round from `at` on. Only if they [`Hosts::have_threads`].
     #[inline]
     pub fn wake_thread(&mut self, host: NodeId, at: Time) {

@@ -161,7 +161,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
 
     /// Ends the set-up, in which the jobs opened their lasting connections on an idle fabric.
     pub fn begin(&mut self) {
-        self.endpoint.begin();
+        self.endpoint.begin(&mut self.hosts);
     }
 
     #[inline]

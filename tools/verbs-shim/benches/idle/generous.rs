@@ -4,6 +4,7 @@ use nix::sys::eventfd::EventFd;
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use rocecc_client::memory::DaemonMemory;
 use rocecc_client::protocol::{Answer, line};
+use rocecc_core::host::ProcessLimits;
 use rocecc_core::pacer::Grant;
 use rocecc_core::units::{Bytes, Rate, Time};
 use std::io::IoSlice;
@@ -24,7 +25,7 @@ pub const GRANT: Grant = Grant {
 pub fn serve(listener: &UnixListener, is_done: &AtomicBool) -> Bytes {
     let (stream, _) = listener.accept().unwrap();
     let ((mut memory, file), doorbell) = (DaemonMemory::create().unwrap(), EventFd::new().unwrap());
-    memory.set_starting_grant(GRANT);
+    memory.set_limits(&ProcessLimits { starting_grant: GRANT, ..ProcessLimits::NONE });
     memory.beat(1);
     let welcome = line(&Answer::Welcome { cc: "swift".parse().unwrap(), observe_only: false });
     let descriptors = [file.as_raw_fd(), doorbell.as_raw_fd()];

@@ -1,128 +1,87 @@
-//! One host's `roceccd`, less its sockets: the library's controller on the host's own clock.
+//! One host's `roceccd`: the daemon's own [`Host`], on a clock of its own.
 
 use super::clock::Clock;
-use super::sizes::SIZES;
+use super::packets::address;
 use crate::endpoint::Wakeup;
-use crate::network::{Hosts, QpId};
 use rand::SeedableRng;
 use rand_pcg::Pcg64;
-use rocecc_core::control::interleave::JobId;
-use rocecc_core::control::{Controller, FlowId, Output, Reply, Settings};
-use rocecc_core::pacer::default_chunk;
-use rocecc_core::paths::{Mode, Steering};
-use rocecc_core::units::{Bytes, Span, Time};
-use rocecc_core::wire::TrafficClass;
-use rocecc_model::scenario::{Interleave, Scenario, Signals};
-use std::collections::HashMap;
+use rocecc_core::cc;
+use rocecc_core::control::{self, rule::Rules};
+use rocecc_core::host::{self, DEFAULT_PROBE_CPU, Host, LocalAddress, ProcessId};
+use rocecc_core::units::Span;
+use rocecc_model::fabric::NodeId;
+use rocecc_model::scenario::{Scenario, Signals, Transport};
+use std::collections::{BTreeSet, HashMap};
 
-/// Daemons get this long before time zero to agree on their jobs' traffic classes.
-const SETTLING_LIMIT: Span = Span::secs(10);
+/// Every daemon's UD queue pair.
+pub const DAEMON_QPN: u32 = 1;
+/// Where notices come from.
+pub const SWITCHES: NodeId = NodeId::MAX >> 16;
+/// About what the lab slows a 25 Gb/s fabric by. The daemons' own times shrink with it.
+const LAB_DILATION: f64 = 1000.0;
 
 pub struct Daemon {
-    pub controller: Controller,
-    /// `None` while paths are left alone.
-    pub steering: Option<Box<Steering>>,
+    /// It knows a flow by the number that the connection's packets bear.
+    pub host: Host<u32>,
     pub clock: Clock,
     pub wakeup: Wakeup,
-    /// The connection of each of the controller's flows.
-    pub qps: Vec<QpId>,
-    /// The controller's number for each of the scenario's jobs that runs here.
-    pub jobs: HashMap<usize, JobId>,
-    /// The priority that a job's connections were told to use.
-    pub priorities: HashMap<JobId, u8>,
-}
-
-impl Daemon {
-    /// Answers a flow's baseline probe as a fabric with no traffic would.
-    pub fn measure_idle_path(&mut self, hosts: &Hosts, id: FlowId) {
-        let tuple = &hosts.qps[self.qps[id]].header.tuple;
-        let route = hosts.fabric.routes().path(tuple).expect("the ends are connected");
-        let [probe, reply] = [hosts.rules.mtu + hosts.rules.overhead, SIZES.probe]
-            .map(|size| Bytes::new(size.into()));
-        let round_trip = route.round_trip(probe, reply);
-        let reply =
-            Reply { baseline: true, round_trip, served: None, marked: false, feedback: None };
-        self.controller.on_reply(id, &reply, self.clock.read(hosts.now()));
-    }
-
-    pub fn assign_class(&mut self, job: JobId, class: u8) {
-        self.priorities.insert(job, TrafficClass(class).priority());
-    }
+    /// The process of each of the scenario's jobs that runs here.
+    pub processes: HashMap<usize, ProcessId>,
 }
 
 /// A daemon for each host, which the jobs' processes have joined.
-pub fn start_all(scenario: &Scenario, loop_delay: Span, seed: u64) -> Vec<Daemon> {
+pub fn start_all(scenario: &Scenario, cc: cc::Name, loop_delay: Span, seed: u64) -> Vec<Daemon> {
     let (control, link_rate) = (&scenario.control, scenario.fabric.link_rate);
-    let defaults = Settings::new(link_rate);
-    let settings = Settings {
-        params: control.params.clone(),
-        chunk: control.chunk.unwrap_or(default_chunk(link_rate)),
-        sees_packets: control.signals == Signals::All,
-        patience: defaults.patience + loop_delay * 2,
-        interleave: control.interleave,
-        ..defaults
+    let paced = || scenario.jobs.iter().enumerate().filter(|(_, job)| job.paced);
+    let in_use: BTreeSet<_> = paced().flat_map(|(_, job)| &job.hosts).collect();
+    let (defaults, sees_packets) =
+        (control::Settings::new(link_rate), control.signals == Signals::All);
+    let mut settings = host::Settings {
+        control: control::Settings {
+            cc,
+            params: control.params.clone(),
+            chunk: control.chunk.unwrap_or(defaults.chunk),
+            sees_packets,
+            patience: defaults.patience + loop_delay * 2,
+            interleave: control.interleave,
+            ..defaults
+        },
+        rules: Rules(scenario.policy.iter().map(|rule| (rule.clone(), None)).collect()),
+        paths: scenario.paths,
+        switches: [address(SWITCHES)].into(),
+        peers: in_use.into_iter().map(|&host| address(host as NodeId)).collect(),
+        probe_cpu: control.probe_cpu.unwrap_or(DEFAULT_PROBE_CPU),
+        dilation: if control.transport == Transport::Rxe { LAB_DILATION } else { 1.0 },
+        ..host::Settings::new(link_rate)
     };
     let mut random = Pcg64::seed_from_u64(seed);
-    let start = |host: usize| Daemon {
-        controller: Controller::new(Settings {
-            seed: seed << 16 ^ host as u64,
-            ..settings.clone()
-        }),
-        steering: (scenario.paths.mode != Mode::Off).then(|| {
-            Box::new(Steering::new(scenario.paths, link_rate, Span::ZERO, seed << 16 ^ host as u64))
-        }),
-        clock: Clock::random(&mut random),
-        wakeup: Wakeup::UNSET,
-        qps: Vec::new(),
-        jobs: HashMap::new(),
-        priorities: HashMap::new(),
+    let start = |index: usize| {
+        settings.control.seed = seed << 16 ^ index as u64;
+        let (mut host, ip) = (Host::new(settings.clone()), address(index as NodeId));
+        let mtu = scenario.fabric.mtu as u16;
+        let local = LocalAddress {
+            ip,
+            qpn: DAEMON_QPN,
+            mtu,
+            sees_packets,
+            can_trace: true,
+            is_privileged: true,
+        };
+        host.set_address(0, Some(local));
+        host.set_loop_delay(loop_delay);
+        Daemon {
+            host,
+            clock: Clock::random(&mut random),
+            wakeup: Wakeup::UNSET,
+            processes: HashMap::new(),
+        }
     };
     let mut daemons: Vec<Daemon> = (0..scenario.fabric.hosts).map(start).collect();
-    daemons.iter_mut().for_each(|daemon| daemon.controller.set_loop_delay(loop_delay));
-    for (index, job) in scenario.jobs.iter().enumerate().filter(|(_, job)| job.paced) {
-        for &host in &job.hosts {
-            let Daemon { controller, clock, jobs, .. } = &mut daemons[host];
-            jobs.insert(index, controller.join(&job.name, clock.origin));
+    for (index, job) in paced() {
+        for &member in &job.hosts {
+            let Daemon { host, clock, processes, .. } = &mut daemons[member];
+            processes.entry(index).or_insert_with(|| host.join(0, &job.name, job.cc, clock.origin));
         }
-    }
-    if control.interleave == Interleave::Priority {
-        settle(&mut daemons);
     }
     daemons
-}
-
-/// Lets the daemons talk until every job has its class, as they do while real jobs connect. That is
-/// before the run, so their announcements do not cross its fabric.
-fn settle(daemons: &mut [Daemon]) {
-    let mut now = Time::ZERO;
-    while now.since_zero() < SETTLING_LIMIT {
-        for speaker in 0..daemons.len() {
-            let reading = daemons[speaker].clock.read(now);
-            daemons[speaker].controller.on_timer(reading);
-            while let Some(output) = daemons[speaker].controller.pop_output() {
-                match output {
-                    Output::Class(job, class) => daemons[speaker].assign_class(job, class),
-                    Output::Announce(bytes) => {
-                        for (_, other) in
-                            daemons.iter_mut().enumerate().filter(|(host, _)| *host != speaker)
-                        {
-                            other.controller.on_announcement(&bytes, other.clock.read(now));
-                        }
-                    }
-                    _ => {}
-                }
-            }
-        }
-        if daemons.iter().all(|daemon| daemon.priorities.len() == daemon.jobs.len()) {
-            break;
-        }
-        let due = daemons.iter_mut().map(|daemon| daemon.clock.when(daemon.controller.deadline()));
-        now = due
-            .min()
-            .unwrap_or(Time::NEVER)
-            .clamp(now + Span::nanos(1), Time::ZERO + SETTLING_LIMIT * 2);
-    }
-    for daemon in daemons {
-        daemon.clock.origin = daemon.clock.read(now);
-    }
 }

@@ -1,6 +1,6 @@
 //! One host's paced program: the library's scheduler, over simulated QPs.
 
-use super::steering::Move;
+use super::moves::Move;
 use crate::endpoint::Wakeup;
 use crate::network::{Hosts, QpId};
 use rocecc_core::pacer::scheduler::{Driver, FlowKey, Scheduler};

@@ -6,31 +6,26 @@
 
 mod clock;
 mod daemon;
-mod feedback;
 mod library;
-mod policy;
+mod moves;
+mod packets;
 mod registration;
-mod sizes;
-mod steering;
 
 use super::{Endpoint, Wakeup, place};
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use daemon::Daemon;
-use feedback::Subscription;
 use library::{Library, Outbox, Verbs};
-use policy::{Port, Terms};
-use registration::address;
 use rocecc_core::cc::{self, Limits};
-use rocecc_core::control::Output;
+use rocecc_core::control::rule::Cap;
+use rocecc_core::host::{Output, PathState, Transmit};
 use rocecc_core::pacer::scheduler::{FlowKey, Scheduler};
 use rocecc_core::pacer::{Demand, Grant};
-use rocecc_core::paths::Label;
+use rocecc_core::paths::{Label, Mode};
 use rocecc_core::units::{Bytes, Rate, Span, Time};
-use rocecc_model::fabric::{Header, Kind, NodeId};
+use rocecc_model::fabric::{Header, NodeId};
 use rocecc_model::report::Run;
-use rocecc_model::scenario::{Job, Scenario, Transport};
-use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::net::IpAddr;
+use rocecc_model::scenario::{Interleave, Scenario, Transport};
+use std::collections::{BTreeSet, VecDeque};
 
 /// The default daemon's delay from a completion to a new rate as measured under the load of
 /// eight 400 Gb/s NICs.
@@ -40,16 +35,14 @@ const LAB_LOOP_DELAY: Span = Span::nanos(200);
 
 /// One connection.
 struct Flow {
-    /// Its place in its host's scheduler and its number in the controller, unless it bypasses both.
+    /// Its place in its host's scheduler and its number in the daemon, unless it bypasses both.
     paced: Option<(FlowKey, u32)>,
+    /// The number of its other end in that host's daemon.
+    at_receiver: u32,
     job: u32,
-    cc: cc::Name,
     /// How many posts its send queue holds.
     slots: u16,
-    /// Whether its baseline probes are answered as on an idle fabric, without crossing it.
-    is_premeasured: bool,
     room_due: Wakeup,
-    subscription: Option<Box<Subscription>>,
 }
 
 /// What a daemon has decided.
@@ -57,29 +50,27 @@ enum Effect {
     /// For the connection whose packets bear this number.
     Grant(u32, Grant),
     Move(u32, Label),
-    /// A receiver's port is shared out anew.
-    Divide(NodeId),
     Send(Header, Packet),
 }
 
 pub struct Userspace {
     daemons: Vec<Daemon>,
-    host_at: HashMap<IpAddr, NodeId>,
     libraries: Vec<Library>,
     flows: Vec<Flow>,
-    /// By job.
-    terms: Vec<Terms>,
+    /// These two are by job.
     send_sizes: Vec<Bytes>,
-    ports: Vec<Port>,
+    starts_at_once: Vec<bool>,
     warnings: BTreeSet<String>,
     outbox: Outbox,
     has_begun: bool,
+    /// What the daemons have sent before time zero.
+    early_packets: VecDeque<(Header, Transmit)>,
+    /// The daemons must first agree on the classes with which jobs connect.
+    awaits_classes: bool,
     loop_delay: Span,
     /// In order of their time, as the delay is the same for all.
     effects: VecDeque<(Time, Effect)>,
     effect_due: Wakeup,
-    fallbacks: u64,
-    moves: u64,
 }
 
 impl Userspace {
@@ -89,24 +80,24 @@ impl Userspace {
             Transport::Hardware => LOOP_DELAY,
             Transport::Rxe => LAB_LOOP_DELAY,
         });
-        let terms: Vec<_> = (0..scenario.jobs.len()).map(|job| Terms::of(scenario, job)).collect();
-        let warning = |(terms, job): (&Terms, &Job)| terms.warning(job.cc.unwrap_or(cc));
+        let daemons = daemon::start_all(scenario, cc, loop_delay, seed);
+        let (rules, jobs) = (&daemons[0].host.settings().rules, scenario.jobs.iter());
+        let warnings = jobs
+            .filter_map(|job| rules.for_job(&job.name, 0).warning(job.cc.unwrap_or(cc), Cap::NONE));
         Self {
-            daemons: daemon::start_all(scenario, loop_delay, seed),
-            host_at: (0..scenario.fabric.hosts as NodeId).map(|at| (address(at), at)).collect(),
+            warnings: warnings.collect(),
+            daemons,
             libraries: (0..scenario.fabric.hosts).map(|_| Library::default()).collect(),
             flows: Vec::new(),
             send_sizes: send_sizes.to_vec(),
-            ports: policy::ports(&terms, scenario.fabric.hosts),
-            warnings: terms.iter().zip(&scenario.jobs).filter_map(warning).collect(),
-            terms,
+            starts_at_once: scenario.jobs.iter().map(|job| job.start.is_zero()).collect(),
             outbox: Outbox::default(),
             has_begun: false,
+            early_packets: VecDeque::new(),
+            awaits_classes: scenario.control.interleave == Interleave::Priority,
             loop_delay,
             effects: VecDeque::new(),
             effect_due: Wakeup::UNSET,
-            fallbacks: 0,
-            moves: 0,
         }
     }
 
@@ -127,43 +118,49 @@ impl Userspace {
         }
     }
 
-    /// Does all that a host's controller asks.
+    fn run_timers(&mut self, hosts: &mut Hosts, index: usize) {
+        let Daemon { host, clock, .. } = &mut self.daemons[index];
+        host.on_timer(clock.read(hosts.now()));
+        self.drain_outputs(hosts, index);
+    }
+
+    /// Does all that a host's daemon asks.
     #[inline]
-    fn drain_outputs(&mut self, hosts: &mut Hosts, host: usize) {
-        while let Some(output) = self.daemons[host].controller.pop_output() {
-            self.carry_out(hosts, host, output);
+    fn drain_outputs(&mut self, hosts: &mut Hosts, index: usize) {
+        let now = self.daemons[index].clock.read(hosts.now());
+        while let Some(output) = self.daemons[index].host.pop_output(now) {
+            self.carry_out(hosts, index, output);
         }
-        let is_steered = self.daemons[host].steering.is_some();
-        let for_paths = if is_steered { self.steer(hosts, host) } else { Time::NEVER };
-        let Daemon { controller, clock, wakeup, .. } = &mut self.daemons[host];
-        wakeup.request(
-            hosts,
-            clock.when(controller.deadline().min(for_paths)),
-            Alarm::Control,
-            host,
-        );
-        self.await_effects(hosts);
+        if self.has_begun {
+            let Daemon { host, clock, wakeup, .. } = &mut self.daemons[index];
+            wakeup.request(hosts, clock.when(host.deadline()), Alarm::Control, index);
+            self.await_effects(hosts);
+        }
     }
 
     #[inline]
-    fn carry_out(&mut self, hosts: &Hosts, host: usize, output: Output) {
-        let daemon = &mut self.daemons[host];
+    fn carry_out(&mut self, hosts: &mut Hosts, index: usize, output: Output) {
+        let host = &self.daemons[index].host;
+        let sender = |id| {
+            let number = host.totals(id).name;
+            let qp =
+                hosts.find(number).filter(|&qp| hosts.qps[qp].header.tuple.src as usize == index);
+            qp.map(|qp| (qp, number))
+        };
         match output {
-            Output::Grant(id, grant) => {
-                let number = hosts.qps[daemon.qps[id]].header.qp;
-                self.delay(hosts, Effect::Grant(number, self.in_run_time(host, grant)));
-            }
-            Output::Probe(id, probe) => {
-                let qp = daemon.qps[id];
-                match probe.baseline && self.flows[qp].is_premeasured {
-                    true => daemon.measure_idle_path(hosts, id),
-                    false => self.send_probe(hosts, qp, probe),
+            Output::Grant(id, grant) if let Some((qp, number)) = sender(id) => match self.has_begun
+            {
+                true => self.delay(hosts, Effect::Grant(number, self.in_run_time(index, grant))),
+                false => self.hand_over(hosts, qp, self.in_run_time(index, grant)),
+            },
+            Output::Move(id, label) if let Some((qp, number)) = sender(id) => {
+                match host.flow(id).traits.path {
+                    PathState::Placing => self.take_path(hosts, qp, label),
+                    _ => self.delay(hosts, Effect::Move(number, label)),
                 }
             }
-            Output::Announce(bytes) => self.announce(hosts, host as NodeId, bytes.into()),
-            Output::Class(job, class) => daemon.assign_class(job, class),
-            Output::FellBack(..) => self.fallbacks += 1,
-            Output::Recovered(_) => {}
+            Output::Transmit(_, transmit) => self.send(hosts, index as NodeId, transmit),
+            _ => {}
         }
     }
 
@@ -181,10 +178,7 @@ impl Userspace {
                         self.begin_move(hosts, qp, label);
                     }
                 }
-                Effect::Divide(receiver) => self.divide(hosts, receiver),
-                Effect::Send(header, packet) => {
-                    hosts.fabric.offer(Header { kind: Kind::Control, ..header }, packet);
-                }
+                Effect::Send(header, packet) => hosts.fabric.offer(header, packet),
             }
         }
         self.await_effects(hosts);
@@ -225,23 +219,14 @@ impl Userspace {
             self.offer_room(hosts, qp);
         }
         if !self.outbox.reports.is_empty() {
-            let Daemon { controller, steering, clock, .. } = &mut self.daemons[host as usize];
-            let now = clock.read(hosts.now());
+            let daemon = &mut self.daemons[host as usize];
+            let now = daemon.clock.read(hosts.now());
             for (qp, progress) in self.outbox.reports.drain(..) {
                 if let Some((_, id)) = self.flows[qp].paced {
-                    let id = id as usize;
-                    controller.take_progress(id, &progress, now);
-                    if let Some(steering) = steering {
-                        steering.on_progress(
-                            id,
-                            &progress,
-                            || controller.status(id)?.base_rtt,
-                            now,
-                        );
-                    }
+                    daemon.host.on_report(id as usize, &progress, now);
                 }
             }
-            controller.settle(now);
+            daemon.host.settle(now);
             self.drain_outputs(hosts, host as usize);
         }
     }
@@ -255,14 +240,15 @@ impl Userspace {
 
 impl Endpoint for Userspace {
     fn open(&mut self, hosts: &mut Hosts, qp: QpId, connection: &Connection) {
+        if std::mem::take(&mut self.awaits_classes) {
+            self.set_up(hosts);
+        }
         let flow = Flow {
             paced: None,
             job: connection.job as u32,
-            cc: connection.cc,
+            at_receiver: 0,
             slots: registration::send_queue_slots(hosts, connection),
-            is_premeasured: !(self.has_begun && hosts.are_real()),
             room_due: Wakeup::UNSET,
-            subscription: None,
         };
         place(&mut self.flows, qp, flow);
         if connection.paced {
@@ -274,8 +260,10 @@ impl Endpoint for Userspace {
         self.deregister(hosts, qp);
     }
 
-    fn begin(&mut self) {
+    fn begin(&mut self, hosts: &mut Hosts) {
+        self.set_up(hosts);
         self.has_begun = true;
+        (0..self.daemons.len()).for_each(|host| self.drain_outputs(hosts, host));
     }
 
     fn poll(&mut self, hosts: &mut Hosts, host: NodeId, unwatched: Span) {
@@ -303,7 +291,6 @@ impl Endpoint for Userspace {
             return self.resume(hosts, qp);
         };
         let sends = self.send_sizes.get(flow.job as usize).copied();
-        self.claim(hosts, qp);
         self.schedule(hosts, host, |scheduler, verbs| {
             let mut left = size;
             while !left.is_zero() {
@@ -338,7 +325,7 @@ impl Endpoint for Userspace {
     }
 
     fn marked(&mut self, hosts: &mut Hosts, qp: QpId, payload: Bytes) {
-        self.notify_sender(hosts, qp, |receiver, now| receiver.on_mark(payload, now));
+        self.receive_mark(hosts, hosts.qps[qp].header, payload);
     }
 
     #[inline]
@@ -372,7 +359,6 @@ impl Endpoint for Userspace {
 
     fn notified(&mut self, hosts: &mut Hosts, header: &Header, packet: Packet) {
         self.receive(hosts, header, packet);
-        self.await_effects(hosts);
     }
 
     #[inline]
@@ -384,14 +370,8 @@ impl Endpoint for Userspace {
                 self.schedule(hosts, index as NodeId, |scheduler, verbs| scheduler.run(now, verbs));
             }
             Alarm::Room if self.flows[index].room_due.rang(now) => self.offer_room(hosts, index),
-            Alarm::Control if self.daemons[index].wakeup.rang(now) => {
-                let Daemon { controller, steering, clock, .. } = &mut self.daemons[index];
-                controller.on_timer(clock.read(now));
-                steering.iter_mut().for_each(|steering| steering.on_timer(clock.read(now)));
-                self.drain_outputs(hosts, index);
-            }
+            Alarm::Control if self.daemons[index].wakeup.rang(now) => self.run_timers(hosts, index),
             Alarm::Move => self.end_moves(hosts, index as NodeId),
-            Alarm::Receiver => self.notify_when_due(hosts, index),
             _ => {}
         }
     }
@@ -408,9 +388,12 @@ impl Endpoint for Userspace {
 
     fn add_figures(&self, run: &mut Run) {
         run.warnings.extend(self.warnings.iter().cloned());
-        run.extra.insert("fallbacks".into(), self.fallbacks.into());
-        if self.daemons.iter().any(|daemon| daemon.steering.is_some()) {
-            run.extra.insert("path_moves".into(), self.moves.into());
+        let counters = || self.daemons.iter().map(|daemon| daemon.host.counters());
+        run.extra
+            .insert("fallbacks".into(), counters().flat_map(|it| it.fallbacks).sum::<u64>().into());
+        if self.daemons[0].host.settings().paths.mode != Mode::Off {
+            run.extra
+                .insert("path_moves".into(), counters().map(|it| it.moves).sum::<u64>().into());
         }
     }
 }

@@ -1,60 +1,71 @@
-//! The daemon's own record of each flow, under the controller's number for it.
+//! A host's own record of each flow, under the controller's number for it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
-use rocecc_client::{self as client, Registration, Traits};
-use rocecc_core::control::FlowId;
-use rocecc_core::pacer::Progress;
-use rocecc_core::units::{Bytes, Span, Time};
-use rocecc_core::wire::{TrafficClass, flow_source_port};
-
+use super::marks::Marks;
+use super::pairing::PairingState;
+use super::probes::ProbeState;
 use super::shares::FlowShare;
-use crate::feedback::FlowState;
-use crate::net::{Path, SiteId};
+use super::{AddressId, ProcessId, Registration, Route, Traits};
+use crate::control::FlowId;
+use crate::pacer::Progress;
+use crate::units::{Bytes, Span, Time};
+use crate::wire::{TrafficClass, flow_source_port};
 
 #[derive(Debug)]
 pub struct Flow {
     pub registration: Registration,
-    /// As last read from shared memory.
     pub traits: Traits,
-    pub uid: u32,
-    /// `None` if packets cannot be exchanged on its behalf.
-    pub site: Option<SiteId>,
-    pub registered_at: Time,
+    pub process: ProcessId,
+    /// `None` if no message can be exchanged on its behalf.
+    pub address: Option<AddressId>,
     pub moves: u64,
-    pub sources: FlowState,
-    pub share: FlowShare,
+    /// CNPs, echoes, marked probes and notices that came for the flow.
+    pub congestion_signals: u64,
+    /// Those of them that were notices.
+    pub notices: u64,
+    pub marks_received: u64,
+    uid: u32,
+    pub(super) registered_at: Time,
+    pub(super) probes: ProbeState,
+    /// Few flows ever subscribe to marks.
+    pub(super) marks: Option<Box<Marks>>,
+    pub(super) pairing: PairingState,
+    pub(super) share: FlowShare,
 }
 
 /// The little that every report and grant touches, kept apart so that it stays in the cache.
 #[derive(Clone, Copy, Debug)]
 #[repr(align(64))]
-pub struct Tally {
-    /// The client's key, and its name for the flow.
-    pub client: u32,
-    pub slot: client::FlowId,
+pub struct Totals<T> {
+    pub name: T,
     /// The flow ran under an earlier daemon, and has not reported to this one yet.
-    pub resumed: bool,
+    is_resumed: bool,
     pub sent: Bytes,
     pub acked: Bytes,
     pub throttled: Span,
-    pub late_samples: u64,
+    late_samples: u64,
     pub reported_at: Time,
 }
 
-impl Tally {
+impl<T: Copy> Totals<T> {
+    pub(super) fn new(name: T, is_resumed: bool) -> Self {
+        let (sent, acked, throttled) = Default::default();
+        Self { name, is_resumed, sent, acked, throttled, late_samples: 0, reported_at: Time::ZERO }
+    }
+
     /// Takes a report, and returns what it added. Counts never fall, whatever a client says.
     #[inline]
-    pub fn advance(&mut self, report: &Progress, now: Time) -> Progress {
+    pub(super) fn advance(&mut self, report: &Progress, now: Time) -> Progress {
         let before = *self;
         self.sent = self.sent.max(report.sent);
         self.acked = self.acked.max(report.acked);
         self.throttled = self.throttled.max(report.throttled);
         self.late_samples = self.late_samples.max(report.late_samples);
         self.reported_at = now;
-        if std::mem::take(&mut self.resumed) {
+        if std::mem::take(&mut self.is_resumed) {
             return Progress::default();
         }
         Progress {
@@ -68,6 +79,30 @@ impl Tally {
 }
 
 impl Flow {
+    pub(super) fn new(
+        (registration, traits): (Registration, Traits),
+        (process, uid): (ProcessId, u32),
+        address: Option<AddressId>,
+        now: Time,
+    ) -> Self {
+        Self {
+            registration,
+            traits,
+            process,
+            address,
+            moves: 0,
+            congestion_signals: 0,
+            notices: 0,
+            marks_received: 0,
+            uid,
+            registered_at: now,
+            probes: ProbeState::default(),
+            marks: None,
+            pairing: PairingState::default(),
+            share: FlowShare::default(),
+        }
+    }
+
     /// This host's address, and the peer's.
     pub fn ends(&self) -> (IpAddr, IpAddr) {
         (self.registration.address(), self.registration.peer_address())
@@ -79,10 +114,10 @@ impl Flow {
     }
 
     /// The way and the queue of the flow's own packets.
-    pub fn data_path(&self) -> Path {
+    pub fn data_route(&self) -> Route {
         let Registration { flow_label, qpn, peer_qpn, traffic_class, .. } = self.registration;
         let flow_label = self.traits.label.map_or(flow_label, |label| label.get().into());
-        Path {
+        Route {
             peer: self.ends().1,
             // A client must not have the daemon send packets that are marked already.
             class: TrafficClass(traffic_class).without_mark(),
@@ -92,8 +127,8 @@ impl Flow {
     }
 
     /// The same way, ahead of its queues.
-    pub fn control_path(&self) -> Path {
-        Path { source_port: self.data_path().source_port, ..Path::control(self.ends().1) }
+    pub(super) fn control_route(&self) -> Route {
+        Route { source_port: self.data_route().source_port, ..Route::control(self.ends().1) }
     }
 
     fn keys(&self) -> [Key; 2] {
@@ -112,24 +147,30 @@ enum Key {
     Peer(IpAddr, IpAddr, u32),
 }
 
-#[derive(Default)]
-pub struct Flows {
+pub(super) struct Flows<T> {
     flows: Vec<Option<Flow>>,
-    pub tallies: Vec<Tally>,
+    pub totals: Vec<Totals<T>>,
     /// Who claims each QP. Feedback goes to the first, so a later user cannot take it away.
     claims: HashMap<Key, Vec<FlowId>>,
     by_user: HashMap<u32, usize>,
-    /// The flows that have a site.
+    /// The flows that have an address.
     by_peer: BTreeSet<(IpAddr, FlowId)>,
 }
 
 /// More claims than this on one QP number are not a QP that was closed and opened again.
 const MAX_CLAIMS: usize = 4;
 
-impl Flows {
-    pub fn insert(&mut self, id: FlowId, flow: Flow, tally: Tally) {
+impl<T> Default for Flows<T> {
+    fn default() -> Self {
+        let (flows, totals, claims, by_user, by_peer) = Default::default();
+        Self { flows, totals, claims, by_user, by_peer }
+    }
+}
+
+impl<T: Copy> Flows<T> {
+    pub fn insert(&mut self, id: FlowId, flow: Flow, totals: Totals<T>) {
         for key in flow.keys() {
-            let claims = self.claims.entry(key).or_default();
+            let claims = self.claims.entry(key).or_insert_with(|| Vec::with_capacity(1));
             // The same user's newer claim means that the kernel has used the number again.
             let own =
                 |&first: &FlowId| self.flows[first].as_ref().is_some_and(|f| f.uid == flow.uid);
@@ -137,12 +178,12 @@ impl Flows {
             claims.truncate(MAX_CLAIMS);
         }
         *self.by_user.entry(flow.uid).or_default() += 1;
-        self.by_peer.extend(flow.site.map(|_| (flow.ends().1, id)));
+        self.by_peer.extend(flow.address.map(|_| (flow.ends().1, id)));
         if id >= self.flows.len() {
             self.flows.resize_with(id + 1, || None);
-            self.tallies.resize(id + 1, tally);
+            self.totals.resize(id + 1, totals);
         }
-        (self.flows[id], self.tallies[id]) = (Some(flow), tally);
+        (self.flows[id], self.totals[id]) = (Some(flow), totals);
     }
 
     pub fn remove(&mut self, id: FlowId) {
@@ -163,14 +204,18 @@ impl Flows {
         }
     }
 
+    pub fn ids(&self) -> Vec<FlowId> {
+        (0..self.flows.len()).filter(|&id| self.flows[id].is_some()).collect()
+    }
+
     pub fn get(&self, id: FlowId) -> Option<&Flow> {
         self.flows.get(id)?.as_ref()
     }
 
     /// The local address by which `peer` knows this device.
-    pub fn site_toward(&self, peer: IpAddr) -> Option<SiteId> {
+    pub fn address_toward(&self, peer: IpAddr) -> Option<AddressId> {
         let &(_, id) = self.by_peer.range((peer, 0)..=(peer, FlowId::MAX)).next()?;
-        self[id].site
+        self[id].address
     }
 
     /// Those with which packets can be exchanged.
@@ -194,7 +239,7 @@ impl Flows {
 }
 
 /// For a number that a lookup has just given.
-impl Index<FlowId> for Flows {
+impl<T> Index<FlowId> for Flows<T> {
     type Output = Flow;
 
     fn index(&self, id: FlowId) -> &Flow {
@@ -202,7 +247,7 @@ impl Index<FlowId> for Flows {
     }
 }
 
-impl IndexMut<FlowId> for Flows {
+impl<T> IndexMut<FlowId> for Flows<T> {
     fn index_mut(&mut self, id: FlowId) -> &mut Flow {
         self.flows[id].as_mut().expect("lookups give only flows that exist")
     }

@@ -1,0 +1,256 @@
+//! All that the daemon of one device decides, with no I/O.
+//!
+//! Processes, reports, messages and the time go in. Grants, messages and a deadline come out. After
+//! any call, take [`Host::pop_output`] until it is empty, and call [`Host::on_timer`] at
+//! [`Host::deadline`]. The daemon gives a `Host` sockets and shared memory, and the simulator a fabric.
+
+mod counters;
+mod flows;
+mod hello;
+mod marks;
+mod messages;
+mod pairing;
+mod paths;
+mod probes;
+mod processes;
+mod registration;
+mod settings;
+mod shares;
+#[cfg(test)]
+mod tests;
+
+pub use counters::{Counters, Dropped, Kind};
+pub use flows::{Flow, Totals};
+pub use messages::{Arrival, LocalAddress, Route, Transmit};
+pub use processes::{Process, ProcessLimits};
+pub use registration::{PathState, Registration, Traits};
+pub use settings::{ASSUMED_PROBE_COST, DEFAULT_PROBE_CPU, HEARTBEAT_INTERVAL, Settings};
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use slab::Slab;
+
+use crate::cc::Signal;
+use crate::control::{self, Controller, FlowId};
+use crate::pacer::{Grant, Progress, Timers};
+use crate::paths::{Label, Steering};
+use crate::units::{Span, Time};
+use flows::Flows;
+use hello::Peers;
+use shares::Shares;
+
+pub type ProcessId = usize;
+/// The driver's number for one of the device's addresses. Numbers are small.
+pub type AddressId = usize;
+
+/// What the driver must do.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Output {
+    /// Hand this to the flow's pacer.
+    Grant(FlowId, Grant),
+    Transmit(AddressId, Transmit),
+    /// The process has new [`ProcessLimits`].
+    Limits(ProcessId),
+    /// The flow is to take this label: as it connects, or else once it has nothing in flight.
+    Move(FlowId, Label),
+    /// The flow's peer has confirmed that it [decodes offsets](Traits::decodes_offsets).
+    Paired(FlowId),
+    /// For the log: the flow's signal stopped, and later that it is back.
+    FellBack(FlowId, Signal),
+    Recovered(FlowId),
+}
+
+/// `T` is the driver's own name for a flow, which is kept where each report needs it.
+pub struct Host<T> {
+    settings: Settings,
+    controller: Controller,
+    steering: Steering,
+    processes: Slab<Process>,
+    flows: Flows<T>,
+    addresses: Vec<Option<(LocalAddress, Peers)>>,
+    /// When each flow's held CNP or echo is due.
+    held: Timers,
+    /// The flows whose pairing may have to be announced again.
+    unpaired: VecDeque<FlowId>,
+    shares: Shares,
+    counters: Counters,
+    heartbeats: u64,
+    heartbeat_at: Time,
+    outputs: VecDeque<Output>,
+}
+
+impl<T: Copy> Host<T> {
+    pub fn new(settings: Settings) -> Self {
+        let control::Settings { link_rate, seed, .. } = settings.control;
+        let mut host = Self {
+            controller: Controller::new(settings.control.clone()),
+            steering: Steering::new(settings.paths, link_rate, settings.trace_wait, seed),
+            settings,
+            processes: Slab::new(),
+            flows: Flows::default(),
+            addresses: Vec::new(),
+            held: Timers::default(),
+            unpaired: VecDeque::new(),
+            shares: Shares::default(),
+            counters: Counters::default(),
+            heartbeats: 0,
+            heartbeat_at: Time::NEVER,
+            outputs: VecDeque::new(),
+        };
+        host.set_probe_cost(ASSUMED_PROBE_COST);
+        host
+    }
+
+    /// Applies new settings under load.
+    pub fn configure(&mut self, settings: Settings, now: Time) {
+        self.settings = settings;
+        self.controller.configure(self.settings.control.clone(), now);
+        self.steering.configure(self.settings.paths, self.settings.control.link_rate);
+        for (id, process) in &mut self.processes {
+            process.rule = self.settings.rules.for_job(&process.job, process.uid);
+            self.outputs.push_back(Output::Limits(id));
+        }
+        for id in self.flows.ids() {
+            self.apply_rules(id, now);
+            self.watch_path(id);
+        }
+    }
+
+    /// The CPU time for sending or answering one probe, times the number of the daemon's devices.
+    pub fn set_probe_cost(&mut self, cost: Duration) {
+        // A device may answer as many probes as it sends, so each direction has half of the share.
+        let gap = cost.mul_f64(2.0 / self.settings.probe_cpu);
+        self.controller.set_probe_gap(self.settings.to_fabric(gap));
+    }
+
+    /// How long it now takes, as a rule, from a completion to its new grant.
+    pub fn set_loop_delay(&mut self, delay: Span) {
+        self.controller.set_loop_delay(delay);
+    }
+
+    /// See [`Controller::on_port_cnps`].
+    pub fn on_port_cnps(&mut self, cnps: u64, now: Time) {
+        self.controller.on_port_cnps(cnps, now);
+    }
+
+    /// Takes a pacer's report, and returns what it added to the flow's totals. A flow gets only one
+    /// grant for all of its reports, from the [`Host::settle`] that must follow.
+    #[inline]
+    pub fn on_report(&mut self, id: FlowId, report: &Progress, now: Time) -> Progress {
+        self.controller.take_progress(id, report, now);
+        self.steering.on_progress(id, report, || self.controller.status(id)?.base_rtt, now);
+        self.flows.totals[id].advance(report, now)
+    }
+
+    #[inline]
+    pub fn settle(&mut self, now: Time) {
+        self.controller.settle(now);
+    }
+
+    /// [`Time::NEVER`] while there is no process.
+    #[inline]
+    pub fn deadline(&mut self) -> Time {
+        let others = self.steering.deadline().min(self.held.earliest()).min(self.heartbeat_at);
+        self.controller.deadline().min(others)
+    }
+
+    pub fn on_timer(&mut self, now: Time) {
+        if now >= self.controller.deadline() {
+            self.controller.on_timer(now);
+        }
+        if now >= self.steering.deadline() {
+            self.steering.on_timer(now);
+        }
+        while let Some(id) = self.held.pop_due(now) {
+            self.release_held(id, now);
+        }
+        if now >= self.heartbeat_at {
+            self.heartbeats += 1;
+            self.heartbeat_at = match self.processes.is_empty() {
+                true => Time::NEVER,
+                false => now + self.settings.to_fabric(HEARTBEAT_INTERVAL),
+            };
+            self.share_ports(now);
+            self.repeat_pairings();
+        }
+    }
+
+    #[inline]
+    pub fn pop_output(&mut self, now: Time) -> Option<Output> {
+        loop {
+            if let Some(output) = self.outputs.pop_front() {
+                return Some(output);
+            }
+            match self.controller.pop_output() {
+                Some(control::Output::Grant(id, grant)) => return Some(Output::Grant(id, grant)),
+                Some(other) => self.carry_out(other, now),
+                None => {
+                    let action = self.steering.pop_action()?;
+                    self.steer(action, now);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn carry_out(&mut self, output: control::Output, now: Time) {
+        match output {
+            control::Output::Grant(id, grant) => self.outputs.push_back(Output::Grant(id, grant)),
+            control::Output::Probe(id, probe) => self.send_probe(id, probe, now),
+            control::Output::FellBack(id, signal) => {
+                self.counters.fallbacks[signal as usize] += 1;
+                self.outputs.push_back(Output::FellBack(id, signal));
+            }
+            control::Output::Recovered(id) => self.outputs.push_back(Output::Recovered(id)),
+            control::Output::Announce(news) => self.announce(&news),
+            control::Output::Class(job, class) => self.assign_class(job, class),
+        }
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// For what it knows of each flow and job.
+    #[inline]
+    pub fn controller(&self) -> &Controller {
+        &self.controller
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    /// It rises every [`HEARTBEAT_INTERVAL`] while there is a process.
+    pub fn heartbeats(&self) -> u64 {
+        self.heartbeats
+    }
+
+    #[inline]
+    pub fn process(&self, id: ProcessId) -> &Process {
+        &self.processes[id]
+    }
+
+    pub fn flow(&self, id: FlowId) -> &Flow {
+        &self.flows[id]
+    }
+
+    #[inline]
+    pub fn totals(&self, id: FlowId) -> &Totals<T> {
+        &self.flows.totals[id]
+    }
+}
+
+impl Output {
+    fn flow(&self) -> Option<FlowId> {
+        match *self {
+            Self::Grant(id, _)
+            | Self::Move(id, _)
+            | Self::Paired(id)
+            | Self::FellBack(id, _)
+            | Self::Recovered(id) => Some(id),
+            Self::Transmit(..) | Self::Limits(_) => None,
+        }
+    }
+}
