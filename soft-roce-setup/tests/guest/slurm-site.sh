@@ -6,8 +6,8 @@ here=$(dirname "$0")
 if [[ $1 == *.deb ]]; then
     dpkg-deb --fsys-tarfile "$1" | tar -x --keep-directory-symlink -C / ./usr/lib/rocecc
     mkdir -p /etc/slurm
-    printf '%s\n' "required $PWD/container.so" 'optional /usr/lib/rocecc/librocecc_slurm.so' >/etc/slurm/plugstack.conf
-    export SITE_CONFIG=$'PlugStackConfig=/etc/slurm/plugstack.conf\nFirstJobId=700'
+    printf '%s\n' "required $PWD/container.so" 'optional /usr/lib/rocecc/librocecc_slurm.so' >/etc/slurm/site-plugins.conf
+    export SITE_CONFIG=$'PlugStackConfig=/etc/slurm/site-plugins.conf\nFirstJobId=700'
     exec "$here/slurm.sh" "$0" jobs
 fi
 
