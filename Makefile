@@ -6,7 +6,7 @@ BIN := $(TARGET)/release
 SCRIPTS := .ci/run $(shell find scripts packaging soft-roce-setup tools -name "*.sh")
 PYTHON := $(shell find scripts tools -name "*.py")
 
-.PHONY: build build-checked demo test test-all test-aarch64 compat lint bench deb rpm
+.PHONY: build build-checked demo test test-all test-aarch64 compat lint bench results deb rpm
 .NOTPARALLEL:
 
 build: setup-build
@@ -46,6 +46,10 @@ lint:
 # JSON=FILE saves the rows. ONLY=NAME runs one group of scripts/bench.sh.
 bench: setup-test-all build
 	scripts/bench.sh "$(JSON)" $(ONLY)
+
+# The simulated part of docs/performance-results.md.
+results: setup-build
+	scripts/results.sh
 
 # ARCH=aarch64 builds for another architecture than this host's.
 deb: setup-deb

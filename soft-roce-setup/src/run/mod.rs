@@ -172,6 +172,7 @@ fn plan(
                 file.into_iter().chain(settings.iter().map(ToString::to_string)).collect();
             let algorithms =
                 if options.cc.is_empty() { &[scenario.control.cc][..] } else { &options.cc };
+            provenance.add_algorithms(&scenario, algorithms);
             algorithms.iter().try_for_each(|&cc| programs::ensure_playable(&scenario, cc))?;
             if plans.len() + algorithms.len() * options.seed.len() > MAX_RUNS {
                 return Err(bad_input(format!("too many runs; allowed: up to {MAX_RUNS}")));

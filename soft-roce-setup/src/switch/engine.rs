@@ -84,7 +84,7 @@ impl Engine {
         let mut fabric = Fabric::new(&config)?;
         fabric.set_pause_thresholds(&scenario.pause);
         fabric.set_routing(scenario.routing, config.base_rtt);
-        let has_firmware = scenario.host.firmware == scenario::Firmware::Dcqcn;
+        let has_firmware = scenario.host.firmware != scenario::Firmware::None;
         let on_switches = fabric.ports().filter(|port| port.on_switch);
         let names = PortNames::new(&Vec::from_iter(on_switches.map(|port| (port.node, port.peer))));
         Ok(Self {
@@ -92,7 +92,9 @@ impl Engine {
             capture,
             fabric,
             names,
-            firmware: has_firmware.then(|| Firmware::new(Bytes::new(scenario.fabric.mtu.into()))),
+            firmware: has_firmware.then(|| {
+                Firmware::new(scenario.host.dcqcn, Bytes::new(scenario.fabric.mtu.into()))
+            }),
             clock,
             taps: taps.to_vec(),
             buffer,

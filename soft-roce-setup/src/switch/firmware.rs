@@ -1,14 +1,15 @@
-//! `[host] firmware = "dcqcn"`: the hosts' ports hold each QP's packets to the rate of a [`Limiter`].
+//! `host.firmware`: the hosts' ports hold each QP's packets to the rate of a [`Limiter`].
 //!
 //! The NICs' CNPs are not frames. One takes the time of an empty path back, as in a class of its own.
 
 use super::packet::Packet;
-use rocecc_core::cc::Path;
+use rocecc_core::cc::{Path, dcqcn};
 use rocecc_core::units::{Bytes, PACKET_OVERHEAD, Time};
 use rocecc_model::fabric::{ACK_SIZE, Fabric, Header, Limiter, NodeId};
 use std::collections::{HashMap, VecDeque};
 
 pub struct Firmware {
+    params: dcqcn::Params,
     mtu: Bytes,
     /// By sender, receiver and destination QPN.
     numbers: HashMap<(NodeId, NodeId, u32), u32>,
@@ -30,8 +31,8 @@ const RELEASE: u32 = 0;
 const CNP: u32 = 1;
 
 impl Firmware {
-    pub fn new(mtu: Bytes) -> Self {
-        Self { mtu, numbers: HashMap::new(), flows: Vec::new() }
+    pub fn new(params: dcqcn::Params, mtu: Bytes) -> Self {
+        Self { params, mtu, numbers: HashMap::new(), flows: Vec::new() }
     }
 
     /// Makes a data packet ECN-capable, as a NIC with DCQCN does, and puts its flow's number in place
@@ -65,12 +66,15 @@ impl Firmware {
             && let Some(route) = fabric.routes().path(&header.tuple)
         {
             flow.limiter.get_or_insert_with(|| {
-                Limiter::new(Path {
-                    link_rate: route.cables[0].rate,
-                    base_rtt: route.round_trip(self.mtu + PACKET_OVERHEAD, ACK_SIZE),
-                    mtu: self.mtu,
-                    chunk: Bytes::ZERO,
-                })
+                Limiter::new(
+                    &self.params,
+                    Path {
+                        link_rate: route.cables[0].rate,
+                        base_rtt: route.round_trip(self.mtu + PACKET_OVERHEAD, ACK_SIZE),
+                        mtu: self.mtu,
+                        chunk: Bytes::ZERO,
+                    },
+                )
             });
             fabric.set_timer(now + route.latency(ACK_SIZE), header.qp << 1 | CNP);
         }

@@ -39,8 +39,8 @@ pub struct Params {
     pub alpha_timer: Option<Positive<Span>>,
     /// The period of increase steps. Default: 1.15 times `cnp_interval`.
     pub increase_timer: Option<Positive<Span>>,
-    /// Paper form: bytes sent that also count as an increase step. Default: two full windows, so
-    /// that a flow that was cut too deeply reaches `rate_hai` within a few round trips.
+    /// Bytes sent that also count as an increase step. Default: none in the NIC form, else two full
+    /// windows, so that a flow that was cut too deeply reaches `rate_hai` within a few round trips.
     pub byte_counter: Option<Positive<Bytes>>,
     /// NIC form: the period of cuts. Default: `cnp_interval`.
     pub decrease_timer: Option<Positive<Span>>,
@@ -77,6 +77,27 @@ impl Default for Params {
 }
 
 impl Params {
+    /// The defaults of ConnectX-4 and later, from NVIDIA's "DCQCN CC Parameters".
+    pub fn connectx() -> Self {
+        Self {
+            form: Form::Nic,
+            g: Fraction(5.0 / 1024.0),
+            rate_ai: Some(Positive(Rate::mbps(5.0))),
+            rate_hai: Some(Positive(Rate::mbps(50.0))),
+            cnp_interval: Some(Positive(Span::micros(4))),
+            alpha_timer: Some(Positive(Span::micros(1))),
+            increase_timer: Some(Positive(Span::micros(300))),
+            byte_counter: Some(Positive(Bytes::mib(2))),
+            decrease_timer: Some(Positive(Span::micros(4))),
+            min_rate: Some(Positive(Rate::mbps(1.0))),
+            ..Self::default()
+        }
+    }
+
+    fn counts_bytes(&self) -> bool {
+        self.form == Form::Paper || self.byte_counter.is_some()
+    }
+
     fn cnp_interval(&self, path: &Path) -> Span {
         given_or(self.cnp_interval, path.base_rtt * 2)
     }
@@ -195,12 +216,10 @@ impl Dcqcn {
 
     fn increase(&mut self, flow: &Context) {
         let (params, link_rate) = (&self.params, flow.path.link_rate);
-        let (least, most) = match params.form {
-            Form::Paper => {
-                (self.timer_steps.min(self.byte_steps), self.timer_steps.max(self.byte_steps))
-            }
-            Form::Nic => (self.timer_steps - 1, self.timer_steps - 1),
-        };
+        let byte_steps = if params.counts_bytes() { self.byte_steps } else { self.timer_steps };
+        // The NIC form looks at its counts before it adds this step.
+        let [least, most] = [self.timer_steps.min(byte_steps), self.timer_steps.max(byte_steps)]
+            .map(|steps| steps.saturating_sub((params.form == Form::Nic).into()));
         let additive = given_or(params.rate_ai, link_rate / 100.0);
         if least > params.fast_recovery {
             self.target = self.target + given_or(params.rate_hai, additive * 10.0) * flow.weight;
@@ -225,7 +244,7 @@ impl Dcqcn {
         }
         let counted = flow.sent - *self.counted_from.get_or_insert(flow.sent);
         let step = given_or(self.params.byte_counter, flow.path.full_window() * 2);
-        if self.params.form == Form::Paper && counted >= step {
+        if self.params.counts_bytes() && counted >= step {
             self.counted_from = Some(flow.sent);
             self.byte_steps = self.byte_steps.saturating_add(1);
             self.increase(flow);

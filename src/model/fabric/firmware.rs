@@ -1,7 +1,7 @@
-//! The NIC's own DCQCN beneath one QP: `dcqcn` with its defaults, acting on each packet.
+//! The NIC's own DCQCN beneath one QP, acting on each packet.
 //! The simulator's hosts and the lab's ports both run it.
 
-use rocecc_core::cc::{self, Algorithm, Context, Feedback};
+use rocecc_core::cc::{self, Algorithm, Context, Design, Feedback, dcqcn};
 use rocecc_core::units::{Bytes, Span, Time};
 
 /// A QP has none until its first mark comes back, as it runs at line rate until then.
@@ -18,9 +18,9 @@ pub struct Limiter {
 
 impl Limiter {
     /// `path` has no chunk.
-    pub fn new(path: cc::Path) -> Self {
+    pub fn new(params: &dcqcn::Params, path: cc::Path) -> Self {
         Self {
-            algorithm: cc::Params::default().start(cc::Name::Dcqcn, &path, path.link_rate),
+            algorithm: params.start(&path, path.link_rate),
             path,
             departed_at: Time::ZERO,
             size: Bytes::ZERO,
@@ -80,22 +80,37 @@ mod tests {
     use super::*;
     use rocecc_core::units::Rate;
 
+    const PATH: cc::Path = cc::Path {
+        link_rate: Rate::gbps(100.0),
+        base_rtt: Span::micros(8),
+        mtu: Bytes::kib(4),
+        chunk: Bytes::ZERO,
+    };
+
+    #[test]
+    fn connectx_recovers_every_300_microseconds_or_2_mebibytes() {
+        let mut limiter = Limiter::new(&dcqcn::Params::connectx(), PATH);
+        limiter.on_mark(Time::ZERO);
+        let mut gbps_at = |micros, sent| {
+            let now = Time::ZERO + Span::micros(micros);
+            limiter.on_departure(now, sent);
+            limiter.holds_until(now);
+            (limiter.algorithm.limits(&PATH).rate / Rate::gbps(1.0)).round()
+        };
+        let steps = [(4, 0), (303, 1), (304, 0), (305, 1)];
+        assert_eq!(steps.map(|(at, mib)| gbps_at(at, Bytes::mib(mib))), [51.0, 51.0, 75.0, 88.0]);
+    }
+
     #[test]
     fn sent_bytes_raise_the_rate_with_no_acknowledgement_and_no_timer() {
-        let path = cc::Path {
-            link_rate: Rate::gbps(100.0),
-            base_rtt: Span::micros(8),
-            mtu: Bytes::kib(4),
-            chunk: Bytes::ZERO,
-        };
-        let mut limiter = Limiter::new(path);
+        let mut limiter = Limiter::new(&dcqcn::Params::default(), PATH);
         limiter.on_mark(Time::ZERO);
         let mut gbps_after = |size| {
             limiter.on_departure(Time::ZERO, size);
             limiter.holds_until(Time::ZERO);
-            (limiter.algorithm.limits(&path).rate / Rate::gbps(1.0)).round()
+            (limiter.algorithm.limits(&PATH).rate / Rate::gbps(1.0)).round()
         };
         // The counter steps at two full windows, and a step closes half of the gap.
-        assert_eq!([(); 2].map(|()| gbps_after(path.full_window())), [50.0, 75.0]);
+        assert_eq!([(); 2].map(|()| gbps_after(PATH.full_window())), [50.0, 75.0]);
     }
 }

@@ -30,7 +30,7 @@ impl Config {
             ..Self::new(topology(fabric), mtu)
         };
         // Switches are set up for the firmware, if there is one, whatever runs above it.
-        let has_firmware = scenario.host.firmware == Firmware::Dcqcn;
+        let has_firmware = scenario.host.firmware != Firmware::None;
         let chunk = match scenario.control.endpoint {
             _ if has_firmware => Bytes::ZERO,
             Endpoint::Nic => Bytes::ZERO,
@@ -47,7 +47,7 @@ impl Config {
         let base_rtt = config.base_rtt;
         config.mark_by_rate(|link_rate: Rate| {
             let suited = marker.marking(&cc::Path { link_rate, base_rtt, mtu, chunk });
-            Some(with_given(suited, &fabric.ecn))
+            Some(fabric.ecn.over(suited))
         });
         config
     }
@@ -91,9 +91,11 @@ fn longest_round_trip(fabric: &scenario::Fabric, mtu: Bytes) -> Span {
     fabric.ideal_completion(0, fabric.hosts - 1, mtu)
 }
 
-/// The scenario's thresholds win, and one that it leaves out gives way to the other.
-fn with_given(suited: Marking, given: &scenario::Ecn) -> Marking {
-    let kmin = given.kmin.unwrap_or(suited.kmin.min(given.kmax.unwrap_or(Bytes::MAX)));
-    let kmax = given.kmax.unwrap_or(suited.kmax.max(kmin));
-    Marking { kmin, kmax, pmax: given.pmax.unwrap_or(suited.pmax) }
+impl scenario::Ecn {
+    /// The scenario's thresholds win, and one that it leaves out gives way to the other.
+    pub fn over(&self, suited: Marking) -> Marking {
+        let kmin = self.kmin.unwrap_or(suited.kmin.min(self.kmax.unwrap_or(Bytes::MAX)));
+        let kmax = self.kmax.unwrap_or(suited.kmax.max(kmin));
+        Marking { kmin, kmax, pmax: self.pmax.unwrap_or(suited.pmax) }
+    }
 }

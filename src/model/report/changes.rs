@@ -30,7 +30,8 @@ impl Report {
                 1 => String::new(),
                 seeds => format!(", means of {seeds} seeds"),
             };
-            Some((format!("{} against none{over}:", group.label), changes(&before, &after)))
+            let heading = format!("{} against {}{over}:", group.label, baseline.runs[0].control());
+            Some((heading, changes(&before, &after)))
         };
         others.iter().filter_map(compare).collect()
     }

@@ -26,14 +26,15 @@ pub use outputs::check_outputs;
 pub use ports::PortNames;
 pub use provenance::{InputFile, Provenance, Setup};
 pub use traces::{Line, Traces};
-pub use verdict::Verdict;
+pub use verdict::{Alternative, Verdict};
 
-use crate::scenario::{Override, Scenario};
+use crate::scenario::{Firmware, Override, Scenario};
 use crate::workload::{FlowRecord, RankRecord, Workload};
 use rocecc_core::units::{Span, Time};
 use rocecc_core::{cc, keyword_enum};
 
 // Keys of `Run::extra` that every engine may have.
+const FIRMWARE: &str = "firmware";
 const IDEAL_TIMES: &str = "ideal_us";
 const FCT_PERCENTILES: &str = "fct_percentiles_us";
 const IDEAL_FCT_PERCENTILES: &str = "ideal_fct_percentiles_us";
@@ -164,9 +165,23 @@ impl Run {
         self.extra.get(IDEAL_TIMES)?.get(job)?.as_f64()
     }
 
-    /// The algorithm and the swept values.
+    /// Notes the hosts' firmware, if they have one.
+    pub fn with_firmware(mut self, scenario: &Scenario) -> Self {
+        if scenario.host.firmware != Firmware::None {
+            self.extra.insert(FIRMWARE.into(), scenario.host.firmware.to_string().into());
+        }
+        self
+    }
+
+    /// What controlled congestion: the algorithm, or else the firmware alone.
+    fn control(&self) -> &'static str {
+        let is_firmware = self.cc == cc::Name::None && self.extra.contains_key(FIRMWARE);
+        if is_firmware { "firmware" } else { self.cc.as_str() }
+    }
+
+    /// That, and the swept values.
     fn label(&self) -> String {
-        [&[self.cc.to_string()], &self.settings[..]].concat().join(", ")
+        [&[self.control().to_owned()], &self.settings[..]].concat().join(", ")
     }
 
     pub fn job(&self, name: &str) -> Option<&JobResult> {

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::scenario::{Scenario, Topology};
 use crate::{fabric, scenario};
+use rocecc_core::cc;
 use rocecc_core::units::Bytes;
 
 /// A longer file is known by its length and checksum alone.
@@ -77,7 +78,16 @@ impl Provenance {
             self.files.push(InputFile::new(document.name().into(), document.text().as_bytes()));
         }
         scenario.files().iter().for_each(|path| self.add_file(path));
-        for warning in scenario.warnings() {
+        self.warn(scenario.warnings());
+    }
+
+    /// Warns of the keys that have no effect when `scenario` runs under these algorithms.
+    pub fn add_algorithms(&mut self, scenario: &Scenario, algorithms: &[cc::Name]) {
+        self.warn(scenario.warnings_under(algorithms));
+    }
+
+    fn warn(&mut self, warnings: Vec<String>) {
+        for warning in warnings {
             if !self.warnings.contains(&warning) {
                 self.warnings.push(warning);
             }

@@ -67,7 +67,7 @@ impl Keys {
             (Some(rate), None, false) => {
                 Damage::Rate(within("rate", rate, Rate::mbps(1.0)..=Rate::gbps(12_800.0))?)
             }
-            (None, Some(loss), false) => Damage::Loss(within("loss", loss, 0.0..=0.5)?),
+            (None, Some(loss), false) => Damage::Loss(within("loss", loss, 0.0..=1.0)?),
             (None, None, true) => Damage::Down,
             _ => return Err(Invalid::new("link", "give one of `rate`, `loss` and `down = true`")),
         };

@@ -1,9 +1,11 @@
 //! The `[host]` table: what stands between a job and its NIC's port.
 
 use serde::Deserialize;
+use toml::Table;
 
-use super::Invalid;
 use super::document::within;
+use super::{Document, Invalid, Job};
+use rocecc_core::cc::dcqcn;
 use rocecc_core::keyword_enum;
 use rocecc_core::units::Span;
 
@@ -13,8 +15,10 @@ keyword_enum! {
     pub enum Firmware {
         #[default]
         None = "none",
-        /// Per packet, with `dcqcn`'s default parameters and ECN thresholds.
+        /// Well tuned: `dcqcn` with its default parameters, which follow the path.
         Dcqcn = "dcqcn",
+        /// DCQCN with ConnectX's documented defaults.
+        Connectx = "connectx",
     }
 }
 
@@ -30,11 +34,19 @@ keyword_enum! {
     }
 }
 
+impl Program {
+    pub fn posts_as_nccl(self, job: &Job) -> bool {
+        self == Self::Unmodified && job.is_collective()
+    }
+}
+
 /// Every host of a scenario. The default is an ideal one.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Host {
     pub firmware: Firmware,
+    /// The firmware's parameters: its own defaults, and over them the `[host.dcqcn]` table.
+    pub dcqcn: dcqcn::Params,
     pub program: Program,
     /// The program polls each CQ once in this time.
     pub poll_interval: Span,
@@ -50,12 +62,15 @@ pub struct Host {
     pub move_delay: Span,
     /// How long a QP waits for an acknowledgement before it sends again.
     pub qp_timeout: Option<Span>,
+    /// Whether the NIC sends again well before `qp_timeout`. Default: only under `connectx`.
+    pub adaptive_retransmission: Option<bool>,
 }
 
 impl Default for Host {
     fn default() -> Self {
         Self {
             firmware: Firmware::None,
+            dcqcn: dcqcn::Params::default(),
             program: Program::Rocecc,
             poll_interval: Span::ZERO,
             post_cost: Span::ZERO,
@@ -64,11 +79,30 @@ impl Default for Host {
             timestamps: false,
             move_delay: Span::micros(500),
             qp_timeout: None,
+            adaptive_retransmission: None,
         }
     }
 }
 
 impl Host {
+    pub fn retransmits_adaptively(&self) -> bool {
+        self.adaptive_retransmission.unwrap_or(self.firmware == Firmware::Connectx)
+    }
+
+    /// Gives the keys that the scenario's `[host.dcqcn]` leaves out the firmware's defaults.
+    pub(super) fn with_defaults(self, document: &Document) -> Result<Self, Invalid> {
+        if self.firmware != Firmware::Connectx {
+            return Ok(self);
+        }
+        let invalid = |error: &dyn std::fmt::Display| Invalid::new("dcqcn", error);
+        let keys: Table = document.parse().map_err(|error| invalid(&error))?;
+        let given = keys.get("host").and_then(|host| host.get("dcqcn")?.as_table());
+        let mut all =
+            Table::try_from(dcqcn::Params::connectx()).map_err(|error| invalid(&error))?;
+        all.extend(given.cloned().unwrap_or_default());
+        Ok(Self { dcqcn: all.try_into().map_err(|error| invalid(&error))?, ..self })
+    }
+
     pub(super) fn check(&self) -> Result<(), Invalid> {
         within("poll_interval", self.poll_interval, Span::ZERO..=Span::secs(1))?;
         within("post_cost", self.post_cost, Span::ZERO..=Span::millis(1))?;

@@ -86,7 +86,8 @@ impl Scenario {
         let folder = Path::new(document.name()).parent().unwrap_or(Path::new(""));
         let (pause, host) = (tables.fabric.pause, tables.host);
         pause.check().map_err(|invalid| explain(invalid.under("fabric.pause")))?;
-        host.check().map_err(|invalid| explain(invalid.under("host")))?;
+        let host = host.check().and_then(|()| host.with_defaults(&document));
+        let host = host.map_err(|invalid| explain(invalid.under("host")))?;
         let (routing, paths) = (tables.fabric.routing, tables.paths);
         paths.check().map_err(|invalid| explain(invalid.under("paths")))?;
         let fabric = tables.fabric.check().map_err(|invalid| explain(invalid.under("fabric")))?;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::{Invalid, Scenario, Topology, flows};
+use super::{Endpoint, Firmware, Invalid, Kind, Scenario, Topology, flows};
+use rocecc_core::cc::{Name, dcqcn::Form};
 use rocecc_core::units::Bytes;
 
 /// Where a bare TOML number is a size. Elsewhere only a quoted one can be.
@@ -42,17 +43,72 @@ impl Scenario {
         self.document.parse().unwrap_or_default()
     }
 
-    fn unused_keys(&self, keys: &Table) -> Vec<Invalid> {
-        let (shape, unused): (_, &[&str]) = match self.fabric.topology {
-            Topology::Star => ("star", &["tors", "spines", "trunk_rate", "trunk_delay"]),
-            Topology::Dumbbell => ("dumbbell", &["tors", "spines"]),
-            Topology::Clos { .. } => ("clos", &[]),
-        };
-        let is_given = |key: &&&str| keys.get("fabric").and_then(|it| it.get(**key)).is_some();
-        let message = format!("has no effect, as fabric.topology is {shape}");
-        let doubt = |key| Invalid::new(key, &message).under("fabric");
-        unused.iter().filter(is_given).map(doubt).collect()
+    /// About the keys that have no effect when it runs under each of `algorithms` and no other.
+    pub fn warnings_under(&self, algorithms: &[Name]) -> Vec<String> {
+        let mut used = algorithms.to_vec();
+        used.extend(self.jobs.iter().filter(|job| job.paced).filter_map(|job| job.cc));
+        let is_bare = used.iter().all(|&name| name == Name::None);
+        // An algorithm whose signal fails falls back on `swift`.
+        let may_fall_back = !is_bare && self.control.endpoint == Endpoint::Userspace;
+        used.extend(may_fall_back.then_some(Name::Swift));
+        let has_firmware = self.host.firmware != Firmware::None;
+        let (keys, mut doubts) = (self.keys(), Vec::new());
+        for name in Name::ALL.iter().filter(|name| !used.contains(name)) {
+            let reason = match name {
+                Name::Dcqcn if has_firmware => {
+                    "only the firmware runs DCQCN; tune it in [host.dcqcn]".into()
+                }
+                _ => format!("no run uses {name}; add it to --cc"),
+            };
+            doubts.extend(ineffective(&keys, &format!("control.{name}"), &reason));
+        }
+        if is_bare && !has_firmware {
+            doubts.extend(ineffective(&keys, "fabric.ecn", "nothing reacts to marks"));
+        }
+        doubts.into_iter().map(|doubt| self.explain(doubt).to_string()).collect()
     }
+
+    fn unused_keys(&self, keys: &Table) -> Vec<Invalid> {
+        let Self { fabric, host, control, .. } = self;
+        let mut doubts = Vec::new();
+        let mut check = |applies: bool, table: &str, names: &str, reason: &str| {
+            let names = names.split(' ').filter(|_| applies);
+            doubts
+                .extend(names.filter_map(|it| ineffective(keys, &format!("{table}{it}"), reason)));
+        };
+        let star = "tors spines trunk_rate trunk_delay routing";
+        check(fabric.topology == Topology::Star, "fabric.", star, "fabric.topology is star");
+        let is_dumbbell = fabric.topology == Topology::Dumbbell;
+        check(is_dumbbell, "fabric.", "tors spines routing", "fabric.topology is dumbbell");
+        check(!fabric.pfc, "fabric.", "pause", "fabric.pfc is false");
+        check(host.stall.is_zero(), "host.", "stall_every", "host.stall is zero");
+        check(host.firmware == Firmware::None, "host.", "dcqcn", "host.firmware is none");
+        check(true, "host.dcqcn.", "window max_in_flight", "the firmware limits only the rate");
+        check(host.dcqcn.form == Form::Paper, "host.dcqcn.", "decrease_timer", "the form is paper");
+        let of_daemons =
+            "control.chunk control.loop_delay control.signals control.interleave paths";
+        check(control.endpoint == Endpoint::Nic, "", of_daemons, "control.endpoint is nic");
+        for (index, job) in self.jobs.iter().enumerate() {
+            let table = &format!("job.{index}.");
+            let is_flows = matches!(job.kind, Kind::Flows(_));
+            check(is_flows, table, "qps spread", "each flow has a QP of its own");
+            check(!job.paced, table, "cc", "the job is not paced");
+            let is_nccl = host.program.posts_as_nccl(job);
+            check(is_nccl, table, "spread", "NCCL divides its traffic evenly");
+        }
+        doubts
+    }
+}
+
+/// A warning about `key`, if the scenario gives it.
+fn ineffective(keys: &Table, key: &str, reason: &str) -> Option<Invalid> {
+    let mut parts = key.split('.');
+    let table = keys.get(parts.next()?)?;
+    parts.try_fold(table, |value, part| match value {
+        Value::Array(items) => items.get(part.parse::<usize>().ok()?),
+        _ => value.get(part),
+    })?;
+    Some(Invalid::new(key, format!("has no effect, as {reason}")))
 }
 
 /// Finds sizes such as `"1.5"`, whose unit was forgotten.
@@ -100,12 +156,24 @@ mod tests {
     }
 
     #[test]
+    fn the_table_of_an_algorithm_that_does_not_run_is_named() {
+        let text = "[fabric]\nhosts = 2\nlink_rate = '25G'\n[host]\nfirmware = 'connectx'\n\
+                    [control.dcqcn]\ng = 0.5\n";
+        let scenario = Scenario::from_text("s.toml", text, &[]).unwrap();
+        let found = scenario.warnings_under(&[Name::None, Name::Swift]);
+        assert!(found.len() == 1 && found[0].contains("tune it in [host.dcqcn]"), "{found:?}");
+        assert_eq!(scenario.warnings_under(&[Name::Dcqcn]), [""; 0]);
+    }
+
+    #[test]
     fn a_forgotten_unit_and_a_key_of_another_topology_are_named() {
         assert_eq!(warnings(&["fabric.loss=0.01", "fabric.buffer='4e6'"]), [""; 0]);
         for (setting, hint) in [
             ("job.0.size='1.5'", "size: 1.5 has no unit, so it is taken as 2 bytes"),
             ("fabric.ecn.kmin=0.25", "fabric.ecn.kmin: 0.25 has no unit"),
             ("fabric.spines=2", "fabric.spines: has no effect, as fabric.topology is star"),
+            ("host.dcqcn.g=0.5", "host.dcqcn: has no effect, as host.firmware is none"),
+            ("host.stall_every=1ms", "host.stall_every: has no effect"),
             ("policy=[{job='2.5', share=2}]", "policy.0.job: matches no paced job"),
         ] {
             let found = warnings(&[setting]);

@@ -27,7 +27,8 @@ pub fn connections(scenario: &Scenario) -> usize {
             Kind::ParameterServer(keys) => 2 * keys.workers * (members - keys.workers),
             _ => 2 * members,
         };
-        pairs * job.qps
+        // NCCL has a clear-to-send QP for each that carries data.
+        pairs * job.qps * (1 + usize::from(scenario.host.program.posts_as_nccl(job)))
     };
     scenario.jobs.iter().map(of_job).sum()
 }

@@ -10,7 +10,7 @@ use rocecc_core::cc;
 use rocecc_core::units::Bytes;
 use rocecc_model::fabric::{self, PINT_BASE};
 use rocecc_model::report::Run;
-use rocecc_model::scenario::{self, Error, Invalid, Kind, Scenario};
+use rocecc_model::scenario::{self, Error, Invalid, Scenario};
 use rocecc_model::workload::Workload;
 
 const MAX_CONNECTIONS: usize = 1 << 22;
@@ -22,11 +22,7 @@ pub fn check(scenario: &Scenario) -> Result<(), Error> {
         let message = "rules need daemons; leave out control.endpoint = \"nic\"";
         return Err(scenario.explain(Invalid::new("policy", message)));
     }
-    let connections = |job: &scenario::Job| {
-        let peers = if matches!(job.kind, Kind::Alltoall) { job.hosts.len() } else { 2 };
-        job.hosts.len() * peers * job.qps
-    };
-    let total: usize = scenario.jobs.iter().map(connections).sum();
+    let total = crate::memory::connections(scenario);
     if total > MAX_CONNECTIONS {
         let message =
             format!("the jobs need {total} connections; allowed: up to {MAX_CONNECTIONS}");
@@ -56,7 +52,8 @@ pub fn simulate_sending(
     let control = &scenario.control;
     let fabric = fabric::Config::for_scenario(scenario, cc, seed);
     let rules = Rules::roce(control.transport, scenario.fabric.mtu);
-    let (workloads, run) = (Workload::all(scenario, seed), Run::new(cc, seed));
+    let (workloads, run) =
+        (Workload::all(scenario, seed), Run::new(cc, seed).with_firmware(scenario));
     match control.endpoint {
         scenario::Endpoint::Userspace => drive(
             Network::new(&fabric, rules, Userspace::new(scenario, send_sizes, cc, seed), observer)?,

@@ -63,6 +63,7 @@ struct Meter {
     sample: Sample,
     outstanding: Bytes,
     busy_since: Time,
+    is_shown: bool,
 }
 
 /// Turns acknowledgements into an [`Observer`]'s calls.
@@ -108,8 +109,15 @@ impl<'a> Recorder<'a> {
         crate::endpoint::place(
             &mut self.meters,
             qp,
-            Meter { sample, outstanding: Bytes::ZERO, busy_since: Time::ZERO },
+            Meter { sample, outstanding: Bytes::ZERO, busy_since: Time::ZERO, is_shown: true },
         );
+    }
+
+    /// Leaves the connection that was opened last out of the flows.
+    pub fn hide(&mut self, qp: QpId) {
+        if let Some(meter) = self.meters.get_mut(qp) {
+            (meter.is_shown, self.opened) = (false, self.opened - 1);
+        }
     }
 
     #[inline]
@@ -136,7 +144,9 @@ impl<'a> Recorder<'a> {
         if self.acknowledgements == 0 {
             self.observer.progress(std::mem::take(&mut self.unreported));
         }
-        let Some(Meter { sample, outstanding, busy_since }) = self.meters.get_mut(qp) else {
+        let Some(Meter { sample, outstanding, busy_since, is_shown: true }) =
+            self.meters.get_mut(qp)
+        else {
             return;
         };
         *outstanding -= bytes;

@@ -42,6 +42,12 @@ pub struct Job {
     pub after: Option<usize>,
 }
 
+impl Job {
+    pub fn is_collective(&self) -> bool {
+        matches!(self.kind, Kind::Allreduce(_) | Kind::Alltoall)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Kind {
     Allreduce(Allreduce),

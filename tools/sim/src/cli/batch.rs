@@ -90,10 +90,23 @@ impl Batch {
         algorithms: &[cc::Name],
         scenario: &Scenario,
     ) -> Result<(), Error> {
+        self.add_variant(cases, variant, algorithms, scenario)?;
+        self.provenance().add_scenario(scenario);
+        self.provenance().add_algorithms(scenario, algorithms);
+        Ok(())
+    }
+
+    /// The same for one that was derived from another, and so is no input of its own.
+    pub fn add_variant(
+        &self,
+        cases: &mut Vec<Case>,
+        variant: usize,
+        algorithms: &[cc::Name],
+        scenario: &Scenario,
+    ) -> Result<(), Error> {
         let memory = rocecc_sim::memory_needed(scenario);
         check_memory(scenario.document().name(), memory)?;
         rocecc_sim::check(scenario)?;
-        self.provenance().add_scenario(scenario);
         let payload = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
         self.add_cases(cases, variant, algorithms, Cost { payload, memory })
     }

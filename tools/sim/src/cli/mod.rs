@@ -34,7 +34,7 @@ enum Command {
     Run(RunScenario),
     /// Runs the topology and flow files of the HPCC ns-3 simulator or one of its descendants
     Replay(ReplayFiles),
-    /// Runs a folder of scenarios under every algorithm, and makes one report of them
+    /// Runs a folder of scenarios, or clusters drawn at random, and makes one report of them
     Study(study::Study),
 }
 

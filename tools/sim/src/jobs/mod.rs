@@ -3,19 +3,21 @@
 mod allreduce;
 mod channel;
 mod nccl;
+mod ring;
 
 use crate::endpoint::Endpoint;
 use crate::network::{Connection, Happening, Network, QpId, Stuck};
-use allreduce::Allreduce;
-use channel::{Channel, Posting, Token};
+use allreduce::{Allreduce, Piece, Steps};
+use channel::{Channel, Spreading, Token};
+use nccl::{LEAST_PART, Pipeline, Shape};
+use ring::Ring;
 use rocecc_core::cc;
-use rocecc_core::collective::{Paths, Plan};
+use rocecc_core::collective::{Paths, Plan, Run, Schedule};
 use rocecc_core::units::Bytes;
 use rocecc_model::fabric::{NodeId, Tuple};
 use rocecc_model::scenario::{Kind, Program};
 use rocecc_model::workload::{Action, Chain, Event, Message, Rank, RankRecord, Workload};
 use slab::Slab;
-use smallvec::SmallVec;
 use std::collections::{HashMap, VecDeque};
 
 const DATA_PRIORITY: u8 = 3;
@@ -42,8 +44,10 @@ struct Transfer {
     from: MemberId,
     to: MemberId,
     cargo: Cargo,
-    /// Whether one end has seen it through. Either may be first, as each polls in its own time.
-    is_half_done: bool,
+    /// How many of its messages have yet to arrive, and to be acknowledged. Either may reach zero
+    /// first, as each end polls in its own time.
+    travelling: u64,
+    unacknowledged: u64,
 }
 
 enum Cargo {
@@ -65,6 +69,7 @@ pub struct Jobs<'a, 'n, E> {
     transfers: Slab<Transfer>,
     channels: Vec<Channel>,
     channel_of: HashMap<QpId, usize>,
+    pipelines: Vec<Pipeline>,
 }
 
 impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
@@ -82,11 +87,17 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             let count = (spec.size.get() as usize).div_ceil(ELEMENT);
             let plan = (workload.schedule())
                 .map(|schedule| Plan::new(schedule.clone(), ranks, count, ELEMENT, spec.qps));
+            let is_nccl_ring =
+                program == Program::Unmodified && workload.schedule() == Some(&Schedule::Ring);
+            let steps = |plan: &Plan, rank| match is_nccl_ring {
+                true => Steps::Nccl(Ring::new(spec.size, rank, ranks, spec.qps)),
+                false => Steps::Planned(plan.clone(), Box::new(Run::new(plan.clone(), rank))),
+            };
             members.extend((0..ranks).map(|rank| Member {
                 job,
                 rank,
                 machine: workload.rank(rank),
-                allreduce: plan.clone().map(|plan| Allreduce::new(plan, rank)),
+                allreduce: plan.as_ref().map(|plan| Allreduce::new(steps(plan, rank))),
                 peers: peers(workload, rank),
                 first_channel: 0,
             }));
@@ -105,6 +116,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             transfers: Slab::new(),
             channels: Vec::new(),
             channel_of: HashMap::new(),
+            pipelines: Vec::new(),
         }
     }
 
@@ -147,37 +159,28 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             Happening::Timer(member) => self.events.push_back((member, Event::Timer)),
             Happening::Arrived(token) => match token.into() {
                 Token::Whole(transfer) => self.arrived(transfer),
-                Token::Part { channel, number } => {
-                    let (ended, taken) = self.channels[channel].pipeline().on_arrival(number);
-                    for _ in 0..taken {
-                        self.network.signal_sender(self.channels[channel].qps[0], channel as u64);
-                    }
-                    ended.into_iter().for_each(|transfer| self.arrived(transfer));
-                    self.advance_pipeline(channel);
+                Token::Message { pipeline, transfer } => {
+                    self.pipelines[pipeline].on_arrival(self.network);
+                    self.arrived(transfer);
+                }
+                Token::ClearToSend(pipeline) => {
+                    self.pipelines[pipeline].on_clear_to_send(self.network);
                 }
             },
             Happening::Acknowledged(token) => match token.into() {
                 Token::Whole(transfer) => self.acknowledged(transfer),
-                Token::Part { channel, number } => {
-                    self.channels[channel].pipeline().on_acknowledgement(number);
-                    self.advance_pipeline(channel);
+                Token::Message { pipeline, transfer } => {
+                    self.pipelines[pipeline].on_acknowledgement(self.network);
+                    self.acknowledged(transfer);
                 }
+                Token::ClearToSend(_) => {}
             },
-            Happening::Signalled(channel) => {
-                self.channels[channel as usize].pipeline().on_clear_to_send();
-                self.advance_pipeline(channel as usize);
-            }
             Happening::Room(qp) => {
-                let channel = self.channel_of[&qp];
-                self.channels[channel].flush(self.network, channel);
+                if let Channel::Spread(spreading) = &mut self.channels[self.channel_of[&qp]] {
+                    spreading.flush(self.network);
+                }
             }
         }
-    }
-
-    fn advance_pipeline(&mut self, channel: usize) {
-        let ended = self.channels[channel].pipeline().retire();
-        self.channels[channel].flush(self.network, channel);
-        ended.into_iter().for_each(|transfer| self.acknowledged(transfer));
     }
 
     fn act(&mut self, member: MemberId, action: Action) {
@@ -207,11 +210,15 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         let size = message.size;
         let own_connection = own.then(|| self.open(from, to, id as usize % PORTS));
         let cargo = Cargo::Message { id, message, own_connection };
-        let transfer = self.transfers.insert(Transfer { from, to, cargo, is_half_done: false });
+        let transfer = self.begin_transfer(from, to, cargo);
         match own_connection {
             Some(qp) => self.network.send(qp, size, Token::Whole(transfer).into()),
             None => self.send_on_channel(transfer, size),
         }
+    }
+
+    fn begin_transfer(&mut self, from: MemberId, to: MemberId, cargo: Cargo) -> usize {
+        self.transfers.insert(Transfer { from, to, cargo, travelling: 1, unacknowledged: 1 })
     }
 
     fn send_on_channel(&mut self, transfer: usize, size: Bytes) {
@@ -219,7 +226,23 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         let Member { peers, first_channel, .. } = &self.members[from];
         let nth = peers.binary_search(&(self.members[to].rank as u32));
         let channel = first_channel + nth.expect("a workload declares all of its channels");
-        self.channels[channel].send(self.network, channel, transfer, size);
+        let pipelines = match &mut self.channels[channel] {
+            Channel::Direct(qp) => {
+                return self.network.send(*qp, size, Token::Whole(transfer).into());
+            }
+            Channel::Spread(spreading) => return spreading.send(self.network, transfer, size),
+            Channel::Nccl(numbers) => &mut self.pipelines[numbers.clone()],
+        };
+        let state = &mut self.transfers[transfer];
+        let (first, parts) = match state.cargo {
+            Cargo::Piece { label, .. } => (label as usize % pipelines.len(), 1),
+            _ => (0, size.get().div_ceil(LEAST_PART.get()).clamp(1, pipelines.len() as u64)),
+        };
+        let send = |(nth, pipeline): (u64, &mut Pipeline)| {
+            pipeline.send(self.network, transfer, Bytes::new((size.get() + nth) / parts))
+        };
+        state.travelling = (0..parts).zip(&mut pipelines[first..]).map(send).sum();
+        state.unacknowledged = state.travelling;
     }
 
     /// Tells a member's allreduce some news, and sends what follows from it.
@@ -229,20 +252,22 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             news(state);
         }
         while let Some(state) = &mut self.members[from].allreduce {
-            let Some((piece, allreduce)) = state.next_piece() else {
+            let Some(Piece { peer, size, label, allreduce }) = state.next_piece() else {
                 self.events.extend(state.take_end().then_some((from, Event::Reduced)));
                 return;
             };
-            let (to, cargo) = (first + piece.peer, Cargo::Piece { label: piece.label, allreduce });
-            let transfer = self.transfers.insert(Transfer { from, to, cargo, is_half_done: false });
-            self.send_on_channel(transfer, Bytes::new(piece.bytes.len() as u64));
+            let transfer =
+                self.begin_transfer(from, first + peer, Cargo::Piece { label, allreduce });
+            self.send_on_channel(transfer, size);
         }
     }
 
     fn arrived(&mut self, id: usize) {
         let transfer = &mut self.transfers[id];
         let to = transfer.to;
+        transfer.travelling -= 1;
         match transfer.cargo {
+            _ if transfer.travelling > 0 => {}
             Cargo::Piece { label, allreduce } => {
                 self.step_allreduce(to, |state| state.arrived(label, allreduce));
             }
@@ -251,12 +276,15 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 self.events.push_back((to, Event::Received { from, message }));
             }
         }
-        self.finish_half(id);
+        self.forget_if_ended(id);
     }
 
     fn acknowledged(&mut self, transfer: usize) {
-        let from = self.transfers[transfer].from;
-        match self.transfers[transfer].cargo {
+        let state = &mut self.transfers[transfer];
+        let from = state.from;
+        state.unacknowledged -= 1;
+        match state.cargo {
+            _ if state.unacknowledged > 0 => {}
             Cargo::Piece { .. } => self.step_allreduce(from, Allreduce::acknowledged),
             Cargo::Message { id, own_connection, .. } => {
                 if let Some(qp) = own_connection {
@@ -265,11 +293,11 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
                 self.events.push_back((from, Event::Sent { id }));
             }
         }
-        self.finish_half(transfer);
+        self.forget_if_ended(transfer);
     }
 
-    fn finish_half(&mut self, transfer: usize) {
-        if std::mem::replace(&mut self.transfers[transfer].is_half_done, true) {
+    fn forget_if_ended(&mut self, transfer: usize) {
+        if let Transfer { travelling: 0, unacknowledged: 0, .. } = self.transfers[transfer] {
             self.transfers.remove(transfer);
         }
     }
@@ -278,20 +306,30 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     fn connect(&mut self, from: MemberId) {
         let job = self.members[from].job;
         let spec = self.workloads[job].job();
-        let is_collective = matches!(spec.kind, Kind::Allreduce(_) | Kind::Alltoall);
+        let shape = if matches!(spec.kind, Kind::Alltoall) {
+            Shape::POINT_TO_POINT
+        } else {
+            Shape::ALLREDUCE
+        };
         self.members[from].first_channel = self.channels.len();
         for nth in 0..self.members[from].peers.len() {
             let to = self.first[job] + self.members[from].peers[nth] as usize;
-            let qps: SmallVec<_> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
-            let posting = if is_collective && self.program == Program::Unmodified {
-                Posting::Nccl(None)
+            let qps: Vec<_> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
+            let channel = if self.program.posts_as_nccl(spec) {
+                let first = self.pipelines.len();
+                for (nth, data) in qps.into_iter().enumerate() {
+                    let clear_to_send = self.open(to, from, spec.qps + nth);
+                    self.network.hide(clear_to_send);
+                    self.pipelines.push(Pipeline::new(first + nth, data, clear_to_send, shape));
+                }
+                Channel::Nccl(first..self.pipelines.len())
             } else if spec.qps == 1 {
-                Posting::Direct
+                Channel::Direct(qps[0])
             } else {
                 self.channel_of.extend(qps.iter().map(|&qp| (qp, self.channels.len())));
-                Posting::spread(Paths::new(spec.spread, spec.qps))
+                Channel::Spread(Box::new(Spreading::new(qps, Paths::new(spec.spread, spec.qps))))
             };
-            self.channels.push(Channel { qps, posting });
+            self.channels.push(channel);
         }
     }
 

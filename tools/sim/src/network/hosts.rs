@@ -1,6 +1,7 @@
 //! The hosts' NICs on their fabric: everything below congestion control.
 
 use super::packet::{Extras, Opcode, Packet};
+use super::retransmission::{FIRST_ADAPTIVE_WAIT, Timer, Waits};
 use super::thread::Thread;
 use super::transport::{Receiver, Rules, Sender, reserve_first};
 use super::{Alarm, Happening};
@@ -35,8 +36,7 @@ pub struct Qp {
     messages: VecDeque<(u64, u64)>,
     arrived: usize,
     submitted: u64,
-    /// When the wait for an acknowledgement began, if the timer runs.
-    pub waiting_since: Option<Time>,
+    pub(super) timer: Timer,
 }
 
 impl Qp {
@@ -51,6 +51,7 @@ pub struct Hosts {
     pub rules: Rules,
     pub qps: Vec<Qp>,
     pub model: Host,
+    waits: Waits,
     /// Whether NICs place packets that come early, and so learn of a loss only by the timeout.
     pub(super) accepts_reordering: bool,
     /// None where every program sees everything at once.
@@ -71,6 +72,7 @@ impl Hosts {
             rules,
             qps: Vec::new(),
             model: Host::default(),
+            waits: Waits { first: rules.timeout, last: rules.timeout },
             accepts_reordering: false,
             threads: Vec::new(),
             unseen: 0,
@@ -81,9 +83,12 @@ impl Hosts {
         }
     }
 
-    pub(super) fn equip(&mut self, model: Host, hosts: usize, seed: u64) {
+    pub(super) fn equip(&mut self, model: Host, hosts: usize, base_rtt: Span, seed: u64) {
         self.model = model;
         self.rules.timeout = model.qp_timeout.unwrap_or(self.rules.timeout);
+        let (adaptive, last) = (FIRST_ADAPTIVE_WAIT.max(base_rtt * 8), self.rules.timeout);
+        self.waits =
+            Waits { first: if model.retransmits_adaptively() { adaptive } else { last }, last };
         if [model.poll_interval, model.post_cost, model.stall].iter().any(|span| !span.is_zero()) {
             let thread = |host| Thread::new(&model, seed.rotate_left(24) ^ host as u64);
             self.threads = (0..hosts).map(thread).collect();
@@ -147,17 +152,16 @@ impl Hosts {
             }
             return None;
         }
+        if !qp.sender.awaits_ack() {
+            qp.timer.restart(self.fabric.now());
+        }
         let mut packet = qp.sender.next_packet(&self.rules)?;
         if qp.header.telemetry == Telemetry::Int {
             packet.extras = self.spare_extras.pop();
         }
         let header = Header { size: qp.header.size + packet.len, ..qp.header };
         qp.offered = header.size;
-        if qp.waiting_since.is_none() {
-            let now = self.fabric.now();
-            qp.waiting_since = Some(now);
-            self.set_alarm(now + self.rules.timeout, Alarm::Timeout, id);
-        }
+        self.arm_timer(id);
         self.fabric.offer(header, packet);
         Some(Bytes::new(header.size.into()))
     }
@@ -204,7 +208,7 @@ impl Hosts {
         let qp = &mut self.qps[id];
         // The answer to a marked packet stands for the CNP.
         let wants_ack = packet.opcode == Opcode::DataWantingAck
-            || (packet.marked && self.model.firmware == Firmware::Dcqcn);
+            || (packet.marked && self.model.firmware != Firmware::None);
         let receive = match self.accepts_reordering {
             true => Receiver::receive_in_any_order,
             false => Receiver::receive,
@@ -239,9 +243,7 @@ impl Hosts {
     pub(super) fn acknowledge(&mut self, id: QpId, packet: &Packet) -> u32 {
         let qp = &mut self.qps[id];
         let completions = qp.sender.acknowledge(packet.sequence);
-        if let Some(since) = &mut qp.waiting_since {
-            *since = self.fabric.now();
-        }
+        qp.timer.restart(self.fabric.now());
         if matches!(packet.opcode, Opcode::Nak) {
             qp.sender.go_back();
         }
@@ -252,16 +254,18 @@ impl Hosts {
             let sender = qp.header.tuple.src;
             self.tell(sender, Happening::Acknowledged(token));
         }
-        if packet.marked && self.model.firmware == Firmware::Dcqcn {
+        if packet.marked && self.model.firmware != Firmware::None {
             self.notify_firmware(id);
         }
+        self.arm_timer(id);
         completions
     }
 
     #[inline]
     fn notify_firmware(&mut self, id: QpId) {
-        let mut limiter = (self.qps[id].limiter.take())
-            .unwrap_or_else(|| Box::new((Limiter::new(self.path(id)), Wakeup::UNSET)));
+        let mut limiter = (self.qps[id].limiter.take()).unwrap_or_else(|| {
+            Box::new((Limiter::new(&self.model.dcqcn, self.path(id)), Wakeup::UNSET))
+        });
         limiter.0.on_mark(self.now());
         self.qps[id].limiter = Some(limiter);
     }
@@ -275,25 +279,29 @@ impl Hosts {
         }
     }
 
+    #[inline]
+    fn arm_timer(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        if qp.sender.awaits_ack()
+            && let Some(at) = qp.timer.arm(self.waits)
+        {
+            self.set_alarm(at, Alarm::Timeout, id);
+        }
+    }
+
     /// The retransmission timer fired. Returns whether the sender went back.
     pub(super) fn time_out(&mut self, id: QpId) -> bool {
-        let (now, timeout) = (self.now(), self.rules.timeout);
-        let qp = &mut self.qps[id];
-        let Some(mut since) = qp.waiting_since.filter(|_| qp.sender.has_unacknowledged()) else {
-            qp.waiting_since = None;
-            return false;
-        };
-        let expired = now >= since + timeout;
+        let (qp, now) = (&mut self.qps[id], self.fabric.now());
+        let expired = qp.timer.ring(now, self.waits) && qp.sender.awaits_ack();
         // A wait on a fabric that has lost nothing is a pause, which sending again would not end.
         let goes_back = expired && self.fabric.has_discarded();
         if expired {
-            since = now;
+            qp.timer.expire(now, self.waits, goes_back);
         }
         if goes_back {
             qp.sender.go_back();
         }
-        qp.waiting_since = Some(since);
-        self.set_alarm(since + timeout, Alarm::Timeout, id);
+        self.arm_timer(id);
         goes_back
     }
 }

@@ -4,6 +4,7 @@
 
 mod hosts;
 mod packet;
+mod retransmission;
 mod thread;
 mod transport;
 
@@ -17,16 +18,16 @@ use crate::trace::{Observer, Recorder};
 use rocecc_core::cc;
 use rocecc_core::units::{Bytes, PACKET_OVERHEAD, Span, Time};
 use rocecc_model::fabric::{
-    self, Event, Fabric, Header, Kind, NodeId, Notice, Routing, TopologyError, Tuple,
+    self, Damage, Event, Fabric, Header, Kind, NodeId, Notice, Routing, TopologyError, Tuple,
 };
 use rocecc_model::report::Run;
 use rocecc_model::scenario::Scenario;
-use slab::Slab;
+use std::ops::Range;
 
 /// The priority of feedback.
 pub const CONTROL_PRIORITY: u8 = 6;
-/// As NCCL's clear-to-send.
-const SIGNAL_SIZE: Bytes = Bytes::new(64);
+/// The most that verbs allow, and what NCCL asks for.
+const RETRY_COUNT: u8 = 7;
 
 /// A run that cannot end.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +39,12 @@ pub enum Stuck {
     Deadlock { at: Span, switches: Vec<NodeId> },
     #[error("the run stalled at {0:.1}: nothing is left to happen, but not all of it has ended")]
     Stalled(Span),
+    #[error(
+        "retry count exceeded at {at:.1}: the QP from host {from} to host {to} got no answer to \
+         {RETRY_COUNT} retries while a link dropped everything, which ends a real job. End the \
+         fault sooner with `until`, or raise host.qp_timeout"
+    )]
+    RetriesExceeded { at: Span, from: NodeId, to: NodeId },
 }
 
 /// What the driver is told, with the token that it gave.
@@ -49,8 +56,6 @@ pub enum Happening {
     Acknowledged(u64),
     /// The connection has the room that [`Network::ask_for_room`] did not find.
     Room(QpId),
-    /// The sender has seen a [`Network::signal_sender`].
-    Signalled(u64),
     Timer(usize),
 }
 
@@ -80,13 +85,12 @@ pub enum Alarm {
     Receiver,
     Firmware,
     Thread,
-    Signal,
     Room,
     Move,
 }
 
 impl Alarm {
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 11] = [
         Self::Driver,
         Self::Timeout,
         Self::Watchdog,
@@ -96,7 +100,6 @@ impl Alarm {
         Self::Receiver,
         Self::Firmware,
         Self::Thread,
-        Self::Signal,
         Self::Room,
         Self::Move,
     ];
@@ -123,8 +126,8 @@ pub struct Network<'a, E> {
     watched: Option<Bytes>,
     watch_interval: Span,
     driver_timers: usize,
-    /// The host and the token of each signal on its way.
-    signals: Slab<(NodeId, u64)>,
+    /// When some link drops everything. Other losses end by themselves, so QPs outlast them.
+    outages: Vec<Range<Time>>,
 }
 
 impl<'a, E: Endpoint> Network<'a, E> {
@@ -145,7 +148,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
             watched: None,
             watch_interval: Span::millis(1).max(config.base_rtt * 8),
             driver_timers: 0,
-            signals: Slab::new(),
+            outages: Vec::new(),
         })
     }
 
@@ -154,8 +157,10 @@ impl<'a, E: Endpoint> Network<'a, E> {
         self.hosts.fabric.set_pause_thresholds(&scenario.pause);
         self.hosts.fabric.set_routing(scenario.routing, config.base_rtt);
         self.hosts.fabric.schedule_faults(config, scenario.faults.clone());
+        let silent = scenario.faults.iter().filter(|fault| fault.damage == Damage::Loss(1.0));
+        self.outages = silent.map(|fault| fault.during.clone()).collect();
         self.hosts.accepts_reordering = scenario.routing != Routing::Ecmp;
-        self.hosts.equip(scenario.host, scenario.fabric.hosts, seed);
+        self.hosts.equip(scenario.host, scenario.fabric.hosts, config.base_rtt, seed);
         self
     }
 
@@ -175,6 +180,11 @@ impl<'a, E: Endpoint> Network<'a, E> {
         self.endpoint.open(&mut self.hosts, qp, &connection);
         self.recorder.open(qp, &connection);
         qp
+    }
+
+    /// Leaves the connection that was opened last out of traces and plots.
+    pub fn hide(&mut self, qp: QpId) {
+        self.recorder.hide(qp);
     }
 
     /// Only after all of its messages were acknowledged.
@@ -201,15 +211,6 @@ impl<'a, E: Endpoint> Network<'a, E> {
         self.endpoint.submit(&mut self.hosts, qp, size);
     }
 
-    /// The connection's receiver writes a few bytes to its sender. They meet no queue.
-    pub fn signal_sender(&mut self, qp: QpId, token: u64) {
-        let back = self.hosts.qps[qp].header.tuple.reversed();
-        let route = self.hosts.fabric.routes().path(&back).expect("the ends are connected");
-        let at = self.now() + route.latency(PACKET_OVERHEAD + SIGNAL_SIZE);
-        self.hosts.ring_doorbell(back.src);
-        self.hosts.set_alarm(at, Alarm::Signal, self.signals.insert((back.dst, token)));
-    }
-
     /// Whether a message would begin to go at once. If not, [`Happening::Room`] follows.
     pub fn ask_for_room(&mut self, qp: QpId) -> bool {
         self.hosts.qps[qp].room_wanted = true;
@@ -228,8 +229,8 @@ impl<'a, E: Endpoint> Network<'a, E> {
         if let Some(happening) = self.hosts.happenings.pop_front() {
             return Ok(happening);
         }
-        let awaited = self.driver_timers + self.signals.len() + self.hosts.unseen > 0
-            || self.acknowledged < self.submitted;
+        let awaited =
+            self.driver_timers + self.hosts.unseen > 0 || self.acknowledged < self.submitted;
         while awaited && let Some(event) = self.hosts.fabric.poll(Time::NEVER) {
             match event {
                 Event::Delivered { header, packet } => self.deliver(&header, packet),
@@ -285,6 +286,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
             }
             (Alarm::Timeout, qp) => {
                 if self.hosts.time_out(qp) {
+                    self.check_retries(qp)?;
                     self.endpoint.resume(&mut self.hosts, qp);
                 }
             }
@@ -294,12 +296,17 @@ impl<'a, E: Endpoint> Network<'a, E> {
                 }
             }
             (Alarm::Thread, host) => self.run_thread(host as NodeId),
-            (Alarm::Signal, signal) => {
-                let (host, token) = self.signals.remove(signal);
-                self.hosts.tell(host, Happening::Signalled(token));
-            }
             (Alarm::Watchdog, _) => return self.look_for_deadlock(),
             (alarm, index) => self.endpoint.alarm(&mut self.hosts, alarm, index),
+        }
+        Ok(())
+    }
+
+    fn check_retries(&self, qp: QpId) -> Result<(), Stuck> {
+        let (qp, now) = (&self.hosts.qps[qp], self.now());
+        if qp.timer.retries > RETRY_COUNT && self.outages.iter().any(|it| it.contains(&now)) {
+            let Tuple { src: from, dst: to, .. } = qp.header.tuple;
+            return Err(Stuck::RetriesExceeded { at: now.since_zero(), from, to });
         }
         Ok(())
     }

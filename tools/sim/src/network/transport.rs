@@ -69,6 +69,8 @@ pub struct Sender {
     acked: u64,
     /// How far it has ever sent.
     highest: u64,
+    /// The end of the furthest packet that asked for an ACK.
+    asked: u64,
     since_ack_request: u32,
     pub retransmits: u64,
 }
@@ -100,8 +102,9 @@ impl Sender {
         self.next < self.posted
     }
 
-    pub fn has_unacknowledged(&self) -> bool {
-        self.acked < self.highest
+    #[inline]
+    pub fn awaits_ack(&self) -> bool {
+        self.acked < self.asked
     }
 
     /// The next packet, unless none waits or the transport's window is shut.
@@ -118,7 +121,7 @@ impl Sender {
         self.since_ack_request += 1;
         let wants_ack = last || self.since_ack_request >= rules.ack_every;
         if wants_ack {
-            self.since_ack_request = 0;
+            (self.since_ack_request, self.asked) = (0, self.asked.max(self.next));
         }
         let opcode = if wants_ack { Opcode::DataWantingAck } else { Opcode::Data };
         Some(Packet::new(opcode, sequence, len))

@@ -244,7 +244,7 @@ impl Replay {
                     network.close(qps[index]);
                     completions.push((index, network.now() - start(&self.flows[index])));
                 }
-                Happening::Arrived(_) | Happening::Room(_) | Happening::Signalled(_) => {}
+                Happening::Arrived(_) | Happening::Room(_) => {}
             }
         }
         Ok(completions)

@@ -92,9 +92,10 @@ fn a_study_of_hosts_with_firmware_sets_it_alone_beside_rocecc() {
     let folder = Folder::with(&[("a<b.toml", &SCENARIO.replace("1MiB", "8MiB"))]);
     let study = "study . --set host.firmware=dcqcn --seed 1-2";
     let runs = folder.results(&format!("{study} --html verdict.html"));
-    assert_eq!(runs.len(), 2 * 2 * 2);
+    assert_eq!(runs.len(), 2 * 7 * 2);
     let mean = |cc: &str| {
-        let own = runs.iter().filter(|it| it["cc"] == cc && it["settings"][0] == "scenario=a<b");
+        let own =
+            runs.iter().filter(|it| it["cc"] == cc && it["settings"] == json!(["scenario=a<b"]));
         own.map(|run| run["jobs"][0]["mean_us"].as_f64().unwrap() / 2.0).sum::<f64>()
     };
     let page = folder.read("verdict.html");
@@ -104,6 +105,30 @@ fn a_study_of_hosts_with_firmware_sets_it_alone_beside_rocecc() {
     }
     assert!(row.contains(&format!(">{:.2}<", mean("swift") / mean("none"))), "{row}");
     assert!(page.contains("simulated") && page.contains("<svg") && !page.contains("a<b"));
+    assert!(["firmware", "tuned", "spraying"].iter().all(|it| page.contains(&format!(">{it}<"))));
+}
+
+#[test]
+fn a_study_of_random_clusters_sets_rocecc_beside_the_best_tuning() {
+    let folder = Folder::with(&[]);
+    let runs = folder.results("study --random RANDOM --html random.html");
+    let training = |run: &Value| run["training_us"].as_f64().unwrap();
+    let is_tuning =
+        |run: &&Value| run["cc"] == "none" && run["settings"][1] != "fabric.routing=packet";
+    let best = runs.iter().filter(is_tuning).map(training).fold(f64::MAX, f64::min);
+    let ours = runs.iter().find(|run| run["cc"] == "swift").map(training).unwrap();
+    let page = folder.read("random.html");
+    let row = page.lines().find(|row| row.contains("<td class=label>swift / tuned<")).unwrap();
+    assert!(row.contains(&format!(">{:.2}<", ours / best)), "{row}");
+}
+
+#[test]
+fn a_run_names_the_firmware_and_warns_of_the_table_that_it_ignores() {
+    let folder = Folder::with(&[]);
+    let run = "run s.toml --cc none,swift --set host.firmware=connectx --set control.dcqcn.g=0.5";
+    let errors = folder.run(&format!("{run} --html run.html"), 0);
+    assert!(errors.contains("control.dcqcn: has no effect"), "{errors}");
+    assert!(folder.read("run.html").contains("swift against firmware"));
 }
 
 #[test]

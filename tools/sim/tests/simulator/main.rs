@@ -2,6 +2,7 @@
 
 mod cluster;
 mod command;
+mod hosts;
 mod paths;
 mod policy;
 mod properties;

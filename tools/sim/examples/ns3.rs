@@ -1,25 +1,21 @@
-//! Each reference case, replayed, beside what ns-3 made of it.
+//! Replays each reference case, and prints it beside what ns-3 made of it, as a Markdown table.
 
-use crate::{change, file, print_header, print_row};
 use anyhow::Context;
 use rayon::prelude::*;
 use rocecc_core::cc::Name;
 use rocecc_sim::Replay;
+use std::path::Path;
 
 const ALGORITHMS: [Name; 6] =
     [Name::Dcqcn, Name::Dctcp, Name::Timely, Name::Hpcc, Name::HpccPint, Name::None];
 
-pub fn print() -> anyhow::Result<()> {
-    print_header(&[
-        "case",
-        "algorithm",
-        "mean FCT, us",
-        "median slowdown",
-        "p99 slowdown",
-        "pauses, ours / ns-3",
-    ]);
+fn main() -> anyhow::Result<()> {
+    println!(
+        "| case | algorithm | mean FCT, us | median slowdown | p99 slowdown | pauses, ours / ns-3 |"
+    );
+    println!("|---|---|--:|--:|--:|--:|");
     for case in ["incast8", "stagger4", "websearch32"] {
-        let folder = file("reference").join(case);
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("reference").join(case);
         let replay = Replay::load(&folder.join("topology.txt"), &folder.join("flow.txt"), None)?;
         let expected: serde_json::Value =
             std::fs::read_to_string(folder.join("expected.json"))?.parse()?;
@@ -29,16 +25,19 @@ pub fn print() -> anyhow::Result<()> {
             let run = outcome?.run;
             let (flows, theirs) = (run.flows.context("no flow ended")?, &expected[run.cc.as_str()]);
             let cell = |ours: f64, key: &str| {
-                format!("{ours:.2} ({})", change(ours, theirs[key].as_f64().unwrap_or(f64::NAN)))
+                let change = ours / theirs[key].as_f64().unwrap_or(f64::NAN) - 1.0;
+                // Adding zero turns -0.0 into 0.0.
+                format!("{ours:.2} ({:+.1}%)", (change * 1e3).round() / 10.0 + 0.0)
             };
-            print_row(&[
-                case.to_owned(),
-                format!("`{}`", run.cc),
+            println!(
+                "| {case} | `{}` | {} | {} | {} | {} / {} |",
+                run.cc,
                 cell(flows.fct_mean_us, "fct_mean_us"),
                 cell(flows.slowdown_p50, "slowdown_p50"),
                 cell(flows.slowdown_p99, "slowdown_p99"),
-                format!("{} / {}", run.pfc_pauses.unwrap_or(0), theirs["pfc_pauses"]),
-            ]);
+                run.pfc_pauses.unwrap_or(0),
+                theirs["pfc_pauses"],
+            );
         }
     }
     Ok(())

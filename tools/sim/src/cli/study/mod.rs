@@ -1,7 +1,11 @@
 //! `rocecc-sim study`: a folder of scenarios under every algorithm, in one report. Where all hosts
-//! have firmware, the report is a verdict: firmware alone beside firmware with rocecc.
+//! have firmware, the report is a verdict: rocecc beside what a site can do without it.
+
+mod alternatives;
+mod random;
 
 use super::batch::Batch;
+use super::seeds::Seeds;
 use rocecc_core::cc;
 use rocecc_model::report::{Run, Verdict};
 use rocecc_model::scenario::{Error, Firmware, Override, Scenario};
@@ -10,10 +14,13 @@ use std::path::{Path, PathBuf};
 #[derive(clap::Args)]
 pub struct Study {
     /// The folder whose .toml files are run, in order of their names. scenarios/cluster sets
-    /// firmware DCQCN alone beside firmware with rocecc
+    /// rocecc beside the firmware alone, its best tuning and hardware that sprays packets
     #[arg(default_value = "scenarios/study")]
     folder: PathBuf,
-    /// Algorithms to compare [default: all; on hosts with firmware, none and swift]
+    /// In place of a folder, draws the training clusters with these numbers, such as 1-70
+    #[arg(long, value_name = "NUMBERS", conflicts_with = "folder")]
+    random: Option<Seeds>,
+    /// Algorithms to compare [default: all; on hosts with firmware, swift]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     cc: Vec<cc::Name>,
     /// Overrides a key of every scenario, such as control.endpoint=userspace
@@ -25,26 +32,44 @@ pub struct Study {
 
 impl Study {
     pub fn execute(self) -> anyhow::Result<()> {
-        let (mut scenarios, mut cases) = (Vec::new(), Vec::new());
-        let files = scenario_files(&self.folder)?;
+        let files = if self.random.is_some() { Vec::new() } else { scenario_files(&self.folder)? };
+        let mut scenarios = Vec::new();
         for path in &files {
             let name = path.file_stem().unwrap_or_default().display().to_string();
             scenarios.push((name, Scenario::load(path, &self.set)?));
         }
-        let is_cluster = scenarios.iter().all(|(_, it)| it.host.firmware != Firmware::None);
+        for &number in self.random.iter().flat_map(|numbers| &numbers.0) {
+            let (name, text) = random::draw(number);
+            let scenario = Scenario::from_text(&format!("cluster {number}"), &text, &self.set)?;
+            scenarios.push((name, scenario));
+        }
+        let is_cluster = self.random.is_some()
+            || scenarios.iter().all(|(_, it)| it.host.firmware != Firmware::None);
         let algorithms = self.algorithms(is_cluster);
-        for (index, (_, scenario)) in scenarios.iter().enumerate() {
-            self.batch.add_scenario(&mut cases, index, &algorithms, scenario)?;
+        let (mut variants, mut cases) = (Vec::new(), Vec::new());
+        for (name, stock) in &scenarios {
+            self.batch.add_scenario(&mut cases, variants.len(), &algorithms, stock)?;
+            variants.push((name, None, stock.clone()));
+            for (alternative, it) in
+                is_cluster.then(|| alternatives::of(stock)).into_iter().flatten()
+            {
+                self.batch.add_variant(&mut cases, variants.len(), &[cc::Name::None], &it)?;
+                variants.push((name, Some(alternative), it));
+            }
         }
         self.batch.prepare_outputs(&files.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
-        let mut results = self.batch.run(&self.folder, &cases, |case, watch| {
-            let (name, scenario) = &scenarios[case.variant];
+        let input = if self.random.is_some() { Path::new("random clusters") } else { &self.folder };
+        let mut results = self.batch.run(input, &cases, |case, watch| {
+            let (name, alternative, scenario) = &variants[case.variant];
             watch.name_jobs(
                 scenario.jobs.iter().map(|job| format!("{name}: {}", job.name)).collect(),
             );
-            let run = rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?;
+            let mut run = rocecc_sim::simulate(scenario, case.cc, case.seed, watch)?;
+            if self.random.is_some() {
+                run = random::with_figures(run, scenario);
+            }
             Ok(if is_cluster {
-                Verdict::label(run.with_ideal_times(scenario), name)
+                Verdict::label(run.with_ideal_times(scenario), name, *alternative)
             } else {
                 as_part(name, run)
             })
