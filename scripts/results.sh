@@ -37,7 +37,7 @@ a loss for rocecc. One seed's hashes and stalls can move a figure by several per
 | column | the cluster |
 |---|---|
 | firmware | stock NCCL, with two QPs to a peer, over the NICs' own DCQCN |
-| tuned | the best for that row of stock and four tunings. All four have eight QPs for collectives and a 1 ms timeout. Three also have ECN thresholds a quarter as high, four times as high, or the firmware off |
+| tuned | the best for that row of stock and five tunings. All have eight QPs for collectives and a 1 ms timeout. Four also scale the ECN thresholds, or turn the firmware off |
 | spraying | stock, on switches and NICs that route each packet by itself |
 | with swift | stock, with rocecc's defaults |
 

@@ -117,7 +117,7 @@ fn add_fabric_figures(mut run: Run, setup: &Setup) -> Result<Run> {
             rate: from_origin(rate),
             rtt: from_origin(rtt),
         },
-        ..run.with_pause_history(&pauses)
+        ..run.with_pause_history(&pauses).with_firmware(&setup.source.load()?)
     })
 }
 

@@ -92,7 +92,7 @@ fn a_study_of_hosts_with_firmware_sets_it_alone_beside_rocecc() {
     let folder = Folder::with(&[("a<b.toml", &SCENARIO.replace("1MiB", "8MiB"))]);
     let study = "study . --set host.firmware=dcqcn --seed 1-2";
     let runs = folder.results(&format!("{study} --html verdict.html"));
-    assert_eq!(runs.len(), 2 * 7 * 2);
+    assert_eq!(runs.len(), 2 * 8 * 2);
     let mean = |cc: &str| {
         let own =
             runs.iter().filter(|it| it["cc"] == cc && it["settings"] == json!(["scenario=a<b"]));
@@ -111,7 +111,7 @@ fn a_study_of_hosts_with_firmware_sets_it_alone_beside_rocecc() {
 #[test]
 fn a_study_of_random_clusters_sets_rocecc_beside_the_best_tuning() {
     let folder = Folder::with(&[]);
-    let runs = folder.results("study --random RANDOM --html random.html");
+    let runs = folder.results("study --random 3 --html random.html");
     let training = |run: &Value| run["training_us"].as_f64().unwrap();
     let is_tuning =
         |run: &&Value| run["cc"] == "none" && run["settings"][1] != "fabric.routing=packet";

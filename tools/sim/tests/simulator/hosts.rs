@@ -71,7 +71,7 @@ fn the_table_changes_only_the_keys_that_it_names_under_either_firmware() {
 fn connectx_leaves_a_port_idle_for_longer_unless_its_timer_is_tuned() {
     let [tuned, connectx] =
         ["host.firmware=dcqcn", "host.firmware=connectx"].map(|it| micros(INCAST, &[it]));
-    let faster = micros(INCAST, &["host.firmware=connectx", "host.dcqcn.increase_timer=20us"]);
+    let faster = micros(INCAST, &["host.firmware=connectx", "host.dcqcn.increase_timer=55us"]);
     assert!(connectx > tuned.max(faster) * 1.1, "{tuned}, {connectx}, {faster}");
 }
 

@@ -8,11 +8,9 @@ use rocecc_model::scenario::{Firmware, Scenario};
 
 const TUNED_QPS: usize = 8;
 const SHORT_TIMEOUT: Span = Span::millis(1);
-/// The ECN thresholds are tried this much lower, and this much higher.
-const ECN_FACTOR: f64 = 4.0;
 
 /// The `stock` cluster under each tuning, and on hardware that sprays packets.
-pub fn of(stock: &Scenario) -> [(Alternative, Scenario); 5] {
+pub fn of(stock: &Scenario) -> [(Alternative, Scenario); 6] {
     let mut tuned = stock.clone();
     tuned.host.qp_timeout = Some(stock.host.qp_timeout.unwrap_or(Span::MAX).min(SHORT_TIMEOUT));
     for job in tuned.jobs.iter_mut().filter(|job| job.is_collective()) {
@@ -24,8 +22,9 @@ pub fn of(stock: &Scenario) -> [(Alternative, Scenario); 5] {
     spraying.routing = Routing::Packet;
     [
         (Alternative::Tuning("QPs, timeout"), tuned.clone()),
-        (Alternative::Tuning("+ lower ECN"), with_thresholds(&tuned, 1.0 / ECN_FACTOR)),
-        (Alternative::Tuning("+ higher ECN"), with_thresholds(&tuned, ECN_FACTOR)),
+        (Alternative::Tuning("+ ECN / 16"), with_thresholds(&tuned, 1.0 / 16.0)),
+        (Alternative::Tuning("+ ECN / 4"), with_thresholds(&tuned, 1.0 / 4.0)),
+        (Alternative::Tuning("+ ECN x 4"), with_thresholds(&tuned, 4.0)),
         (Alternative::Tuning("+ firmware off"), off),
         (Alternative::Spraying, spraying),
     ]
