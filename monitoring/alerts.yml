@@ -1,4 +1,4 @@
-# Prometheus alert rules for rocecc. docs/monitoring.md explains the thresholds.
+# Prometheus alert rules for rocecc. docs/diagnose.md says how to install them.
 groups:
   - name: rocecc-fabric
     rules:

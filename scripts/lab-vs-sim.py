@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
-"""Runs four scenarios under every algorithm in the lab and in the simulator, and prints the table
-of docs/lab-results.md. Exits with 1 if any job's total time differs by more than 15%.
+"""Runs four scenarios under every algorithm in the lab and in the simulator, and prints a table
+of the jobs' times. Exits with 1 if any job's total time differs by more than 15%.
 
 Arguments go to both programs: for example `--cc swift,dcqcn`.
 """

@@ -23,5 +23,5 @@ pub use rocecc_core::{cc, collective, pacer, units};
 pub use rocecc_model::scenario;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/adding-an-algorithm.md")]
+#[doc = include_str!("../docs/rust-api.md")]
 mod manual {}

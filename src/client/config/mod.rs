@@ -1,4 +1,4 @@
-//! The daemon's config file. `docs/daemon.md` describes each key.
+//! The daemon's config file. `docs/configure.md` describes each key.
 
 mod drop_ins;
 mod full;

@@ -1,7 +1,7 @@
 //! Congestion-control algorithms: feedback and the time go in, a rate and a window come out.
 //!
 //! Each algorithm is one file with a `Params` type that implements [`Design`], and one line in the
-//! list below. `docs/adding-an-algorithm.md` walks through it.
+//! list below. `docs/rust-api.md` walks through it.
 
 mod ensemble;
 mod feedback;

@@ -2,7 +2,7 @@
 //!
 //! The circle is that of Rajasekaran et al., "Congestion Control in Machine Learning Clusters"
 //! (HotNets 2022), and its score that of CASSINI (NSDI 2024). The search for offsets and the
-//! forecast are our own. `docs/planning.md` explains the results.
+//! forecast are our own. `docs/configure.md` explains the results.
 
 mod circle;
 mod contention;

@@ -1,4 +1,4 @@
-//! What a run measured, as JSON, as a table and as a page. `docs/results.md` defines each figure.
+//! What a run measured, as JSON, as a table and as a page. `docs/result-files.md` defines each figure.
 
 mod changes;
 mod flows;

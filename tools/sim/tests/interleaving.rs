@@ -60,7 +60,7 @@ fn jobs_that_cannot_gain_lose_at_most_three_percent() {
         for case in [incompatible, no_period, no_shared_link] {
             assert_times_at_most(1.03, &format!("{TWO_JOBS} --cc {cc} {case}"), &REMEDIES);
         }
-        // Under `priority` the lower job loses more here: docs/interleaving.md has the figure.
+        // Under `priority` the lower job loses more here, as docs/configure.md says.
         let arguments = format!("{TWO_JOBS} --cc {cc} {nearly_compatible}");
         assert_times_at_most(1.03, &arguments, &["unfair", "schedule"]);
     }

@@ -2,7 +2,7 @@
 //!
 //! The remedies are those of Rajasekaran et al., "Congestion Control in Machine Learning Clusters"
 //! (HotNets 2022). How a job's rhythm is learnt and how daemons agree are our own design:
-//! `docs/interleaving.md` describes both.
+//! `docs/how-it-works.md` outlines both.
 
 mod announcement;
 mod boost;

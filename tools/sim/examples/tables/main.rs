@@ -1,4 +1,4 @@
-//! Prints the tables of `docs/simulator.md`, as Markdown:
+//! Prints the comparisons that `docs/simulator.md` names, as Markdown:
 //! `cargo run --release -p rocecc-sim --example tables -- ns3|facc|delay`.
 
 mod delay;
