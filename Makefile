@@ -25,11 +25,11 @@ run-tests = cargo test --profile checked --workspace --no-fail-fast -- $(1); \
 test: setup-test lint build-checked
 	$(call run-tests)
 
-# Adds the slow tests: systemd, Slurm, Open MPI, Mooncake, rdma-core's suite and the long campaigns.
+# Adds the slow tests: systemd, Slurm, Open MPI, Mooncake, rdma-core's suite, packages and long fuzzing.
 test-all: setup-test-all lint build-checked
 	$(call run-tests,--include-ignored)
 
-# The API, the files and a running job of the release, against today's code.
+# Upgrades the last release's daemons to today's under a running job.
 compat: setup-compat
 	scripts/compat/run.sh
 
@@ -39,6 +39,7 @@ lint:
 	rustfmt --check --edition 2024 src/core/cc/*.rs
 	cargo check --profile checked --workspace --all-targets
 	cargo clippy --profile checked --workspace --all-targets -- -D warnings
+	cargo clippy --profile checked --workspace --test lab -- -D warnings
 	shellcheck $(SCRIPTS)
 	flake8 --max-line-length 120 $(PYTHON)
 	mypy --strict --ignore-missing-imports --cache-dir $(TARGET)/mypy $(PYTHON)

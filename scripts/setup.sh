@@ -115,15 +115,6 @@ unpack_wheel() {
     mv "$folder.partial" "$folder"
 }
 
-install_semver_checks() {
-    local folder=${XDG_CACHE_HOME:-$HOME/.cache}/rocecc-tools version=0.51.0
-    [[ $("$folder/bin/cargo-semver-checks" semver-checks --version 2>/dev/null) != *" $version" ]] || return 0
-    say "will install cargo-semver-checks $version into $folder"
-    # Optimising it would take longer than all its runs.
-    local quick=(--debug --config profile.dev.debug=false --config 'profile.dev.package."*".opt-level=0')
-    ((dry_run)) || cargo install --locked "${quick[@]}" --root "$folder" "cargo-semver-checks@$version"
-}
-
 fetch_conda_set() {
     local folder=$conda_folder/$1 packages
     read -ra packages <<<"${conda_sets[$1]}"
@@ -193,5 +184,4 @@ for wheel in "${wheels[@]}"; do
     IFS=: read -r requirement suffix <<<"$wheel"
     unpack_wheel "$requirement" "$suffix"
 done
-[[ $goal != compat ]] || install_semver_checks
 for name in "${conda[@]}"; do fetch_conda_set "$name"; done

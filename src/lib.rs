@@ -22,6 +22,6 @@ pub use rocecc_core::{cc, collective, pacer, units};
 #[cfg(feature = "scenario")]
 pub use rocecc_model::scenario;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/adding-an-algorithm.md")]
+#[cfg(all(doctest, feature = "communicator"))]
+#[doc = include_str!("../docs/rust-api.md")]
 mod manual {}

@@ -3,6 +3,7 @@
 //! Ranks write straight into each other's output and scratch, whose addresses they exchange once,
 //! when they allocate them. No round trip precedes a collective: a rank's output is written only
 //! with values that already hold its own contribution, and two scratch buffers alternate.
+#![allow(unsafe_code)]
 
 use super::paced_qp::{Purpose, Request};
 use super::transport::Transport;
@@ -18,7 +19,7 @@ use std::ops::{Deref, DerefMut};
 
 /// A buffer that has a twin on every other rank, from the same call of
 /// [`Communicator::allocate`]. Peers write to it only while this rank is in an allreduce into it,
-/// or by a [`Message`](super::Message) to [`Self::at`], so at other times its slices are safe to use.
+/// so it can lend slices. After an allreduce has failed, writes may still arrive: discard it.
 pub struct Shared {
     buffer: Buffer,
     twins: BTreeMap<usize, Remote>,
@@ -27,8 +28,19 @@ pub struct Shared {
 
 impl Shared {
     /// The start of a connected peer's twin.
-    pub fn at(&self, peer: usize) -> Option<Remote> {
+    pub(super) fn at(&self, peer: usize) -> Option<Remote> {
         self.twins.get(&peer).copied()
+    }
+
+    /// The whole elements that the buffer holds.
+    pub fn elements<T: Element>(&self) -> &[T] {
+        // SAFETY: peers write only during an allreduce into this buffer, which borrows it uniquely.
+        unsafe { self.buffer.as_slice() }
+    }
+
+    pub fn elements_mut<T: Element>(&mut self) -> &mut [T] {
+        // SAFETY: as for `elements`.
+        unsafe { self.buffer.as_mut_slice() }
     }
 }
 

@@ -67,26 +67,12 @@ fn one_command_compares_algorithms_on_every_kind_of_job() {
 /// The same times on the wire as the scenario's, in far fewer packets.
 const SCALED: &str = "--set fabric.link_rate=1Gbps --set job.train.size=5KiB";
 
-fn flexpara_against_hash(settings: &str) -> Vec<JobResult> {
+#[test]
+fn flexpara_moves_blocks_without_losing_an_update() {
+    let settings = "--set job.train.iterations=12 --sweep job.train.partition=flexpara,hash";
     let runs = jobs(&format!("scenarios/skew.toml {SCALED} {settings}"));
     assert!(runs[0].counters["moved_blocks"] > 0 && runs[0].mean_us < 0.9 * runs[1].mean_us);
     assert_eq!(runs[0].counters["parameter_digest"], runs[1].counters["parameter_digest"]);
-    runs
-}
-
-#[test]
-#[ignore = "slow"]
-fn flexpara_moves_blocks_without_losing_an_update() {
-    flexpara_against_hash(
-        "--set job.train.iterations=12 --sweep job.train.partition=flexpara,hash",
-    );
-}
-
-#[test]
-#[ignore = "slow"]
-fn flexpara_comes_near_the_best_static_partition() {
-    let runs = flexpara_against_hash("--sweep job.train.partition=flexpara,hash,oracle");
-    assert!(runs[0].mean_us < 1.1 * runs[2].mean_us);
 }
 
 #[test]

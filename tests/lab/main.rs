@@ -1,4 +1,6 @@
 //! End-to-end tests on real Soft-RoCE. They run inside the lab: `scripts/test-lab.sh [FILTER]`.
+//! They cover verbs semantics, and each feature once with a small input. How well control works is
+//! checked on the virtual clock, in `tools/sim/tests`.
 //! Slow ones are `#[ignore]`d, and `make test-all` includes them.
 
 pub mod harness;
@@ -9,7 +11,6 @@ mod fabric;
 mod faults;
 mod hosts;
 mod interleaving;
-mod interleaving_claims;
 mod jobs;
 mod ops;
 mod scenarios;

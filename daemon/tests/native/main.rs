@@ -6,4 +6,5 @@ mod metrics;
 mod rig;
 mod service;
 mod settings;
+mod stored;
 mod waiting;

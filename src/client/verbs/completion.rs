@@ -38,11 +38,6 @@ impl Status {
     pub fn is_success(self) -> bool {
         self.0 == ibv_wc_status::IBV_WC_SUCCESS
     }
-
-    /// The peer acknowledged nothing through all retries.
-    pub fn is_unanswered(self) -> bool {
-        self.0 == ibv_wc_status::IBV_WC_RETRY_EXC_ERR
-    }
 }
 
 impl fmt::Display for Status {
@@ -124,10 +119,6 @@ impl CompletionQueue {
         fcntl(&this, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))
             .map_err(|errno| device.failed("fcntl")(errno.into()))?;
         Ok(this)
-    }
-
-    pub fn has_timestamps(&self) -> bool {
-        self.clock.is_some()
     }
 
     /// Appends the completions that are ready.

@@ -13,9 +13,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Zeroed, page-aligned memory that the NIC may read, and that peers who know its [`Remote`] may
 /// write.
 ///
-/// The borrow checker does not see those writes. While a peer may write to any part of it, use
-/// [`Self::view`] and [`Self::view_mut`]. The slices that it also lends, by `Deref` and
-/// [`Self::elements`], cover all of it, and are sound only while no peer writes at all.
+/// The borrow checker does not see those writes, so safe code reaches the bytes through
+/// [`Self::view`] and [`Self::view_mut`], which lend no reference.
 pub struct Buffer(Memory);
 
 /// Names a buffer in work requests and keeps it registered, without giving access to its bytes.
@@ -142,29 +141,24 @@ impl Buffer {
     }
 
     /// The whole elements that the buffer holds.
-    pub fn elements<T: FromBytes + Immutable>(&self) -> &[T] {
-        <[T]>::ref_from_prefix(self).map_or(&[], |(elements, _)| elements)
+    ///
+    /// # Safety
+    ///
+    /// Neither a peer nor the NIC writes to any part of the buffer while the slice lives.
+    pub unsafe fn as_slice<T: FromBytes + Immutable>(&self) -> &[T] {
+        // SAFETY: the pages are mapped and initialised, no other `Buffer` has them, and the caller
+        // promises that nothing else writes to them.
+        let bytes = unsafe { std::slice::from_raw_parts(self.0.start(), self.len()) };
+        <[T]>::ref_from_prefix(bytes).map_or(&[], |(elements, _)| elements)
     }
 
-    pub fn elements_mut<T: FromBytes + IntoBytes + Immutable>(&mut self) -> &mut [T] {
-        <[T]>::mut_from_prefix(self).map_or(&mut [], |(elements, _)| elements)
-    }
-}
-
-impl std::ops::Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the pages are mapped and initialised, and no other `Buffer` has them. That no peer
-        // writes meanwhile is left to the caller, as the type's documentation says.
-        unsafe { std::slice::from_raw_parts(self.0.start(), self.0.0.len) }
-    }
-}
-
-impl std::ops::DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as for `deref`, and `self` is borrowed uniquely.
-        unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.0.0.len) }
+    /// # Safety
+    ///
+    /// As for [`Self::as_slice`].
+    pub unsafe fn as_mut_slice<T: FromBytes + IntoBytes + Immutable>(&mut self) -> &mut [T] {
+        // SAFETY: as for `as_slice`, and `self` is borrowed uniquely.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(self.0.start(), self.len()) };
+        <[T]>::mut_from_prefix(bytes).map_or(&mut [], |(elements, _)| elements)
     }
 }
 

@@ -30,15 +30,6 @@ impl Grant {
         }
     }
 
-    /// Whether something that `before` held back might go sooner under this. If not, a pacer that
-    /// sleeps need not be woken for it.
-    #[inline]
-    pub fn loosens(&self, before: &Self) -> bool {
-        self.rate > before.rate
-            || self.window > before.window
-            || self.not_before < before.not_before
-    }
-
     /// Whole packets, fewer as rate and window fall, so that slow flows do not burst.
     pub(super) fn chunk_in_force(&self, mtu: Bytes) -> Bytes {
         if self.chunk == Bytes::MAX {

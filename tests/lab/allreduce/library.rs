@@ -4,7 +4,7 @@ use super::assert_says;
 use crate::harness::Lab;
 use rocecc::communicator::{Communicator, Error, Event, Group, Meeting, Message, Options};
 use rocecc_client::clock::Clock;
-use rocecc_client::verbs::{Device, GidPreference, Sysfs};
+use rocecc_client::verbs::{Buffer, Device, GidPreference, Sysfs};
 use rocecc_client::{admin, run_dir};
 use rocecc_core::collective::Operation;
 use rocecc_core::units::Time;
@@ -100,10 +100,11 @@ fn a_lone_flow_that_is_polled_late_is_not_taken_for_congested() {
     let lab = Lab::up("--cc swift --set fabric.hosts=2");
     let flow = || admin::status(&run_dir(), "rxe0").unwrap().jobs.remove(0).flows.remove(0);
     let outcomes = on_ranks(2, |mut communicator| {
-        let buffer = communicator.allocate(SIZE)?;
+        let (buffer, peer) = (Buffer::new(communicator.device(), SIZE)?, 1 - communicator.rank());
+        let to = communicator.group().exchange(&[(peer, buffer.remote())])?[0];
         let mut windows = Vec::new();
         for (id, late_rtts) in [(0, 0.0), (1, 5.0)] {
-            if let Some(to) = buffer.at(1) {
+            if peer == 1 {
                 let pause = Duration::from_secs_f64(late_rtts * flow().rtt_us.unwrap_or(0.0) / 1e6);
                 communicator.send(Message {
                     peer: 1,

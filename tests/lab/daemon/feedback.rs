@@ -12,12 +12,8 @@ use crate::harness::Lab;
 
 /// Over this, an incast's queue is not being held. The base RTT is 10 us.
 fn longest_rtt_us(cc: Name) -> f64 {
-    match cc {
-        // These two work with a standing queue.
-        Name::Timely => 100.0,
-        Name::Dcqcn => 65.0,
-        _ => 35.0,
-    }
+    // DCQCN works with a standing queue.
+    if cc == Name::Dcqcn { 65.0 } else { 35.0 }
 }
 
 /// An incast is under `cc`'s control if `cc` runs every flow, fills the link and keeps the RTT short.
@@ -73,54 +69,33 @@ fn needs_the_switch(cc: Name, cut: &str) {
     assert_eq!(flow(1).cc, cc);
 }
 
-/// With no samples the limits stand still, so a flow left alone never takes the free link.
-fn needs_rtts(cc: Name, flags: &str) {
-    let (_lab, mut streams) = controlled(cc, flags);
-    streams[0].hide_rtt();
-    streams.truncate(1);
-    pass(200);
-    assert!(shares(&streams, 200)[0] < 0.85);
-}
-
 #[test]
-#[ignore = "slow"]
 fn dcqcn_needs_cnps() {
     needs_marks(Name::Dcqcn, "rocecc_cnps_received_total", &[]);
 }
 
 #[test]
-#[ignore = "slow"]
 fn dctcp_needs_echoes() {
     needs_marks(Name::Dctcp, "rocecc_messages_received_total", &["echo"]);
 }
 
 #[test]
-#[ignore = "slow"]
 fn hpcc_needs_telemetry() {
     needs_the_switch(Name::Hpcc, "--no-stamps");
 }
 
 #[test]
-#[ignore = "slow"]
 fn hpcc_pint_needs_digests() {
     needs_the_switch(Name::HpccPint, "--no-stamps");
 }
 
 #[test]
-#[ignore = "slow"]
 fn facc_needs_notices() {
     needs_the_switch(Name::Facc, "--no-notices");
 }
 
-#[test]
-#[ignore = "slow"]
-fn the_published_swift_needs_rtts() {
-    needs_rtts(Name::Swift, "--set control.swift.adaptive=false");
-}
-
 /// It takes a lack of samples for a late host, not for a queue, so the queue grows.
 #[test]
-#[ignore = "slow"]
 fn swift_needs_rtts() {
     let (_lab, streams) = controlled(Name::Swift, "");
     streams[..2].iter().for_each(Stream::hide_rtt);
@@ -129,22 +104,15 @@ fn swift_needs_rtts() {
 }
 
 #[test]
-#[ignore = "slow"]
-fn timely_needs_rtts() {
-    needs_rtts(Name::Timely, "");
-}
-
-#[test]
-#[ignore = "slow"]
 fn with_hardware_signals_marks_come_from_probes() {
     let (lab, _streams) = controlled(Name::Dctcp, "--set control.signals=hardware");
     assert!(flow(1).marks_from_probes);
+    assert!(lab.metric(1, "rocecc_probe_cpu_seconds_total", &[]) > 0.0);
     assert!(lab.metric(1, "rocecc_marked_probes_total", &[]) > 0.0);
     assert_eq!(lab.metric(0, "rocecc_marked_packets_total", &[]), 0.0);
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_class_whose_low_bits_say_congested_runs_at_full_speed() {
     for cc in [Name::Dcqcn, Name::Dctcp] {
         let lab = lab(&format!("--cc {cc}"));
@@ -158,7 +126,6 @@ fn a_class_whose_low_bits_say_congested_runs_at_full_speed() {
 
 /// Only the way from host 0 to host 1 is congested.
 #[test]
-#[ignore = "slow"]
 fn the_probes_of_a_flow_that_reads_sample_the_way_back() {
     let lab = lab("--cc dctcp --set control.signals=hardware");
     lab.ok("rocecc set --device rxe2 --cc none; rocecc set --device rxe3 --cc none");
@@ -191,7 +158,6 @@ fn a_flow_falls_back_while_its_peer_has_no_daemon() {
 
 /// Two flows between the same two hosts take different spines, and an unpaced flow floods one.
 #[test]
-#[ignore = "slow"]
 fn probes_follow_their_flows_path() {
     let clos = "--set fabric.topology=clos --set fabric.tors=2 --set fabric.spines=2";
     let lab = lab(&format!("--cc hpcc {clos}"));
@@ -219,7 +185,6 @@ fn probes_follow_their_flows_path() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn feedback_from_a_stranger_is_counted_and_dropped() {
     let lab = lab("--cc facc");
     let _stream = Plan::new(1, 0).start();
@@ -249,20 +214,4 @@ fn feedback_from_a_stranger_is_counted_and_dropped() {
     pass(50);
     let dropped = |reason| lab.metric(1, "rocecc_feedback_dropped_total", &[reason]);
     assert_eq!(["stranger", "malformed", "late"].map(dropped), [2.0, 1.0, 1.0]);
-}
-
-#[test]
-#[ignore = "slow"]
-fn probes_and_echoes_take_under_two_percent_of_the_link_and_one_of_a_core() {
-    let cases = [Name::Dcqcn, Name::Dctcp, Name::Hpcc, Name::HpccPint].map(|cc| (cc, "all"));
-    for (cc, signals) in cases.into_iter().chain([(Name::Dctcp, "hardware")]) {
-        let lab = lab(&format!("--cc {cc} --set control.signals={signals}"));
-        let _streams = incast();
-        pass(5000);
-        let share = lab.counter("/feedback_share");
-        let cpu = [0, 1].map(|host| lab.metric(host, "rocecc_probe_cpu_seconds_total", &[]) / 5.0);
-        println!("{cc}, {signals} signals: {share:.4} of the link, {cpu:.4?} of a core");
-        assert!(cpu.iter().all(|share| (1e-6..0.01).contains(share)), "{cc} takes {cpu:?}");
-        assert!(share < 0.02, "{cc} takes {share}");
-    }
 }

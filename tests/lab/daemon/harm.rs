@@ -27,13 +27,11 @@ fn shows(cc: &str, condition: &str) {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_flow_that_gives_way_shows_as_starved() {
     shows("timely", "starved");
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_flow_that_does_not_shows_as_competing() {
     shows("swift", "competing");
 }

@@ -11,7 +11,6 @@ fn assert_near(actual: f64, expected: f64, tolerance: f64) {
 }
 
 #[test]
-#[ignore = "slow"]
 fn every_algorithm_takes_over_a_running_flow() {
     let lab = lab("--cc swift");
     let streams = [Plan::new(1, 0).start()];
@@ -25,7 +24,6 @@ fn every_algorithm_takes_over_a_running_flow() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn a_cap_holds_across_processes_by_weight_and_over_a_restart() {
     let lab = lab("--cc swift");
     let streams =
@@ -45,7 +43,6 @@ fn a_cap_holds_across_processes_by_weight_and_over_a_restart() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn observing_reports_a_rate_and_delays_nothing() {
     let lab = lab("--cc swift");
     lab.ok("rocecc set --observe-only true --max-rate 5G");
@@ -59,7 +56,6 @@ fn observing_reports_a_rate_and_delays_nothing() {
 }
 
 #[test]
-#[ignore = "slow"]
 fn limits_outlast_a_frozen_daemon_then_lapse_and_return() {
     let lab = lab("--cc swift");
     lab.ok("rocecc set --max-rate 2.5G");

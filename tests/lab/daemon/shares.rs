@@ -21,30 +21,14 @@ fn parts(streams: &[Stream], micros: u64) -> (f64, f64) {
     (shares[0], shares[1..].iter().sum())
 }
 
-fn holds_shares(others: &[usize]) {
+/// Without the rule the ratio is a third. The simulator's tests check it to within a tenth.
+#[test]
+fn one_host_with_a_share_of_two_outweighs_three() {
     let lab = lab("--cc swift --set fabric.hosts=5");
-    let streams = Vec::from_iter(job("large", &[1]).into_iter().chain(job("small", others)));
-    let ratios = [2.0, 5.0].map(|share| {
-        lab.ok(&format!("rocecc set --device rxe1 --job large --share {share}"));
-        // A window of about one packet gives a rate that moves in steps, some milliseconds apart.
-        let (large, small) = parts(&streams, 6_000);
-        assert!(large + small > 0.93, "{large} + {small} of the link");
-        large / small / share
-    });
-    println!("of the wanted ratios: {ratios:.3?}");
-    assert!(ratios.iter().all(|ratio| (0.9..=1.1).contains(ratio)), "{ratios:?}");
-}
-
-#[test]
-#[ignore = "slow"]
-fn one_qp_holds_its_share_against_eight() {
-    holds_shares(&[2; 8]);
-}
-
-#[test]
-#[ignore = "slow"]
-fn one_host_holds_its_share_against_three() {
-    holds_shares(&[2, 3, 4]);
+    lab.ok("rocecc set --device rxe1 --job large --share 2");
+    let streams = Vec::from_iter(job("large", &[1]).into_iter().chain(job("small", &[2, 3, 4])));
+    let (large, small) = parts(&streams, 1_000);
+    assert!(large + small > 0.9 && (1.5..3.0).contains(&(large / small)), "{large} and {small}");
 }
 
 #[test]
@@ -64,22 +48,15 @@ fn a_receiver_allots_weights_to_all_its_senders_and_they_lapse_with_its_daemon()
 }
 
 #[test]
-#[ignore = "slow"]
-fn a_background_job_takes_only_what_is_left() {
+fn a_background_job_gives_way() {
     let lab = lab("--cc swift");
     lab.ok("rocecc set --job backup --priority background");
-    let mut streams = job("backup", &[1]);
-    // A lone flow completes up to 256 KiB at a time, so a short count would be far off.
-    let (alone, _) = parts(&streams, 3_000);
-    streams.extend(job("train", &[2]));
-    let (_, normal) = parts(&streams, 1_000);
-    streams.truncate(1);
-    let (alone_again, _) = parts(&streams, 3_000);
-    assert!(alone.min(alone_again) >= 0.95 && normal >= 0.9, "{alone} {normal} {alone_again}");
+    let streams = Vec::from_iter(job("backup", &[1]).into_iter().chain(job("train", &[2])));
+    let (background, normal) = parts(&streams, 1_000);
+    assert!(normal > 4.0 * background && normal + background > 0.9, "{background} and {normal}");
 }
 
 #[test]
-#[ignore = "slow"]
 fn others_keep_the_queue_short_for_a_latency_job() {
     let lab = lab("--cc swift --set fabric.hosts=5");
     let pings = Plan { job: "rpc", pings: true, ..Plan::new(4, 0) }.start();

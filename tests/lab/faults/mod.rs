@@ -1,7 +1,7 @@
 //! A seeded campaign of faults under a running allreduce. After each one there must be no wrong sum,
 //! no hang, no panic, and no descriptor, flow or memory left behind.
 //!
-//! `ROCECC_FAULT_SEED` draws another campaign.
+//! `ROCECC_FAULT_SEED` draws another campaign, and `ROCECC_FAULTS` sets its length.
 
 mod garbage;
 mod job;
@@ -32,25 +32,17 @@ type Outcome<T = ()> = Result<T, String>;
 
 #[test]
 fn one_fault_of_each_kind() {
-    campaign(Fault::ALL.len(), FABRIC);
+    campaign(FABRIC);
 }
 
 #[test]
 #[ignore = "slow"]
 fn one_fault_of_each_kind_while_paths_move_at_random() {
-    campaign(
-        Fault::ALL.len(),
-        &format!("{FABRIC} --set paths.mode=move --set paths.shuffle_every=50ms"),
-    );
+    campaign(&format!("{FABRIC} --set paths.mode=move --set paths.shuffle_every=50ms"));
 }
 
-#[test]
-#[ignore = "slow"]
-fn two_hundred_faults() {
-    campaign(200, FABRIC);
-}
-
-fn campaign(count: usize, fabric: &str) {
+fn campaign(fabric: &str) {
+    let count = std::env::var("ROCECC_FAULTS").map_or(Fault::ALL.len(), |it| it.parse().unwrap());
     let seed = std::env::var("ROCECC_FAULT_SEED").map_or(1, |seed| seed.parse().unwrap());
     let mut faults = Vec::from_iter(Fault::ALL.into_iter().cycle().take(count));
     faults.shuffle(&mut Pcg64Mcg::seed_from_u64(seed));

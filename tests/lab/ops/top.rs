@@ -6,7 +6,6 @@ use super::{FABRIC, LINK_BPS, start_incast};
 use crate::harness::{Lab, eventually};
 
 #[test]
-#[ignore = "slow"]
 fn shows_each_flow_of_an_incast_and_gives_the_terminal_back() {
     let lab = Lab::up(&format!("{FABRIC} --cc dctcp"));
     assert!(lab.ok("rocecc top -d 50ms").contains("No paced flows"));

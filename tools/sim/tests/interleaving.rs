@@ -1,6 +1,6 @@
 //! Jobs take turns on a trunk. Every simulated host's clock is offset and drifts.
 
-#[path = "../../../tests/lab/interleaving_claims.rs"]
+#[path = "interleaving/claims.rs"]
 mod claims;
 
 use claims::{TWO_JOBS, misses_of_two_jobs, remedies_speed_up_two_jobs, times_against_off};

@@ -2,7 +2,6 @@
 
 use crate::{args::Args, check::Pattern};
 use rocecc::communicator::{Communicator, Error, Reduction, Shared};
-use rocecc_client::verbs::Buffer;
 use serde::{Deserialize, Serialize};
 
 /// One rank's view of out-of-place or of in-place calls.
@@ -27,7 +26,7 @@ pub struct Iterations {
 pub struct Meter<'a> {
     pub communicator: Communicator,
     args: &'a Args,
-    input: Buffer,
+    input: Shared,
     output: Shared,
     round: u64,
 }
@@ -38,8 +37,7 @@ impl<'a> Meter<'a> {
         mut communicator: Communicator,
         bytes: usize,
     ) -> Result<Self, Error> {
-        let input = Buffer::new(communicator.device(), bytes);
-        let input = input.map_err(|error| communicator.group().abort(&error.into()))?;
+        let input = communicator.allocate(bytes)?;
         let output = communicator.allocate(bytes)?;
         Ok(Self { communicator, args, input, output, round: 0 })
     }
@@ -54,7 +52,7 @@ impl<'a> Meter<'a> {
             let pattern = self.refill(reduction, in_place);
             self.call(reduction, in_place)?;
             let bytes = reduction.count * reduction.data.size();
-            measurement.wrong += pattern.count_wrong(&self.output[..bytes]);
+            measurement.wrong += pattern.count_wrong(&self.output.elements()[..bytes]);
         }
         Ok(measurement)
     }
@@ -81,7 +79,7 @@ impl<'a> Meter<'a> {
     }
 
     fn call(&mut self, reduction: &Reduction, in_place: bool) -> Result<(), Error> {
-        let input = (!in_place).then_some(&self.input);
+        let input = (!in_place).then_some(&*self.input);
         self.communicator.allreduce_with(reduction, input, &mut self.output)
     }
 
@@ -92,10 +90,10 @@ impl<'a> Meter<'a> {
         let pattern = Pattern::new(data, operation, count, rank, ranks, self.round);
         let bytes = count * data.size();
         if in_place {
-            pattern.fill(&mut self.output[..bytes]);
+            pattern.fill(&mut self.output.elements_mut()[..bytes]);
         } else {
-            pattern.fill(&mut self.input[..bytes]);
-            self.output[..bytes].fill(0xee);
+            pattern.fill(&mut self.input.elements_mut()[..bytes]);
+            self.output.view_mut(0..bytes).fill(0xee);
         }
         pattern
     }

@@ -1,5 +1,6 @@
 //! A job's messages as RDMA writes. Each direction between two ranks has a ring at the sender and
 //! its twin at the receiver; a write's immediate says where in it the message starts.
+#![allow(unsafe_code)]
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -109,7 +110,8 @@ impl Mailbox {
         for ((to, _), twin) in offers.iter().zip(communicator.group().exchange(&offers)?) {
             if let Some((&ring, twin)) = routes.outgoing.get(to).zip(twin) {
                 let mut buffer = Buffer::new(communicator.device(), ring.capacity)?;
-                let writer = Writer::new(ring, &mut buffer);
+                // SAFETY: no peer is told the key of an outbox, so nothing else writes to it.
+                let writer = Writer::new(ring, unsafe { buffer.as_mut_slice() });
                 outboxes.insert(*to, Outbox { buffer, writer, twin, flows: vec![0; routes.paths] });
             }
         }
@@ -141,7 +143,8 @@ impl Mailbox {
             }
             outbox.flows[path] += 1;
         }
-        let range = outbox.writer.write(&mut outbox.buffer, message);
+        // SAFETY: no peer is told the key of an outbox, so nothing else writes to it.
+        let range = outbox.writer.write(unsafe { outbox.buffer.as_mut_slice() }, message);
         self.serial += 1;
         self.sending.insert(self.serial, Sending { id, to, path });
         communicator.send(communicator::Message {

@@ -168,7 +168,7 @@ pub unsafe extern "C" fn ibv_modify_qp(
             shared.device.with(|device| device.pause(id, true));
         }
         let errno = verbs.ibv_modify_qp(qp, attr, mask);
-        qp_ex::hook(qp, verbs);
+        qp_ex::restore_complete(qp, verbs);
         shared.device.with(|device| match (state, errno) {
             (Some(IBV_QPS_RTS), 0) => device.make_ready(id, (*attr).max_rd_atomic),
             (Some(IBV_QPS_ERR), 0) => device.fail(id),
@@ -222,7 +222,7 @@ unsafe fn connect(shared: &Shared, qp: *mut ibv_qp, mut attr: ibv_qp_attr, mask:
             attr.ah_attr.grh.flow_label = label.map_or(flow_label, |label| label.get().into());
         }
         let errno = verbs.ibv_modify_qp(qp, &mut attr, mask);
-        qp_ex::hook(qp, verbs);
+        qp_ex::restore_complete(qp, verbs);
         device.with(|device| match errno {
             0 if is_paced => device.confirm_connection(id, label),
             _ if is_paced => device.disconnect(id),

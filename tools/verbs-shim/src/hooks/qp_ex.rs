@@ -9,8 +9,8 @@ use ibverbs_sys::{self as ffi, ibv_qp, ibv_qp_ex};
 use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 /// The operations that `ibv_send_wr` can express on an RC QP.
 pub const OPERATIONS: u64 = ffi::IBV_QP_EX_WITH_TSO as u64 - 1;
@@ -81,24 +81,21 @@ impl Builder {
     }
 }
 
-/// Puts the hooks in place, if the QP is extended. Providers put their own back as it connects.
+/// Puts the hooks in place, if the QP is extended.
 ///
 /// # Safety
 ///
-/// `qp` is a live RC QP of a hooked context.
+/// `qp` is a new RC QP of a hooked context, which the program has not seen yet.
 pub unsafe fn hook(qp: *mut ibv_qp, verbs: &Verbs) {
     // SAFETY: the caller's promise. Only entries that every version of the table has are written.
     unsafe {
-        let is_hooked = Builder::of(qp, verbs).is_some();
         let qp = verbs.ibv_qp_to_qp_ex(qp);
         if qp.is_null() {
             return;
         }
-        if !is_hooked {
-            *Builder::slot(qp) = Box::into_raw(Box::default());
-        }
+        *Builder::slot(qp) = Box::into_raw(Box::default());
         (*qp).wr_start = Some(START);
-        *(&raw mut (*qp).wr_complete).cast::<Complete>() = complete;
+        *(&raw mut (*qp).wr_complete).cast::<Complete>() = COMPLETE;
         (*qp).wr_abort = Some(abort);
         (*qp).wr_atomic_cmp_swp = Some(compare_swap);
         (*qp).wr_atomic_fetch_add = Some(fetch_add);
@@ -114,6 +111,27 @@ pub unsafe fn hook(qp: *mut ibv_qp, verbs: &Verbs) {
         (*qp).wr_set_inline_data_list = Some(set_inline_list);
         (*qp).wr_set_sge = Some(set_sge);
         (*qp).wr_set_sge_list = Some(set_sge_list);
+    }
+}
+
+/// The mlx5 provider puts its own `wr_complete` back when a QP enters RESET or RTS. Other threads
+/// may be reading the table, so only that entry is written: atomically, and only if it changed.
+///
+/// # Safety
+///
+/// `qp` is live, and of `verbs`.
+pub unsafe fn restore_complete(qp: *mut ibv_qp, verbs: &Verbs) {
+    // SAFETY: the caller's promise. A QP with a builder is extended, and the entry is an aligned
+    // pointer.
+    unsafe {
+        if Builder::of(qp, verbs).is_none() {
+            return;
+        }
+        let entry = &raw mut (*verbs.ibv_qp_to_qp_ex(qp)).wr_complete;
+        let (entry, ours) = (AtomicPtr::<()>::from_ptr(entry.cast()), COMPLETE as *mut ());
+        if entry.load(Acquire) != ours {
+            entry.store(ours, Release);
+        }
     }
 }
 
@@ -150,6 +168,9 @@ unsafe extern "C" fn abort(qp: *mut ibv_qp_ex) {
 
 /// It has the same C type as the table's entry, but a cancelled thread may unwind through it.
 type Complete = unsafe extern "C-unwind" fn(*mut ibv_qp_ex) -> c_int;
+
+/// The one address of `complete`, as for [`START`].
+static COMPLETE: Complete = complete;
 
 unsafe extern "C-unwind" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     // SAFETY: the program's argument, and a list that points only into the builder and at the

@@ -1,4 +1,4 @@
-//! What interleaving promises, checked alike in the lab and in the simulator.
+//! What interleaving promises.
 
 use rocecc_model::report::{Report, Run};
 
