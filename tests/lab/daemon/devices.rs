@@ -16,7 +16,7 @@ const RESCANS: Duration = Duration::from_secs(6);
 fn cnps_arrive(lab: &Lab, gid: GidPreference) {
     // Neighbour discovery has the lowest priority, and would wait for ever on a full link.
     lab.ok("rocecc set --max-rate 10G");
-    let _streams = [1, 2].map(|from| Plan { gid: gid.clone(), ..Plan::new(from, 0) }.start());
+    let _streams = [1, 2].map(|from| Plan { gid, ..Plan::new(from, 0) }.start());
     lab.ok("rocecc set --reset");
     eventually("a CNP arrives", Duration::from_secs(2), || {
         pass(100);
