@@ -1,7 +1,7 @@
 //! Scenarios and results of earlier releases, opened by today's code.
 
 use rocecc_core::cc::Name;
-use rocecc_model::report::Report;
+use rocecc_model::report::{Provenance, Report};
 use rocecc_model::scenario::Scenario;
 use serde_json::Value;
 use std::path::{Path, PathBuf};
@@ -59,12 +59,15 @@ fn scenarios_load_and_the_simulator_accepts_them() {
     }
 }
 
+/// A `Report` does not hold the file's account of its command and inputs, which is only written.
 #[test]
-fn results_lose_nothing_on_reopening() {
+fn results_lose_only_their_provenance_on_reopening() {
+    let provenance = serde_json::to_value(Provenance::default()).unwrap();
     for release in RELEASES {
-        let old = results(release);
-        let reopened = Report::from_json(&old).unwrap().to_json();
-        assert_eq!(losses(release, &parse(&old), &parse(&reopened), is_same_value), [""; 0]);
+        let text = results(release);
+        let (mut old, reopened) = (parse(&text), Report::from_json(&text).unwrap().to_json());
+        old.as_object_mut().unwrap().retain(|key, _| provenance.get(key).is_none());
+        assert_eq!(losses(release, &old, &parse(&reopened), is_same_value), [""; 0]);
     }
 }
 
