@@ -10,7 +10,8 @@ use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::Condition;
 use rocecc_core::paths;
 
-/// Quantities are plain numbers in the unit that ends their name. Times are fabric time.
+/// Quantities are plain numbers in the unit that ends their name. Times are fabric time. A field
+/// with a default is one that another host's daemon may be too old to send.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceStatus {
     pub device: String,
@@ -32,24 +33,34 @@ pub struct DeviceStatus {
     pub jobs: Vec<JobStatus>,
     /// Other users' flows, whose details only an operator sees.
     pub hidden_flows: usize,
+    #[serde(default)]
     pub default_traffic_class: DefaultClass,
+    #[serde(default)]
     pub configured_default_traffic_class: DefaultClass,
+    #[serde(default)]
     pub paths: paths::Mode,
+    #[serde(default)]
     pub configured_paths: paths::Mode,
     /// Its driver has turned out unable to move a connected QP.
+    #[serde(default)]
     pub only_places: bool,
     /// What `rocecc set` has changed for good, against the config, in words.
+    #[serde(default)]
     pub overrides: Vec<String>,
     /// When the next change that was made with `--for` ends. This one is on the wall clock.
     pub reverts_in_s: Option<u64>,
     /// What is wrong with the settings, in words.
+    #[serde(default)]
     pub warnings: Vec<String>,
     /// By QP number.
+    #[serde(default)]
     pub health: BTreeMap<u32, FlowHealth>,
     /// Its RoCE v2 addresses, by which peers know it.
+    #[serde(default)]
     pub addresses: Vec<IpAddr>,
     /// The daemon's own clock when the flows' totals were taken.
     pub clock_us: Option<f64>,
+    #[serde(default)]
     pub port: PortTotals,
 }
 

@@ -145,20 +145,22 @@ impl Engine {
         let gate = self.host.controller().granted(id).map_or(Time::ZERO, |grant| grant.not_before);
         let missed_beats =
             client.memory.echoed_beat().map(|echo| self.heartbeats.saturating_sub(echo));
-        let mut health = FlowHealth::default();
-        health.condition = self.condition(id, now);
-        health.notices = self.host.flow(id).notices;
-        health.observe_only = self.host.process(client.process).is_observed(self.host.settings());
-        health.reads = client.memory.traits(self.host.totals(id).name.slot).reads;
-        (health.busy_us, health.idle_squares_us2) =
-            (waits.busy.as_micros_f64(), waits.idle_squares * 1e12);
-        (health.queued_us, health.rtt_samples) = (waits.queued * 1e6, waits.samples);
-        (health.source_port, health.moves) =
-            (Some(self.host.flow(id).data_route().source_port), self.host.flow(id).moves);
-        health.cap = self.binding_cap(id);
-        health.gate_us = gate.since_zero().as_micros_f64();
-        health.silent_s = missed_beats.map(|beats| beats as f64 * HEARTBEAT_INTERVAL.as_secs_f64());
-        health
+        let flow = self.host.flow(id);
+        FlowHealth {
+            condition: self.condition(id, now),
+            notices: flow.notices,
+            observe_only: self.host.process(client.process).is_observed(self.host.settings()),
+            reads: client.memory.traits(self.host.totals(id).name.slot).reads,
+            source_port: Some(flow.data_route().source_port),
+            moves: flow.moves,
+            busy_us: waits.busy.as_micros_f64(),
+            idle_squares_us2: waits.idle_squares * 1e12,
+            queued_us: waits.queued * 1e6,
+            rtt_samples: waits.samples,
+            cap: self.binding_cap(id),
+            gate_us: gate.since_zero().as_micros_f64(),
+            silent_s: missed_beats.map(|beats| beats as f64 * HEARTBEAT_INTERVAL.as_secs_f64()),
+        }
     }
 
     fn binding_cap(&self, id: FlowId) -> Option<CapStatus> {

@@ -91,7 +91,7 @@ pub fn arrival_of(
 }
 
 impl Userspace {
-    pub(super) fn send(&mut self, hosts: &Hosts, src: NodeId, transmit: Transmit) {
+    pub(super) fn send(&mut self, hosts: &Hosts, src: NodeId, mut transmit: Transmit) {
         let header = header_of(src, &transmit);
         match transmit {
             // Every switch answers, and at once.
@@ -111,6 +111,14 @@ impl Userspace {
             }
             _ if !self.has_begun => self.early_packets.push_back((header, transmit)),
             _ => {
+                // A daemon reads its clock as it sends, which is one loop delay from now.
+                if let Transmit::Datagram { message, .. } = &mut transmit {
+                    match &mut **message {
+                        Message::Probe(it) if it.baseline => it.sent_at += self.loop_delay,
+                        Message::Reply(it) if it.baseline => it.turnaround += self.loop_delay,
+                        _ => {}
+                    }
+                }
                 let packet = Packet::carrying(Notification::Daemon(transmit.into()));
                 self.delay(hosts, Effect::Send(header, packet));
             }
