@@ -15,7 +15,7 @@ use nix::sys::socket::{
 use serde::Serialize;
 
 use super::descriptor::Private;
-use super::protocol::{Answer, MAX_LINE, line};
+use super::protocol::{Answer, MAX_LINE, Relayed, line};
 
 /// A daemon that leaves this much unread is taken for gone.
 const MAX_OUTBOX: usize = 16 << 20;
@@ -31,8 +31,9 @@ pub(super) fn connect_without_waiting(path: &Path) -> io::Result<UnixStream> {
 pub(super) struct Connection {
     stream: Private<UnixStream>,
     outbox: VecDeque<u8>,
-    /// The answer so far. `None` once it is whole: after it come only doorbells.
-    answer: Option<Vec<u8>>,
+    /// What has come and has not been taken.
+    inbox: Vec<u8>,
+    is_answered: bool,
     descriptors: Vec<OwnedFd>,
 }
 
@@ -41,7 +42,8 @@ impl Connection {
         Ok(Self {
             stream: Private::new(connect_without_waiting(path)?),
             outbox: VecDeque::new(),
-            answer: Some(Vec::new()),
+            inbox: Vec::new(),
+            is_answered: false,
             descriptors: Vec::new(),
         })
     }
@@ -79,30 +81,40 @@ impl Connection {
 
     /// Reads what has arrived. Returns the answer and its descriptors when they become whole.
     pub fn receive(&mut self) -> io::Result<Option<(Answer, Vec<OwnedFd>)>> {
-        let mut buffer = [0; 1024];
+        let mut buffer = [0; MAX_LINE];
         let len = match self.read(&mut buffer) {
             Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(len) => len,
             Err(Errno::EAGAIN | Errno::EINTR) => return Ok(None),
             Err(errno) => return Err(errno.into()),
         };
-        let Some(so_far) = &mut self.answer else {
+        self.inbox.extend(&buffer[..len]);
+        if self.is_answered {
             return Ok(None);
-        };
-        so_far.extend(&buffer[..len]);
-        match so_far.iter().position(|&byte| byte == b'\n') {
-            Some(end) => {
-                let answer = serde_json::from_slice(&so_far[..end])?;
-                self.answer = None;
-                Ok(Some((answer, std::mem::take(&mut self.descriptors))))
+        }
+        match self.take_line() {
+            Some(line) => {
+                self.is_answered = true;
+                Ok(Some((serde_json::from_slice(&line)?, std::mem::take(&mut self.descriptors))))
             }
-            None if so_far.len() > MAX_LINE => Err(io::ErrorKind::InvalidData.into()),
+            None if self.inbox.len() > MAX_LINE => Err(io::ErrorKind::InvalidData.into()),
             None => Ok(None),
         }
     }
 
+    /// The offers among what was received after the answer.
+    pub fn take_offers(&mut self) -> impl Iterator<Item = Relayed> {
+        let lines = std::iter::from_fn(|| self.is_answered.then(|| self.take_line())?);
+        lines.filter(|line| line.len() > 1).filter_map(|line| serde_json::from_slice(&line).ok())
+    }
+
+    fn take_line(&mut self) -> Option<Vec<u8>> {
+        let end = self.inbox.iter().position(|&byte| byte == b'\n')?;
+        Some(self.inbox.drain(..=end).collect())
+    }
+
     fn read(&mut self, buffer: &mut [u8]) -> nix::Result<usize> {
-        if self.answer.is_none() {
+        if self.is_answered {
             return nix::unistd::read(self.socket()?, buffer);
         }
         let mut control = nix::cmsg_space!([RawFd; 2]);

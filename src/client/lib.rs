@@ -19,7 +19,6 @@ pub mod protocol;
 mod session;
 pub mod settings;
 pub mod status;
-pub mod steered;
 #[cfg(test)]
 mod tests;
 #[cfg(feature = "verbs")]

@@ -16,7 +16,7 @@ use super::words;
 use crate::clock::monotonic;
 use rocecc_core::host::ProcessLimits;
 use rocecc_core::pacer::{Grant, Progress};
-use rocecc_core::paths::{Label, Mode, Paths};
+use rocecc_core::paths::{Mode, Paths};
 use rocecc_core::units::Rate;
 
 /// The most flows of one connection. Only the pages in use take memory.
@@ -50,17 +50,14 @@ const TRAFFIC_CLASS: usize = 3;
 /// Zero is none, and is what an older daemon leaves here.
 const DEFAULT_TRAFFIC_CLASS: usize = 4;
 
-/// Whether QPs are placed, and whether the program's own labels are replaced: a bit each.
+/// These bits. The two lowest stay clear, or the last release's library would wait for a path.
 const PATHS: usize = 5;
-/// It changes with every slot's order.
-const ORDERS: usize = 6;
+const RELAYS_OFFERS: u64 = 1 << 2;
+const USES_LANES: u64 = 1 << 3;
+const REPLACES_LABELS: u64 = 1 << 4;
 
-/// A slot's last words: the label that the flow is to take, and its [`Traits`]. Each begins with
-/// the generation that it belongs to.
-const ORDER: usize = 6;
+/// A slot's last word: the generation that it belongs to, and the flow's [`Traits`].
 const TRAITS: usize = 7;
-/// The bit above the label in an order: the flow's peer has confirmed that it decodes offsets.
-const PAIRED: u32 = 1 << 16;
 
 /// The word after the daemon's sleep flag.
 const RUNG_AT: usize = 1;
@@ -166,10 +163,9 @@ impl DaemonMemory {
         header[CAP].store(limits.cap.as_bps().to_bits(), Relaxed);
         header[TRAFFIC_CLASS].store(limits.class.map_or(NO_TRAFFIC_CLASS, u64::from), Relaxed);
         header[DEFAULT_TRAFFIC_CLASS].store(limits.default_class.unwrap_or(0).into(), Relaxed);
-        header[PATHS].store(
-            u64::from(paths.replace_labels) << 1 | u64::from(paths.mode != Mode::Off),
-            Relaxed,
-        );
+        let lanes = USES_LANES * u64::from(paths.mode == Mode::Move);
+        let labels = REPLACES_LABELS * u64::from(paths.replace_labels);
+        header[PATHS].store(RELAYS_OFFERS | lanes | labels, Relaxed);
         store(self.layout.line(STARTING_GRANT), words::from_grant(limits.starting_grant));
     }
 
@@ -190,18 +186,6 @@ impl DaemonMemory {
     /// The default until the client has described the flow.
     pub fn traits(&self, flow: FlowId) -> Traits {
         words::to_traits(self.layout.read_for(flow, TRAITS))
-    }
-
-    /// The client must then be woken, whatever it sleeps for.
-    pub fn order(&self, flow: FlowId, label: Label) {
-        let paired = self.layout.read_for(flow, ORDER) & PAIRED;
-        self.layout.write_for(flow, ORDER, paired | u32::from(label.get()));
-        self.layout.line(HEADER)[ORDERS].fetch_add(1, Release);
-    }
-
-    /// Tells the client that the flow's peer [decodes offsets](Traits::decodes_offsets).
-    pub fn set_paired(&self, flow: FlowId) {
-        self.layout.write_for(flow, ORDER, self.layout.read_for(flow, ORDER) | PAIRED);
     }
 
     /// Ends a batch of changes. True if the client sleeps and wants its doorbell rung.
@@ -320,24 +304,13 @@ impl ClientMemory {
         self.layout.write_for(flow, TRAITS, words::from_traits(traits));
     }
 
-    /// To a client, moving is placing and more orders later.
-    pub fn paths(&self) -> Paths {
-        let word = self.layout.line(HEADER)[PATHS].load(Relaxed);
-        let mode = if word & 1 == 0 { Mode::Off } else { Mode::Place };
-        Paths { mode, replace_labels: word & 2 != 0, shuffle_every: None }
-    }
-
+    /// `None` if the daemon is too old to relay offers.
     #[inline]
-    pub fn orders(&self) -> u64 {
-        self.layout.line(HEADER)[ORDERS].load(Acquire)
-    }
-
-    pub fn order(&self, flow: FlowId) -> Option<Label> {
-        Label::new(self.layout.read_for(flow, ORDER) as u16)
-    }
-
-    pub fn is_paired(&self, flow: FlowId) -> bool {
-        self.layout.read_for(flow, ORDER) & PAIRED != 0
+    pub fn paths(&self) -> Option<Paths> {
+        let word = self.layout.line(HEADER)[PATHS].load(Relaxed);
+        let mode = if word & USES_LANES == 0 { Mode::Off } else { Mode::Move };
+        let replace_labels = word & REPLACES_LABELS != 0;
+        (word & RELAYS_OFFERS != 0).then_some(Paths { mode, replace_labels, ..Paths::OFF })
     }
 
     /// False if the ring is full.

@@ -1,5 +1,6 @@
 //! A process's standing with the daemon of one device.
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,13 +16,15 @@ use super::job::{clean_job_name, job_name};
 use super::lapse::{GRACE, HEARTBEAT_INTERVAL, lift, lifted};
 use super::memory::{ClientMemory, MAX_FLOWS};
 use super::protocol::{
-    Answer, FlowId, Greeting, Join, Registration, Request, Traits, Update, run_dir, socket_path,
+    Answer, FlowId, Greeting, Join, Registration, Relayed, Request, Traits, Update, run_dir,
+    socket_path,
 };
 use super::session::Session;
 use crate::clock::{Clock, monotonic};
 use rocecc_core::cc;
 use rocecc_core::pacer::scheduler::MAX_GATE;
 use rocecc_core::pacer::{Grant, Progress};
+use rocecc_core::paths::{Offer, Paths};
 use rocecc_core::units::{Rate, Time};
 
 const ANSWER_WAIT: Duration = Duration::from_millis(500);
@@ -29,6 +32,8 @@ const ANSWER_WAIT: Duration = Duration::from_millis(500);
 const RETRY_WAIT: Duration = Duration::from_millis(200);
 const RETRY_WAIT_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 const FLUSH_WAIT: Duration = Duration::from_millis(1);
+/// More than this are dropped until some are taken. Their senders repeat them.
+const MAX_OFFERS: usize = 1024;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -83,7 +88,7 @@ pub struct Client {
     lift: f64,
     /// A gate beyond this is a fault of the daemon's, and is void.
     furthest_gate: Time,
-    pub(super) orders_seen: u64,
+    offers: VecDeque<(FlowId, Offer)>,
     /// An earlier daemon's grants end then, since the new one may never take their flows on.
     old_grants_end: Time,
     retry_at: Time,
@@ -105,7 +110,7 @@ impl Client {
             heard_at: Time::ZERO,
             lift: f64::INFINITY,
             furthest_gate: Time::ZERO,
-            orders_seen: 0,
+            offers: VecDeque::new(),
             old_grants_end: Time::NEVER,
             retry_at: Time::ZERO,
             service_at: Time::ZERO,
@@ -143,7 +148,7 @@ impl Client {
     }
 
     #[inline]
-    pub(super) fn live_memory(&self) -> Option<&ClientMemory> {
+    fn live_memory(&self) -> Option<&ClientMemory> {
         self.session.as_ref().filter(|_| self.lift == 1.0).map(|session| &session.memory)
     }
 
@@ -168,10 +173,21 @@ impl Client {
         }
     }
 
-    /// Whether the flow's peer has confirmed that it [decodes offsets](Traits::decodes_offsets).
+    /// What the daemon allows of lanes. `None` while there is none that relays offers.
     #[inline]
-    pub fn is_paired(&self, id: FlowId) -> bool {
-        self.live_memory().is_some_and(|memory| memory.is_paired(id))
+    pub fn paths(&self) -> Option<Paths> {
+        self.live_memory()?.paths()
+    }
+
+    /// For the library at the flow's other end. It may be lost.
+    pub fn send_offer(&mut self, flow: FlowId, offer: Offer) {
+        if self.paths().is_some() {
+            self.update(flow, Update::Offer(Relayed(flow, offer.to_bytes())));
+        }
+    }
+
+    pub fn pop_offer(&mut self) -> Option<(FlowId, Offer)> {
+        self.offers.pop_front()
     }
 
     pub fn deregister(&mut self, flow: FlowId) {
@@ -343,7 +359,12 @@ impl Client {
             Some((Answer::Status(_), _)) => return Err(io::ErrorKind::InvalidData.into()),
             None => {}
         }
-        self.connection.as_mut().map_or(Ok(()), Connection::flush)
+        let Some(connection) = &mut self.connection else { return Ok(()) };
+        for Relayed(flow, bytes) in connection.take_offers() {
+            let offer = Offer::parse(&bytes).filter(|_| self.offers.len() < MAX_OFFERS);
+            self.offers.extend(offer.map(|offer| (flow, offer)));
+        }
+        connection.flush()
     }
 
     fn dial(&mut self) -> io::Result<()> {

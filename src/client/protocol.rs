@@ -1,7 +1,7 @@
 //! What crosses the daemon's socket: one JSON value a line.
 //!
 //! A connection opens with a [`Greeting`] and gets one [`Answer`]. A paced process then sends
-//! [`Update`]s, and hears only empty lines, which ring its doorbell.
+//! [`Update`]s, and hears [`Relayed`] offers and empty lines, which ring its doorbell.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::Change;
 use super::status::DeviceStatus;
 use rocecc_core::cc;
-pub use rocecc_core::host::{PathState, Registration, Traits};
+pub use rocecc_core::host::{Registration, Traits};
 
 /// Covers these messages and the layout of shared memory. The two sides must match exactly.
 pub const VERSION: u32 = 1;
@@ -91,14 +91,19 @@ pub enum Answer {
     Refused(String),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Update {
     Register(FlowId, Registration),
     /// A flow that is older than this connection, and so has counts from before it.
     Resume(FlowId, Registration),
     Deregister(FlowId),
+    Offer(Relayed),
 }
+
+/// The bytes of an [`Offer`](rocecc_core::paths::Offer), to or from the other end of a flow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Relayed(pub FlowId, pub Vec<u8>);
 
 /// A flow's place in its connection's memory. The generation tells it from the slot's past users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

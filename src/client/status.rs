@@ -116,6 +116,9 @@ pub struct FlowHealth {
     /// The UDP source port of its packets, which decides their path, and how often it has moved.
     pub source_port: Option<u16>,
     pub moves: u64,
+    /// How many lanes it has, and those that it avoids, numbered from 1.
+    pub lanes: u8,
+    pub avoided_lanes: Vec<u8>,
     /// The time for which it has had data waiting or in flight.
     pub busy_us: f64,
     /// The sum of its idle gaps' squares.
@@ -132,6 +135,16 @@ pub struct FlowHealth {
 }
 
 impl FlowHealth {
+    /// `16`, or `16, not 3 9` with lanes that are avoided.
+    pub fn lanes_in_words(&self) -> String {
+        let avoided: Vec<_> = self.avoided_lanes.iter().map(u8::to_string).collect();
+        match (self.lanes, avoided.is_empty()) {
+            (0, _) => "-".into(),
+            (lanes, true) => lanes.to_string(),
+            (lanes, false) => format!("{lanes}, not {}", avoided.join(" ")),
+        }
+    }
+
     /// Every condition but the normal one, the worst first.
     pub const HARMS: &[Condition] =
         &[Condition::Starved, Condition::HostLimited, Condition::Competing];

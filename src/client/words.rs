@@ -1,14 +1,15 @@
 //! Grants and reports as the words of one cache line.
 
 use rocecc_core::pacer::{Grant, Progress, Sample};
-use rocecc_core::paths::Label;
+use rocecc_core::paths::MAX_LANES;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 use super::RATE_FLOOR;
-use super::protocol::{PathState, Traits};
+use super::protocol::Traits;
 
 /// A window below one packet becomes a delay, which this bounds.
 const WINDOW_FLOOR: Bytes = Bytes::new(4);
+const CANNOT_MOVE: u32 = 3 << 9;
 
 #[inline]
 pub(super) fn from_grant(grant: Grant) -> [u64; 5] {
@@ -39,19 +40,24 @@ pub(super) fn to_rate(word: u64) -> Rate {
 }
 
 pub(super) fn from_traits(traits: Traits) -> u32 {
-    let Traits { service_level, reads, path, label, decodes_offsets } = traits;
-    u32::from(label.map_or(0, Label::get)) << 16
-        | u32::from(decodes_offsets) << 11
-        | (path as u32) << 9
+    let Traits { service_level, reads, lanes, avoided, moves, cannot_move } = traits;
+    u32::from(avoided) << 16
+        | u32::from(lanes) << 11
+        | if cannot_move { CANNOT_MOVE } else { 0 }
         | u32::from(reads) << 8
+        | u32::from(moves % Traits::MOVES_WRAP) << 4
         | u32::from(service_level)
 }
 
 pub(super) fn to_traits(word: u32) -> Traits {
-    let paths = [PathState::Own, PathState::Placing, PathState::Movable, PathState::Immovable];
-    let (path, label) = (paths[word as usize >> 9 & 3], Label::new((word >> 16) as u16));
-    let decodes_offsets = word & 1 << 11 != 0;
-    Traits { path, label, decodes_offsets, ..Traits::new(word as u8, word & 1 << 8 != 0) }
+    let lanes = (word >> 11 & 0x1f).min(MAX_LANES as u32);
+    Traits {
+        lanes: lanes as u8,
+        avoided: (word >> 16 & ((1 << lanes) - 1)) as u16,
+        moves: word as u8 >> 4,
+        cannot_move: word & CANNOT_MOVE == CANNOT_MOVE,
+        ..Traits::new(word as u8, word & 1 << 8 != 0)
+    }
 }
 
 #[inline]
@@ -62,7 +68,7 @@ pub(super) fn from_progress(progress: &Progress) -> [u64; 7] {
         progress.acked.get(),
         progress.backlog.get(),
         progress.throttled.ticks(),
-        progress.late_samples,
+        progress.nic_wait.as_nanos() << 32 | progress.late_samples.min(u32::MAX.into()),
         rtt,
         size,
     ]
@@ -76,7 +82,8 @@ pub(super) fn to_progress(words: [u64; 7]) -> Progress {
         acked: Bytes::new(acked.min(sent)),
         backlog: Bytes::new(backlog),
         throttled: Span::from_ticks(throttled),
-        late_samples,
+        late_samples: late_samples & u64::from(u32::MAX),
+        nic_wait: Span::nanos(late_samples >> 32),
         sample: (rtt != 0).then(|| Sample { rtt: Span::from_ticks(rtt), size: Bytes::new(size) }),
     }
 }

@@ -132,9 +132,7 @@ impl Communicator {
                 traffic_class: class.0,
                 flow_label,
             };
-            let mut traits = client::Traits::new(service_level, false);
-            let placed = pacing.place(registration, &mut traits, options.flow_label.is_some());
-            let flow_label = traits.label.map_or(flow_label, |label| label.get().into());
+            let traits = client::Traits::new(service_level, false);
             let route = Route { gid: agreed.gid, class, service_level, flow_label };
             let retry = options.retry.dilated(setup.clock.dilation());
             qp.connect(&Connection { route, peer_qp, mtu, retry })?;
@@ -144,7 +142,6 @@ impl Communicator {
             };
             let config = pacer::Config { mtu: mtu.bytes(), slots: setup.sends, wake_slack };
             let qp = pacing.add(peer, qp, mtu, (registration, traits), config);
-            qp.flow = placed;
             (0..setup.receives).try_for_each(|_| qp.expect_immediate())?;
         }
         peers.insert(

@@ -1,11 +1,9 @@
 //! One reliable connection, and the requests that it has yet to complete.
 
-use rocecc_client::verbs::repath::Outcome;
 use rocecc_client::verbs::{self, Memory, Mtu, QueuePair, Remote, Write};
 use rocecc_client::{FlowId, Registration, Traits};
 use rocecc_core::pacer::scheduler::FlowKey;
 use rocecc_core::pacer::{self, Chunk};
-use rocecc_core::paths::Label;
 use std::{collections::VecDeque, ops::Range};
 
 /// A write, before the pacer has cut it into chunks.
@@ -95,10 +93,6 @@ impl PacedQp {
     pub fn expect_immediate(&self) -> Result<(), verbs::Error> {
         let id = WorkId { qp: self.index, is_receive: true, ..WorkId::default() };
         self.qp.expect_immediate(id.into())
-    }
-
-    pub fn move_to(&self, label: Label) -> Outcome {
-        self.qp.move_to(label)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -1,14 +1,10 @@
 //! A communicator's connections, driven by the scheduler that `rocecc run` uses too.
 
 use super::paced_qp::{PacedQp, Request, WorkId};
-use rocecc_client::protocol::PathState;
-use rocecc_client::steered::await_placement;
-use rocecc_client::verbs::repath::Outcome;
 use rocecc_client::verbs::{self, Mtu, QueuePair};
-use rocecc_client::{Client, FlowId, Registration, Traits};
+use rocecc_client::{Client, Registration, Traits};
 use rocecc_core::pacer::scheduler::{Driver, Scheduler};
 use rocecc_core::pacer::{self, Chunk, Demand, Grant, Progress};
-use rocecc_core::paths::Label;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 /// No device takes a longer message than this, and most take no more.
@@ -18,8 +14,6 @@ pub struct Pacing {
     /// Holds the requests' serial numbers.
     scheduler: Scheduler<usize>,
     nic: Nic,
-    /// The connections that are to move once they have nothing in flight.
-    draining: Vec<usize>,
 }
 
 /// The connections and the daemon.
@@ -67,27 +61,10 @@ impl Driver<usize> for Nic {
     }
 }
 
-impl Nic {
-    fn pending_move(&self, index: usize) -> Option<Label> {
-        self.client.as_ref()?.pending_move(self.qps[index].flow?, self.qps[index].traits)
-    }
-
-    fn change_path(&mut self, index: usize) -> Option<()> {
-        let (label, qp) = (self.pending_move(index)?, &mut self.qps[index]);
-        match qp.move_to(label) {
-            Outcome::Moved => qp.traits.label = Some(label),
-            Outcome::Unsupported => qp.traits.path = PathState::Immovable,
-            Outcome::Skipped => {}
-        }
-        self.client.as_mut()?.describe(qp.flow?, qp.traits);
-        Some(())
-    }
-}
-
 impl Pacing {
     pub fn new(client: Option<Client>, chunk: Option<Bytes>) -> Self {
         let nic = Nic { qps: Vec::new(), client, chunk, batch: Vec::new(), failure: None };
-        Self { scheduler: Scheduler::default(), nic, draining: Vec::new() }
+        Self { scheduler: Scheduler::default(), nic }
     }
 
     pub fn client(&self) -> Option<&Client> {
@@ -100,24 +77,6 @@ impl Pacing {
 
     pub fn qps(&self) -> &[PacedQp] {
         &self.nic.qps
-    }
-
-    /// Asks the daemon for the path of a connection that is about to be made. A flow that is
-    /// returned keeps its share of that path until the connection is registered in its place.
-    pub fn place(
-        &mut self,
-        registration: Registration,
-        traits: &mut Traits,
-        chose_label: bool,
-    ) -> Option<FlowId> {
-        let client = self.nic.client.as_mut()?;
-        traits.path = client.first_path_state(chose_label);
-        (traits.path == PathState::Placing).then(|| {
-            let flow = client.register_with(registration, *traits);
-            (traits.path, traits.label) =
-                (PathState::Movable, await_placement(|| client.order(flow)));
-            flow
-        })
     }
 
     /// The connection is unpaced until it is registered.
@@ -137,7 +96,6 @@ impl Pacing {
     /// Makes an idle connection a new flow, here and at the daemon.
     pub fn register(&mut self, index: usize) {
         let qp = &mut self.nic.qps[index];
-        self.draining.retain(|&other| other != index);
         self.scheduler.remove(qp.key);
         qp.key = self.scheduler.add(index, qp.config);
         if let Some(client) = &mut self.nic.client {
@@ -189,27 +147,7 @@ impl Pacing {
             client.service(now);
         }
         self.scheduler.run(now, &mut self.nic);
-        if self.nic.client.as_mut().is_some_and(Client::has_new_orders) {
-            self.take_orders();
-        }
-        while let Some(place) =
-            self.draining.iter().position(|&it| self.scheduler.is_drained(self.nic.qps[it].key))
-        {
-            let index = self.draining.swap_remove(place);
-            self.nic.change_path(index);
-            self.scheduler.resume(self.nic.qps[index].key, now, &mut self.nic);
-        }
         self.finish()
-    }
-
-    #[cold]
-    fn take_orders(&mut self) {
-        for index in 0..self.nic.qps.len() {
-            if self.nic.pending_move(index).is_some() && !self.draining.contains(&index) {
-                self.scheduler.drain(self.nic.qps[index].key);
-                self.draining.push(index);
-            }
-        }
     }
 
     /// After a sleep, in which the daemon may have changed any of them.

@@ -5,7 +5,7 @@
 #[macro_export]
 macro_rules! keyword_enum {
     ($(#[$meta:meta])* $vis:vis enum $name:ident {
-        $($(#[$variant_meta:meta])* $variant:ident = $keyword:literal),+ $(,)?
+        $($(#[$variant_meta:meta])* $variant:ident = $keyword:literal $(| $alias:literal)?),+ $(,)?
     }) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, ::serde::Serialize, ::serde::Deserialize)]
@@ -25,7 +25,7 @@ macro_rules! keyword_enum {
 
             fn from_str(text: &str) -> ::std::result::Result<Self, String> {
                 match text.trim().to_ascii_lowercase().replace('_', "-").as_str() {
-                    $($keyword => Ok(Self::$variant),)+
+                    $($keyword $(| $alias)? => Ok(Self::$variant),)+
                     _ => Err(format!("unknown value `{text}`; allowed: {}", [$($keyword),+].join(", "))),
                 }
             }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use nix::sys::socket::{MsgFlags, send};
 use rocecc_client as client;
 use rocecc_client::memory::DaemonMemory;
-use rocecc_client::protocol::Answer;
+use rocecc_client::protocol::Relayed;
+use rocecc_client::protocol::{Answer, line};
 use rocecc_core::control::FlowId;
 use rocecc_core::host::{Host, ProcessId};
 use rocecc_core::pacer::Grant;
-use rocecc_core::paths::Label;
 use rocecc_core::units::Bytes;
 use slab::Slab;
 use tokio::sync::oneshot;
@@ -84,10 +84,14 @@ impl Client {
         self.slots.iter().filter(|slot| slot.generation != 0).map(|slot| slot.flow as FlowId)
     }
 
-    fn ring(&self) {
-        // A socket that is full has rung already.
+    pub fn relay(&self, offer: &Relayed) {
+        self.send(&line(offer));
+    }
+
+    /// A socket that is full has rung already, and a lost offer is sent again.
+    fn send(&self, line: &[u8]) {
         let flags = MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL;
-        let _ = send(self.socket.as_raw_fd(), b"\n", flags);
+        let _ = send(self.socket.as_raw_fd(), line, flags);
     }
 
     fn send_welcome(&mut self) {
@@ -229,13 +233,6 @@ impl Clients {
         }
     }
 
-    pub fn order(&mut self, key: usize, slot: client::FlowId, label: Label) {
-        if let Some(client) = self.get_mut(key) {
-            client.memory.order(slot, label);
-            client.ring();
-        }
-    }
-
     /// Ends a batch of grants, and wakes the clients that sleep waiting for one. Returns how many.
     #[inline]
     pub fn ring_doorbells(&mut self) -> u64 {
@@ -246,7 +243,7 @@ impl Clients {
             };
             client.has_news = false;
             if client.memory.announce_changes() {
-                client.ring();
+                client.send(b"\n");
                 rung += 1;
             }
         }

@@ -1,7 +1,7 @@
 //! Clients and flows that come and go.
 
 use rocecc_client::memory::{MAX_FLOWS, RING_LEN};
-use rocecc_client::protocol::{Answer, Join, Update};
+use rocecc_client::protocol::{Answer, Join, Relayed, Update};
 use rocecc_client::verbs::Mtu;
 use rocecc_client::{self as client, Registration};
 use rocecc_core::control::FlowId;
@@ -74,6 +74,11 @@ impl Engine {
         match update {
             Update::Register(slot, qp) => self.register(key, slot, qp, false),
             Update::Resume(slot, qp) => self.register(key, slot, qp, true),
+            Update::Offer(Relayed(slot, offer)) => {
+                if let Some(flow) = self.clients.get(key).and_then(|client| client.flow(slot)) {
+                    self.host.send_offer(flow, offer);
+                }
+            }
             Update::Deregister(slot) => {
                 self.catch_up(id);
                 if self.clients.get_mut(key).is_some_and(|client| client.flow(slot).is_some()) {
@@ -107,7 +112,6 @@ impl Engine {
     fn forget(&mut self, id: FlowId, workload: usize) {
         let waits = self.host.controller().waits(id, self.clock.now());
         self.workloads.retire_flow(workload, waits.unwrap_or_default());
-        self.ordered.retain(|&other| other != id);
         self.host.deregister(id);
     }
 
@@ -145,10 +149,8 @@ impl Engine {
     /// Takes up what the flow's client says of it now.
     pub(super) fn read_traits(&mut self, id: FlowId) {
         let FlowName { client, slot } = self.host.totals(id).name;
-        if let Some(client) = self.clients.get(client as usize)
-            && self.host.describe(id, client.memory.traits(slot), self.clock.now())
-        {
-            self.ordered.retain(|&other| other != id);
+        if let Some(client) = self.clients.get(client as usize) {
+            self.host.describe(id, client.memory.traits(slot));
         }
     }
 }

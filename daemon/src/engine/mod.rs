@@ -44,8 +44,6 @@ pub struct Engine {
     setup: Arc<Setup>,
     clock: Clock,
     host: Host<FlowName>,
-    /// The flows that were last told to take a path, and have yet to say that they did.
-    ordered: Vec<FlowId>,
     clients: Clients,
     addresses: Addresses,
     workloads: Workloads,
@@ -84,7 +82,6 @@ impl Engine {
             device: device.to_owned(),
             clock,
             host: Host::new(setup.for_host(clock, None)),
-            ordered: Vec::new(),
             clients: Clients::default(),
             addresses: Addresses::new(device, sysfs, setup.config.signals == Signals::All),
             workloads: Workloads::default(),

@@ -72,6 +72,8 @@ pub struct Snapshot {
     /// By the algorithm that runs them.
     pub flows: BTreeMap<Name, usize>,
     pub fallback_flows: usize,
+    pub lanes: u32,
+    pub avoided_lanes: u32,
     pub workloads: Vec<(Workload, Activity)>,
     pub port_limit: Option<Rate>,
 }
@@ -145,12 +147,17 @@ impl Engine {
         let gate = self.host.controller().granted(id).map_or(Time::ZERO, |grant| grant.not_before);
         let missed_beats =
             client.memory.echoed_beat().map(|echo| self.heartbeats.saturating_sub(echo));
-        let flow = self.host.flow(id);
+        let (flow, traits) =
+            (self.host.flow(id), client.memory.traits(self.host.totals(id).name.slot));
         FlowHealth {
             condition: self.condition(id, now),
             notices: flow.notices,
             observe_only: self.host.process(client.process).is_observed(self.host.settings()),
-            reads: client.memory.traits(self.host.totals(id).name.slot).reads,
+            reads: traits.reads,
+            lanes: traits.lanes,
+            avoided_lanes: (1..=traits.lanes)
+                .filter(|it| traits.avoided >> (it - 1) & 1 == 1)
+                .collect(),
             source_port: Some(flow.data_route().source_port),
             moves: flow.moves,
             busy_us: waits.busy.as_micros_f64(),
@@ -206,6 +213,7 @@ impl Engine {
         let active_since = now - self.clock.to_fabric(ACTIVE_FOR);
         let mut activity: BTreeMap<usize, Activity> = BTreeMap::new();
         let (mut flows, mut fallback_flows) = (BTreeMap::from([(self.setup.settings.cc, 0)]), 0);
+        let (mut lanes, mut avoided_lanes) = (0, 0);
         for client in self.clients.iter() {
             if let Some(rhythm) =
                 self.host.controller().rhythm(self.host.process(client.process).job_id)
@@ -216,6 +224,8 @@ impl Engine {
                 client.flows().filter_map(|id| Some((id, self.host.controller().status(id)?)))
             {
                 *flows.entry(status.cc).or_default() += 1;
+                lanes += u32::from(self.host.flow(id).traits.lanes);
+                avoided_lanes += self.host.flow(id).traits.avoided.count_ones();
                 let waits = self.host.controller().waits(id, now).unwrap_or_default();
                 totals.entry(client.workload).and_modify(|totals| totals.add_waits(waits));
                 fallback_flows += usize::from(status.missing_signal.is_some());
@@ -241,6 +251,8 @@ impl Engine {
             clients: self.clients.len(),
             flows,
             fallback_flows,
+            lanes,
+            avoided_lanes,
             workloads: (totals.into_iter())
                 .map(|(place, totals)| (totals, activity.remove(&place).unwrap_or_default()))
                 .collect(),

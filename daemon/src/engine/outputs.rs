@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rocecc_client::clock::monotonic;
+use rocecc_client::protocol::Relayed;
 use rocecc_core::cc::Name;
 use rocecc_core::control::FlowId;
 use rocecc_core::host::{Output, Transmit};
@@ -18,8 +19,6 @@ const REPORT_BATCH: usize = 128;
 const PREFETCH_DISTANCE: usize = 2;
 /// When a peer's daemon stops, all flows to it fall back at once. One line says enough.
 const LOG_GAP: Duration = Duration::from_secs(1);
-/// What becomes of older orders is seen at a heartbeat.
-const MOST_ORDERED: usize = 8;
 
 impl Engine {
     #[inline]
@@ -64,9 +63,6 @@ impl Engine {
     /// Carries out all that the host has decided.
     #[inline]
     pub(super) fn publish(&mut self) {
-        for index in (0..self.ordered.len()).rev() {
-            self.read_traits(self.ordered[index]);
-        }
         self.write_outputs(self.clock.now());
         self.stats.client_wakeups += self.clients.ring_doorbells();
     }
@@ -114,17 +110,9 @@ impl Engine {
                     self.clients.note_news(key);
                 }
             }
-            Output::Move(id, label) => {
+            Output::Offer(id, offer) => {
                 let FlowName { client, slot } = self.host.totals(id).name;
-                self.clients.order(client as usize, slot, label);
-                self.ordered.retain(|&other| other != id);
-                // An order may never be carried out, and each costs a read at every pass.
-                self.ordered.truncate(MOST_ORDERED - 1);
-                self.ordered.insert(0, id);
-            }
-            Output::Paired(id) => {
-                let FlowName { client, slot } = self.host.totals(id).name;
-                self.clients.get(client as usize).inspect(|client| client.memory.set_paired(slot));
+                self.clients.get(client as usize).inspect(|it| it.relay(&Relayed(slot, offer)));
             }
             Output::FellBack(id, signal) => {
                 if let Some(flow) = self.worth_logging(0, id) {

@@ -21,8 +21,6 @@ use crate::net::Endpoint;
 
 /// How long a peer's daemon may be kept from its CPU before its silence means anything.
 const SCHEDULING_DELAY: Duration = Duration::from_millis(20);
-/// Switches answer traces from their slow processors. It is on the wall clock.
-const TRACE_WAIT: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub struct Setup {
@@ -68,7 +66,6 @@ impl Setup {
             control,
             rules: self.rules.clone(),
             paths: self.paths,
-            trace_wait: clock.to_fabric(TRACE_WAIT),
             traffic_class: config.traffic_class,
             default_traffic_class: self.default_traffic_class.get(),
             switches: config.switches.as_slice().into(),

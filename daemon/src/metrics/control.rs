@@ -54,7 +54,11 @@ fn flows(page: &mut Page, device: &str, snapshot: &Snapshot) {
     page.gauge("fallback_flows", help, labels, snapshot.fallback_flows as f64);
     let help = "Flows left unpaced for a bad registration or a user's limit.";
     page.counter("refused_flows_total", help, labels, snapshot.counters.refused_flows as f64);
-    let help = "Times that a connected QP was moved to another path.";
+    let help = "Hidden QPs over which connections spread their large requests.";
+    page.gauge("lanes", help, labels, snapshot.lanes.into());
+    let help = "Lanes that are dead, silent or much slower than their connection's best.";
+    page.gauge("avoided_lanes", help, labels, snapshot.avoided_lanes.into());
+    let help = "Times that a stalled QP was moved to another path.";
     page.counter("path_moves_total", help, labels, snapshot.counters.moves as f64);
     let help = "1 if the driver has turned out unable to move a connected QP.";
     page.gauge("paths_only_placed", help, labels, snapshot.counters.only_places.into());

@@ -18,7 +18,6 @@ use rocecc_core::wire::{
 use socket2::{Domain, Socket, Type};
 
 use super::packet_socket;
-use super::tracer::{Tracer, raw_socket};
 
 /// With full-sized buffers, these lock 1.5 MiB of memory.
 const QUEUE_DEPTH: u16 = 120;
@@ -36,8 +35,6 @@ pub enum Source {
     /// Replies to the probes that went in a data class.
     DataDatagrams,
     Packets,
-    /// ICMP errors about traces.
-    Expiries,
 }
 
 /// Soft-RoCE's packets pass through the kernel, so the daemon can see them and make its own.
@@ -65,8 +62,6 @@ pub struct Endpoint {
     /// A queue pair sends in order, so a probe that PFC holds up must not be ahead of a reply.
     data_datagrams: Datagrams,
     packets: Result<PacketAccess, String>,
-    /// `None` without `CAP_NET_RAW`.
-    tracer: Option<Tracer>,
 }
 
 impl Endpoint {
@@ -88,7 +83,6 @@ impl Endpoint {
         };
         let queue_pair = |depth| Datagrams::new(&device, QKEY, depth, verbs::Mtu::MAX.get());
         Ok(Self {
-            tracer: Tracer::open(&interface, scoped(address, 0, scope)).ok(),
             address,
             scope,
             interface,
@@ -119,7 +113,6 @@ impl Endpoint {
             qpn: self.datagrams.number(),
             mtu: self.mtu as u16,
             sees_packets: self.packets.is_ok(),
-            can_trace: self.tracer.is_some(),
             is_privileged: self.privileged.is_some(),
         }
     }
@@ -135,7 +128,6 @@ impl Endpoint {
             .into_iter()
             .chain([(Source::DataDatagrams, self.data_datagrams.as_fd())])
             .chain(tap)
-            .chain(self.tracer.iter().map(|tracer| (Source::Expiries, tracer.as_fd())))
     }
 
     pub fn send(&mut self, transmit: &Transmit) -> io::Result<()> {
@@ -153,10 +145,6 @@ impl Endpoint {
                 self.send_datagram(route, qpn, &payload)
             }
             Transmit::Cnp { route, qpn } => self.send_raw(route, &self.envelope(route).cnp(qpn)),
-            Transmit::Trace { route, qpn } => {
-                let tracer = self.tracer.as_ref().ok_or(io::ErrorKind::PermissionDenied)?;
-                tracer.send(self.ud_packet(route, qpn, &[]), scoped(route.peer, 0, self.scope))
-            }
         }
     }
 
@@ -231,10 +219,6 @@ impl Endpoint {
                 into.extend(std::iter::from_fn(next).take(RECEIVE_BATCH).flatten());
             }
             (Source::Packets, Err(_)) => {}
-            (Source::Expiries, _) => {
-                let errors = std::iter::from_fn(|| self.tracer.as_ref()?.receive());
-                into.extend(errors.take(RECEIVE_BATCH).flatten());
-            }
             (Source::Datagrams, _) => receive_datagrams(&mut self.datagrams, clock, into)?,
             (Source::DataDatagrams, _) => receive_datagrams(&mut self.data_datagrams, clock, into)?,
         }
@@ -280,7 +264,12 @@ fn receive_datagrams(
 
 impl PacketAccess {
     fn open(interface: &str, address: IpAddr, scope: u32) -> io::Result<Self> {
-        let raw = raw_socket(interface, scoped(address, 0, scope), libc::IPPROTO_RAW.into())?;
+        let (local, whole_packets) = (scoped(address, 0, scope), libc::IPPROTO_RAW.into());
+        let raw =
+            Socket::new(Domain::for_address(local), Type::RAW.nonblocking(), Some(whole_packets))?;
+        // The kernel routes by the bound address, not by the one in the packet.
+        raw.bind(&local.into())?;
+        raw.bind_device(Some(interface.as_bytes()))?;
         Ok(Self { tap: packet_socket::open(interface, address)?, raw })
     }
 }

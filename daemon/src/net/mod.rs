@@ -3,7 +3,6 @@
 mod addresses;
 mod endpoint;
 mod packet_socket;
-mod tracer;
 
 pub use addresses::Addresses;
 pub use endpoint::{Endpoint, Source, control_socket};

@@ -140,6 +140,7 @@ fn nonsense_from_one_client_leaves_another_served() {
                 backlog,
                 throttled: Span::from_ticks(f),
                 late_samples: f,
+                nic_wait: Span::from_ticks(f >> 32),
                 sample,
             },
         );

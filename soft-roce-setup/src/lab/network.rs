@@ -25,11 +25,6 @@ pub fn address(host: usize) -> Ipv4Addr {
     Ipv4Addr::new(10, 77, 0, host as u8 + 1)
 }
 
-/// From which the switch with this node number answers traces.
-pub fn router_address(node: u32) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(10, 78, 0, 0).to_bits() + node)
-}
-
 pub fn metrics_address(host: usize) -> SocketAddr {
     (address(host), 14791).into()
 }

@@ -6,17 +6,15 @@ use super::firmware::Firmware;
 use super::observer::Observer;
 use super::packet::{self, Notifier, Packet};
 use super::{Faults, Tap};
-use crate::lab::network::{SWITCH_MAC, host_with_mac, mac, router_address};
+use crate::lab::network::{SWITCH_MAC, host_with_mac};
 use crate::setup::Setup;
 use anyhow::Result;
-use etherparse::{Ethernet2Header, Ipv4HeaderSlice};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rocecc_client::clock::Clock;
 use rocecc_core::cc::Signal;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
-use rocecc_core::wire::trace::{self, TRACE_HOPS};
-use rocecc_core::wire::{self, Frame, Pfc};
+use rocecc_core::wire::{Frame, Pfc};
 use rocecc_model::fabric::{
     Config, Event, FRAMING, Fabric, Fault, Header, Kind, NodeId, PortStats,
 };
@@ -187,9 +185,6 @@ impl Engine {
     fn admit(&mut self, host: usize, peer: usize, frame: Frame<Vec<u8>>) {
         let (mut header, mut packet) =
             packet::classify(frame, host as NodeId, peer as NodeId, &self.faults);
-        if self.answer_if_expiring(&header, packet.frame.as_bytes()).is_some() {
-            return;
-        }
         if let Some((config, mut faults)) = self.link_faults.take_if(|_| header.kind == Kind::Data)
         {
             let start = self.fabric.now().since_zero();
@@ -214,20 +209,6 @@ impl Engine {
         } else {
             self.fabric.send(header, packet);
         }
-    }
-
-    /// A router's answer to an untagged IPv4 packet whose hop limit ends on its way. Like ARP, it
-    /// takes no time.
-    fn answer_if_expiring(&self, header: &Header, frame: &[u8]) -> Option<()> {
-        let packet = frame.get(Ethernet2Header::LEN..)?;
-        let hops = Ipv4HeaderSlice::from_slice(packet).ok()?.ttl();
-        let path =
-            self.fabric.routes().path(Some(&header.tuple).filter(|_| hops <= TRACE_HOPS)?)?;
-        let switch = self.fabric.port(*path.ports.get(usize::from(hops))?).node;
-        let error = trace::time_exceeded(router_address(switch), packet)?;
-        let host = header.tuple.src as usize;
-        self.taps[host].send(&wire::ethernet(SWITCH_MAC, mac(host), &error));
-        Some(())
     }
 
     fn is_lost(&mut self, header: &Header, packet: &Packet) -> bool {

@@ -212,7 +212,6 @@ impl Config {
             }
         }
         within("probe_cpu", self.probe_cpu, 0.001..=1.0)?;
-        self.paths.check().map_err(|invalid| invalid.under("paths"))?;
         self.policy.iter().enumerate().try_for_each(|(index, rule)| {
             rule.check().map_err(|problem| Invalid::new(format!("policy.{index}"), problem))
         })

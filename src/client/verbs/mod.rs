@@ -13,7 +13,6 @@ mod error;
 pub mod extensions;
 mod memory;
 mod queue_pair;
-pub mod repath;
 mod sysfs;
 #[cfg(test)]
 mod tests;

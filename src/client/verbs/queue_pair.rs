@@ -3,10 +3,8 @@
 
 use super::completion::SharedQueue;
 use super::device::{Handle, checked};
-use super::repath::{self, Outcome};
 use super::{CompletionQueue, Device, Error, Memory, Mtu, Remote, Route};
 use ibverbs_sys::{self as ffi, ibv_qp_attr_mask as Mask, ibv_qp_state, ibv_send_flags};
-use rocecc_core::paths::Label;
 use std::{io, ops::Range, ptr, sync::Arc, time::Duration};
 
 /// Payloads up to this size travel inside the work request, where the device allows it.
@@ -174,32 +172,6 @@ impl QueuePair {
 
     pub fn number(&self) -> u32 {
         self.0.number
-    }
-
-    /// Moves a connected queue pair that has nothing in flight. Only Soft-RoCE is known to bear it.
-    pub fn move_to(&self, label: Label) -> Outcome {
-        if !self.0.device().port().is_soft_roce() {
-            return Outcome::Unsupported;
-        }
-        let query = || {
-            let (mut attr, mask) =
-                (ffi::ibv_qp_attr::default(), Mask::IBV_QP_STATE | Mask::IBV_QP_AV);
-            // SAFETY: the queue pair is alive, and both structures are valid for writing.
-            let errno = unsafe {
-                ffi::ibv_query_qp(
-                    self.0.handle.raw(),
-                    &mut attr,
-                    mask.0 as _,
-                    &mut Default::default(),
-                )
-            };
-            (errno == 0).then_some(attr)
-        };
-        // SAFETY: the queue pair is alive, and the attributes hold no pointers.
-        let modify = |mut attr, mask: Mask| unsafe {
-            ffi::ibv_modify_qp(self.0.handle.raw(), &mut attr, mask.0 as _) == 0
-        };
-        repath::relabel(label, query, modify)
     }
 
     /// Makes it ready to receive and to send.

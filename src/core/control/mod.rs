@@ -235,11 +235,13 @@ impl Controller {
         if let Some(sample) = progress.sample {
             self.peers.observe(flow.peer, sample, flow.spec.mtu, self.settings.link_rate);
         }
-        let traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
+        let mut traffic = flow.advance(progress, self.peers.base_rtt(flow.peer), &self.settings);
+        let least = self.peers.base_rtt(flow.peer).unwrap_or(traffic.base_rtt);
+        let rtt = traffic.rtt.map(|rtt| (rtt - progress.nic_wait).max(least.min(rtt)));
+        traffic.rtt = rtt;
         self.load.change_flow(!traffic.outstanding_before.is_zero(), flow.is_busy(), now);
         flow.assess(now);
-        let base_rtt = self.peers.base_rtt(flow.peer).unwrap_or(traffic.base_rtt);
-        flow.waits.count(&traffic, base_rtt, self.settings.link_rate, now);
+        flow.waits.count(&traffic, least, self.settings.link_rate, now);
         self.port_loop.count(traffic.acked);
         flow.boost.phase_progress =
             self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
@@ -252,7 +254,7 @@ impl Controller {
                 receiver_flows: 0,
             };
             flow.set_surroundings(of_device, connected);
-            flow.acknowledge(progress.sample.map(|sample| sample.rtt), now);
+            flow.acknowledge(rtt, now);
         }
         self.peers.keep_fresh(flow.peer, now);
         self.caps.on_activity(id, flow, self.port_loop.limit(&self.settings), now);

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::Policy;
 pub use super::rule_values::{Cap, DefaultClass, RATE_FLOOR, Weight};
 use super::shares::BACKGROUND_WEIGHT;
-use crate::cc;
 use crate::wire::TrafficClass;
 pub use crate::wire::shares::Priority;
+use crate::{cc, paths};
 
 /// The most rules of one device.
 pub const MAX_RULES: usize = 1024;
@@ -63,6 +63,7 @@ rule! {
     /// For all QPs that the job connects from now on, even those that chose their own.
     class: DefaultClass,
     observe_only: bool,
+    paths: paths::Mode,
 }
 
 impl Rule {
@@ -86,10 +87,12 @@ impl Rule {
                 "a rule's job or user has 1 to 64 printable characters, with no space at either end",
             )
         } else if !self.has_effect() {
-            Err("a rule needs a weight, max_rate, share, priority, cc, class or observe_only")
+            Err(
+                "a rule needs a weight, max_rate, share, priority, cc, class, paths or observe_only",
+            )
         } else if is_for_whole_jobs && self.traffic_class.is_some() {
-            Err("cc, observe_only, class, share and priority are for whole jobs, so traffic_class \
-                 cannot select for them")
+            Err("cc, observe_only, class, paths, share and priority are for whole jobs, so \
+                 traffic_class cannot select for them")
         } else {
             Ok(())
         }
@@ -138,6 +141,7 @@ impl fmt::Display for Rule {
             self.cc.map(|cc| cc.to_string()),
             self.observe_only.map(|it| if it { "observing only" } else { "enforcing" }.to_owned()),
             self.class.map(|class| format!("class {class}")),
+            self.paths.map(|mode| format!("paths {mode}")),
             self.share.map(|share| format!("share {}", share.get())),
             self.priority.map(|priority| format!("{priority} priority")),
         ]);

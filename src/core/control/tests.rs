@@ -294,6 +294,7 @@ proptest::proptest! {
                 acked: Bytes::new(acked),
                 backlog: Bytes::new(backlog),
                 throttled: Span::from_ticks(throttled),
+                nic_wait: Span::from_ticks(gap),
                 late_samples: 0,
                 sample: Some(Sample { rtt: Span::from_ticks(rtt), size: Bytes::new(size) }),
             };

@@ -13,14 +13,13 @@ pub enum Kind {
     Hello,
     Announcement,
     Budget,
-    Train,
     Claim,
     Allotment,
     Pairing,
 }
 
 impl Kind {
-    pub const LABELS: [&str; 12] = [
+    pub const LABELS: [&str; 11] = [
         "cnp",
         "echo",
         "probe",
@@ -29,7 +28,6 @@ impl Kind {
         "hello",
         "announcement",
         "budget",
-        "train",
         "claim",
         "allotment",
         "pairing",

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 
 use super::marks::Marks;
-use super::pairing::PairingState;
 use super::probes::ProbeState;
 use super::shares::FlowShare;
 use super::{AddressId, ProcessId, Registration, Route, Traits};
@@ -32,7 +31,6 @@ pub struct Flow {
     pub(super) probes: ProbeState,
     /// Few flows ever subscribe to marks.
     pub(super) marks: Option<Box<Marks>>,
-    pub(super) pairing: PairingState,
     pub(super) share: FlowShare,
 }
 
@@ -98,7 +96,6 @@ impl Flow {
             registered_at: now,
             probes: ProbeState::default(),
             marks: None,
-            pairing: PairingState::default(),
             share: FlowShare::default(),
         }
     }
@@ -116,7 +113,6 @@ impl Flow {
     /// The way and the queue of the flow's own packets.
     pub fn data_route(&self) -> Route {
         let Registration { flow_label, qpn, peer_qpn, traffic_class, .. } = self.registration;
-        let flow_label = self.traits.label.map_or(flow_label, |label| label.get().into());
         Route {
             peer: self.ends().1,
             // A client must not have the daemon send packets that are marked already.

@@ -54,10 +54,6 @@ impl<T: Copy> Host<T> {
         self.known_peer(at, peer).is_some_and(|peer| peer.has_spoken)
     }
 
-    pub(super) fn qpn_of(&self, at: AddressId, peer: IpAddr) -> Option<u32> {
-        self.known_peer(at, peer)?.qpn
-    }
-
     pub(super) fn note_answer(&mut self, at: AddressId, peer: IpAddr) {
         if let Some(peer) = self.peer(at, peer) {
             peer.unanswered = 0;

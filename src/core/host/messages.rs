@@ -6,7 +6,6 @@ use super::hello::Peers;
 use super::{AddressId, Dropped, Host, Kind, Output};
 use crate::cc::Feedback;
 use crate::control::FlowId;
-use crate::paths::Label;
 use crate::units::{Bytes, Time};
 use crate::wire::{
     CONTROL_PORT, Check, Leg, Message, Notice, PRIVILEGED_PORTS, Probe, TrafficClass,
@@ -21,7 +20,6 @@ pub struct LocalAddress {
     pub mtu: u16,
     /// It sees the marks on data packets, and can send CNPs.
     pub sees_packets: bool,
-    pub can_trace: bool,
     /// It sends from one of the [`PRIVILEGED_PORTS`].
     pub is_privileged: bool,
 }
@@ -71,11 +69,6 @@ pub enum Transmit {
         route: Route,
         qpn: u32,
     },
-    /// An empty datagram that expires at the second switch.
-    Trace {
-        route: Route,
-        qpn: u32,
-    },
 }
 
 /// A packet as it came in, not yet trusted.
@@ -100,11 +93,6 @@ pub enum Arrival {
         qpn: u32,
         payload: Bytes,
         is_read_response: bool,
-    },
-    /// A trace to `peer` from this source port expired at the switch that this comes from.
-    Expiry {
-        peer: IpAddr,
-        port: u16,
     },
     Malformed,
 }
@@ -170,10 +158,6 @@ impl<T: Copy> Host<T> {
                 }
                 return;
             }
-            Arrival::Expiry { peer, port } => match Label::of_port(port) {
-                Some(label) => return self.steering.on_trace(peer, label, from, now),
-                None => Err(Dropped::Stranger),
-            },
             Arrival::Malformed => Err(Dropped::Malformed),
         };
         match outcome {

@@ -10,7 +10,6 @@ mod hello;
 mod marks;
 mod messages;
 mod pairing;
-mod paths;
 mod probes;
 mod processes;
 mod registration;
@@ -23,7 +22,7 @@ pub use counters::{Counters, Dropped, Kind};
 pub use flows::{Flow, Totals};
 pub use messages::{Arrival, LocalAddress, Route, Transmit};
 pub use processes::{Process, ProcessLimits};
-pub use registration::{PathState, Registration, Traits};
+pub use registration::{Registration, Traits};
 pub use settings::{ASSUMED_PROBE_COST, DEFAULT_PROBE_CPU, HEARTBEAT_INTERVAL, Settings};
 
 use std::collections::VecDeque;
@@ -34,7 +33,6 @@ use slab::Slab;
 use crate::cc::Signal;
 use crate::control::{self, Controller, FlowId};
 use crate::pacer::{Grant, Progress, Timers};
-use crate::paths::{Label, Steering};
 use crate::units::{Span, Time};
 use flows::Flows;
 use hello::Peers;
@@ -52,10 +50,8 @@ pub enum Output {
     Transmit(AddressId, Transmit),
     /// The process has new [`ProcessLimits`].
     Limits(ProcessId),
-    /// The flow is to take this label: as it connects, or else once it has nothing in flight.
-    Move(FlowId, Label),
-    /// The flow's peer has confirmed that it [decodes offsets](Traits::decodes_offsets).
-    Paired(FlowId),
+    /// Hand this to the flow's library. It comes from the library at the other end.
+    Offer(FlowId, Vec<u8>),
     /// For the log: the flow's signal stopped, and later that it is back.
     FellBack(FlowId, Signal),
     Recovered(FlowId),
@@ -65,14 +61,11 @@ pub enum Output {
 pub struct Host<T> {
     settings: Settings,
     controller: Controller,
-    steering: Steering,
     processes: Slab<Process>,
     flows: Flows<T>,
     addresses: Vec<Option<(LocalAddress, Peers)>>,
     /// When each flow's held CNP or echo is due.
     held: Timers,
-    /// The flows whose pairing may have to be announced again.
-    unpaired: VecDeque<FlowId>,
     shares: Shares,
     counters: Counters,
     heartbeats: u64,
@@ -82,16 +75,13 @@ pub struct Host<T> {
 
 impl<T: Copy> Host<T> {
     pub fn new(settings: Settings) -> Self {
-        let control::Settings { link_rate, seed, .. } = settings.control;
         let mut host = Self {
             controller: Controller::new(settings.control.clone()),
-            steering: Steering::new(settings.paths, link_rate, settings.trace_wait, seed),
             settings,
             processes: Slab::new(),
             flows: Flows::default(),
             addresses: Vec::new(),
             held: Timers::default(),
-            unpaired: VecDeque::new(),
             shares: Shares::default(),
             counters: Counters::default(),
             heartbeats: 0,
@@ -106,14 +96,12 @@ impl<T: Copy> Host<T> {
     pub fn configure(&mut self, settings: Settings, now: Time) {
         self.settings = settings;
         self.controller.configure(self.settings.control.clone(), now);
-        self.steering.configure(self.settings.paths, self.settings.control.link_rate);
         for (id, process) in &mut self.processes {
             process.rule = self.settings.rules.for_job(&process.job, process.uid);
             self.outputs.push_back(Output::Limits(id));
         }
         for id in self.flows.ids() {
             self.apply_rules(id, now);
-            self.watch_path(id);
         }
     }
 
@@ -139,7 +127,6 @@ impl<T: Copy> Host<T> {
     #[inline]
     pub fn on_report(&mut self, id: FlowId, report: &Progress, now: Time) -> Progress {
         self.controller.take_progress(id, report, now);
-        self.steering.on_progress(id, report, || self.controller.status(id)?.base_rtt, now);
         self.flows.totals[id].advance(report, now)
     }
 
@@ -151,16 +138,12 @@ impl<T: Copy> Host<T> {
     /// [`Time::NEVER`] while there is no process.
     #[inline]
     pub fn deadline(&mut self) -> Time {
-        let others = self.steering.deadline().min(self.held.earliest()).min(self.heartbeat_at);
-        self.controller.deadline().min(others)
+        self.controller.deadline().min(self.held.earliest()).min(self.heartbeat_at)
     }
 
     pub fn on_timer(&mut self, now: Time) {
         if now >= self.controller.deadline() {
             self.controller.on_timer(now);
-        }
-        if now >= self.steering.deadline() {
-            self.steering.on_timer(now);
         }
         while let Some(id) = self.held.pop_due(now) {
             self.release_held(id, now);
@@ -172,7 +155,7 @@ impl<T: Copy> Host<T> {
                 false => now + self.settings.to_fabric(HEARTBEAT_INTERVAL),
             };
             self.share_ports(now);
-            self.repeat_pairings();
+            self.processes.iter_mut().for_each(|(_, process)| process.offers = 0);
         }
     }
 
@@ -182,13 +165,9 @@ impl<T: Copy> Host<T> {
             if let Some(output) = self.outputs.pop_front() {
                 return Some(output);
             }
-            match self.controller.pop_output() {
-                Some(control::Output::Grant(id, grant)) => return Some(Output::Grant(id, grant)),
-                Some(other) => self.carry_out(other, now),
-                None => {
-                    let action = self.steering.pop_action()?;
-                    self.steer(action, now);
-                }
+            match self.controller.pop_output()? {
+                control::Output::Grant(id, grant) => return Some(Output::Grant(id, grant)),
+                other => self.carry_out(other, now),
             }
         }
     }
@@ -246,8 +225,7 @@ impl Output {
     fn flow(&self) -> Option<FlowId> {
         match *self {
             Self::Grant(id, _)
-            | Self::Move(id, _)
-            | Self::Paired(id)
+            | Self::Offer(id, _)
             | Self::FellBack(id, _)
             | Self::Recovered(id) => Some(id),
             Self::Transmit(..) | Self::Limits(_) => None,

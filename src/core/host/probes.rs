@@ -145,10 +145,6 @@ impl<T: Copy> Host<T> {
         {
             return Err(Dropped::Late);
         }
-        if let Some(label) = super::paths::surveyed(&probe) {
-            self.steering.on_reply(id, label, round_trip, now);
-            return Ok(Kind::Reply);
-        }
         if !baseline {
             flow.probes.newest_answered = sent_at;
             flow.congestion_signals += u64::from(marked);

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use super::{AddressId, Flow, Host, Output, ProcessId, Registration, Settings, Totals, Traits};
-use crate::cc::Name;
+use crate::cc::{Name, Signal};
 use crate::control::interleave::{JobId, JobKey};
 use crate::control::rule::Rule;
 use crate::control::{FlowId, FlowSpec, Interleave, Policy};
 use crate::pacer::Grant;
-use crate::paths::{Mode, Paths};
+use crate::paths::Paths;
 use crate::units::{Rate, Time};
 use crate::wire::TrafficClass;
 
@@ -29,6 +29,8 @@ pub struct Process {
     /// The class that interleaving chose for its job.
     class: Option<u8>,
     has_refused_flows: bool,
+    /// How many were relayed for it since the last heartbeat.
+    pub(super) offers: u32,
 }
 
 /// What holds for all of a process's flows. When it is only observed, that is nothing at all.
@@ -47,7 +49,7 @@ impl ProcessLimits {
     pub const NONE: Self = Self {
         starting_grant: Grant::UNLIMITED,
         cap: Rate::UNLIMITED,
-        paths: Paths { mode: Mode::Off, replace_labels: false, shuffle_every: None },
+        paths: Paths::OFF,
         class: None,
         default_class: None,
     };
@@ -85,10 +87,14 @@ impl Process {
         }
         let chosen = self.class.filter(|_| control.interleave == Interleave::Priority);
         let class = self.rule.class.and_then(|it| it.get()).or(chosen).or(settings.traffic_class);
+        // Every other signal describes the path of the program's own QP.
+        let has_lanes = is_enforced && self.cc(settings).signal() == Some(Signal::Rtt);
+        let paths =
+            Paths { mode: self.rule.paths.unwrap_or(settings.paths.mode), ..settings.paths };
         ProcessLimits {
             starting_grant,
             cap: if is_enforced { control.max_rate } else { Rate::UNLIMITED },
-            paths: if is_enforced { settings.paths } else { Paths::default() },
+            paths: if has_lanes { paths } else { Paths::OFF },
             class: class.filter(|_| is_enforced),
             default_class: settings.default_traffic_class.filter(|_| is_enforced),
         }
@@ -122,6 +128,7 @@ impl<T: Copy> Host<T> {
             chosen_cc: cc,
             class: None,
             has_refused_flows: false,
+            offers: 0,
         })
     }
 
@@ -161,10 +168,18 @@ impl<T: Copy> Host<T> {
         flow.share.own_weight = policy.weight;
         self.flows.insert(id, flow, Totals::new(name, is_resumed));
         self.update_allotment(id, now);
-        self.place(id, now);
-        self.announce_pairing(id);
         self.send_budgets();
         Some(id)
+    }
+
+    /// Takes up what the flow's process says of it now.
+    pub fn describe(&mut self, id: FlowId, traits: Traits) {
+        let flow = &mut self.flows[id];
+        let before = std::mem::replace(&mut flow.traits, traits);
+        let moves = u64::from(traits.moves.wrapping_sub(before.moves) % Traits::MOVES_WRAP);
+        flow.moves += moves;
+        self.counters.moves += moves;
+        self.counters.only_places |= traits.cannot_move;
     }
 
     /// The process has a flow that is not taken on, and so runs unpaced.
@@ -176,10 +191,8 @@ impl<T: Copy> Host<T> {
 
     pub fn deregister(&mut self, id: FlowId) {
         self.controller.remove(id);
-        self.steering.remove(id);
         self.flows.remove(id);
         self.held.set(id, Time::NEVER);
-        self.unpaired.retain(|&other| other != id);
         // Its number may be given out again before the driver looks.
         self.outputs.retain(|output| output.flow() != Some(id));
         self.send_budgets();

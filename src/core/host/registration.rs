@@ -4,7 +4,6 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::paths::Label;
 use crate::units::Bytes;
 
 /// A connected QP, as its move to RTR described it.
@@ -20,33 +19,24 @@ pub struct Registration {
     pub flow_label: u32,
 }
 
-/// What else a flow's probes must know to meet the queues that its data meets.
+/// What its probes must know to meet the queues that its data meets, and what operators are shown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traits {
     pub service_level: u8,
     /// Its bulk requests are READs, so its data comes from the peer.
     pub reads: bool,
-    pub path: PathState,
-    /// The daemon's label that it has, in place of the registration's.
-    pub label: Option<Label>,
-    /// Its library undoes the offsets that a peer's library puts into immediates.
-    pub decodes_offsets: bool,
-}
-
-/// What the daemon may do about a flow's path.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum PathState {
-    /// Nothing: the program chose it, or the library is an older one.
-    #[default]
-    Own,
-    /// It waits for a label to connect with.
-    Placing,
-    Movable,
-    /// Its driver cannot move a connected QP.
-    Immovable,
+    pub lanes: u8,
+    /// A bit for each lane that is avoided.
+    pub avoided: u16,
+    /// How often one of its QPs has been given another path, up to [`Traits::MOVES_WRAP`].
+    pub moves: u8,
+    /// Its driver cannot do that.
+    pub cannot_move: bool,
 }
 
 impl Traits {
+    pub const MOVES_WRAP: u8 = 16;
+
     pub fn new(service_level: u8, reads: bool) -> Self {
         Self { service_level: service_level & 0xf, reads, ..Self::default() }
     }

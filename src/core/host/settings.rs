@@ -19,8 +19,6 @@ pub struct Settings {
     pub control: control::Settings,
     pub rules: Rules,
     pub paths: Paths,
-    /// A switch that has not answered a trace by then never will.
-    pub trace_wait: Span,
     /// The class for all QPs, and the one for those that choose none.
     pub traffic_class: Option<u8>,
     pub default_traffic_class: Option<u8>,
@@ -41,7 +39,6 @@ impl Settings {
             control: control::Settings::new(link_rate),
             rules: Rules::default(),
             paths: Paths::default(),
-            trace_wait: Span::ZERO,
             traffic_class: None,
             default_traffic_class: None,
             switches: Arc::default(),

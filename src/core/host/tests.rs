@@ -45,11 +45,8 @@ impl Network {
 
     fn start(&self, index: usize, qpn: u32) -> Host<()> {
         let (ip, mut host) = (ip(index), Host::new(self.settings.clone()));
-        let (sees_packets, can_trace, is_privileged) = (true, false, true);
-        host.set_address(
-            0,
-            Some(LocalAddress { ip, qpn, mtu: 4096, sees_packets, can_trace, is_privileged }),
-        );
+        let (sees_packets, is_privileged) = (true, true);
+        host.set_address(0, Some(LocalAddress { ip, qpn, mtu: 4096, sees_packets, is_privileged }));
         host
     }
 
@@ -61,7 +58,7 @@ impl Network {
     ) -> FlowId {
         let [gid, peer_gid] =
             [own, peer].map(|it| Ipv4Addr::new(192, 0, 2, it as u8).to_ipv6_mapped().octets());
-        let (mtu, traits) = (Bytes::kib(4), Traits { decodes_offsets: true, ..Traits::default() });
+        let (mtu, traits) = (Bytes::kib(4), Traits::default());
         let qp = Registration {
             port: 1,
             gid,
@@ -107,7 +104,7 @@ impl Network {
             while let Some(output) = host.pop_output(self.now) {
                 match output {
                     Output::Transmit(_, transmit) => packets.push((index, transmit)),
-                    Output::Paired(id) => self.paired.push((index, id)),
+                    Output::Offer(id, _) => self.paired.push((index, id)),
                     _ => {}
                 }
             }
@@ -233,16 +230,14 @@ fn a_crowded_receivers_budget_lowers_the_first_window_unless_it_is_lost() {
 }
 
 #[test]
-fn pairing_outlasts_lost_messages_and_needs_the_same_user_at_both_ends() {
-    let paired = |receivers_uid| {
+fn an_offer_is_relayed_only_to_the_same_user() {
+    let is_relayed = |receivers_uid| {
         let mut network = Network::new(2, "[]");
-        network.register((0, 1), (receivers_uid, "a"), 5);
-        network.register((1, 0), (7, "a"), 5);
-        network.loses = Box::new(|_| true);
-        network.pass(350);
-        network.loses = Box::new(|_| false);
-        network.pass(200);
-        [0, 1].map(|host| network.paired.contains(&(host, 0)))
+        let receiver = network.register((0, 1), (receivers_uid, "a"), 5);
+        let sender = network.register((1, 0), (7, "a"), 5);
+        network.hosts[1].send_offer(sender, vec![1, 2, 3]);
+        network.pass(2);
+        network.paired == [(0, receiver)]
     };
-    assert_eq!([7, 8].map(paired), [[true; 2], [false; 2]]);
+    assert_eq!([7, 8].map(is_relayed), [true, false]);
 }

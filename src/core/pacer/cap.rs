@@ -1,11 +1,13 @@
 use crate::units::{Bytes, Rate, Span, Time};
 
-/// A limit on the payload of several flows together.
+/// What the flows of a device share: a limit on their payload together, and the link.
 #[derive(Debug, Clone)]
 pub struct Cap {
     rate: Rate,
     /// When all that was posted is paid for.
     paid_at: Time,
+    /// When the link will have sent it.
+    pub(super) link_free_at: Time,
 }
 
 impl Default for Cap {
@@ -16,7 +18,7 @@ impl Default for Cap {
 
 impl Cap {
     pub fn new(rate: Rate) -> Self {
-        Self { rate, paid_at: Time::ZERO }
+        Self { rate, paid_at: Time::ZERO, link_free_at: Time::ZERO }
     }
 
     pub fn rate(&self) -> Rate {

@@ -17,6 +17,8 @@ pub struct Progress {
     /// RTT samples dropped because the application polled too late.
     pub late_samples: u64,
     pub sample: Option<Sample>,
+    /// How much of the sample its post may have waited for the other flows of its own NIC.
+    pub nic_wait: Span,
 }
 
 /// The time from when a post's last byte is estimated to have left, to its completion, less what
@@ -36,6 +38,8 @@ struct Post {
     sent: Bytes,
     posts: u64,
     departs_at: Time,
+    /// How much later it departs for the posts of other flows.
+    nic_wait: Span,
 }
 
 /// How long a post takes, at the granted rate and at the link's.
@@ -53,8 +57,12 @@ const UNWATCHED_SHARE: u64 = 4;
 const MAX_CATCH_UP: Span = Span::micros(64);
 /// The longest that a window below one post delays the next, beyond the post's time at its rate.
 const MAX_WINDOW_DELAY: Span = Span::millis(100);
+/// On a link that is faster than its stated rate, the estimate of that wait would grow without end.
+const MAX_NIC_WAIT: Span = Span::millis(1);
 /// With no window to keep moving, a sample per so many bytes is enough.
 const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
+/// Larger chunks would leave too few to share out among lanes.
+const LANE_CHUNK: Bytes = Bytes::kib(64);
 
 #[derive(Debug)]
 pub(super) struct Meter {
@@ -82,6 +90,10 @@ pub(super) struct Meter {
     /// The least RTT of a full packet as the polls saw it. The truth can only be less.
     least_rtt: Span,
     sample: Option<Sample>,
+    nic_wait: Span,
+    is_spread: bool,
+    /// What had completed at the last report.
+    reported: Bytes,
     /// Since when held work has been free to go, as far as the flow's own limits go.
     due_since: Time,
     stalled_since: Option<Time>,
@@ -116,6 +128,9 @@ impl Meter {
             rtt: Span::ZERO,
             least_rtt: Span::MAX,
             sample: None,
+            nic_wait: Span::ZERO,
+            is_spread: false,
+            reported: Bytes::ZERO,
             due_since: Time::NEVER,
             stalled_since: None,
             throttled: Span::ZERO,
@@ -136,7 +151,7 @@ impl Meter {
             (self.price, self.latest.size) = (Price::default(), Bytes::ZERO);
         }
         self.grant = grant;
-        self.chunk = grant.chunk_in_force(self.config.mtu);
+        self.size_chunk();
         self.signal_every = (grant.window / 4).min(MAX_UNSIGNALLED);
         self.paced_cost = Span::TICKS_PER_SEC / grant.rate.bytes_per_second().max(1.0);
         self.link_cost = Span::TICKS_PER_SEC / grant.link_rate.bytes_per_second().max(1.0);
@@ -146,6 +161,31 @@ impl Meter {
             self.reprice(size);
             self.paced_until = self.paced_from + self.price.paced;
         }
+    }
+
+    #[inline]
+    pub fn set_spread(&mut self, is_spread: bool) {
+        if std::mem::replace(&mut self.is_spread, is_spread) != is_spread {
+            self.size_chunk();
+        }
+    }
+
+    fn size_chunk(&mut self) {
+        let chunk = self.grant.chunk_in_force(self.config.mtu);
+        self.chunk =
+            if self.is_spread && chunk < Bytes::MAX { chunk.min(LANE_CHUNK) } else { chunk };
+    }
+
+    /// Whether completions are worth a report. With lanes they come more often than one is needed.
+    #[inline]
+    pub fn has_news(&mut self) -> bool {
+        let is_due = !self.is_spread
+            || self.awaited.is_empty()
+            || self.last_completed.sent - self.reported >= self.signal_every;
+        if is_due {
+            self.reported = self.last_completed.sent;
+        }
+        is_due
     }
 
     #[inline]
@@ -192,12 +232,6 @@ impl Meter {
     #[inline]
     pub fn in_flight(&self) -> Bytes {
         self.latest.sent - self.last_completed.sent
-    }
-
-    /// The completions to come will acknowledge every post.
-    #[inline]
-    pub fn ends_signalled(&self) -> bool {
-        self.latest.posts == self.last_signalled.posts
     }
 
     #[inline]
@@ -247,7 +281,7 @@ impl Meter {
     #[inline(always)]
     pub fn post(&mut self, size: Bytes, is_wanted: bool, now: Time, cap: &mut Cap) -> bool {
         self.charge(size, now, cap);
-        let signalled = is_wanted || self.signal_is_due(now, cap);
+        let signalled = is_wanted || self.is_spread || self.signal_is_due(now, cap);
         if signalled {
             self.last_signalled = self.latest;
             self.awaited.push_back(self.latest);
@@ -268,11 +302,14 @@ impl Meter {
         }
         self.paced_from = self.paced_until.max(now - lateness);
         self.paced_until = self.paced_from + self.price.paced;
+        let departs_at = self.latest.departs_at.max(now) + self.price.on_link;
+        cap.link_free_at = cap.link_free_at.max(now) + self.price.on_link;
         self.latest = Post {
             size,
             sent: self.latest.sent + size,
             posts: self.latest.posts + 1,
-            departs_at: self.latest.departs_at.max(now) + self.price.on_link,
+            departs_at,
+            nic_wait: cap.link_free_at - departs_at,
         };
         self.latest_at = now;
         self.sample = None;
@@ -312,13 +349,19 @@ impl Meter {
     }
 
     #[inline]
-    pub fn complete(&mut self, at: Time, unwatched: Span) {
+    pub fn complete(&mut self, at: Time, unwatched: Span, cap: &mut Cap) {
         self.sample = None;
         let Some(post) = self.awaited.pop_front() else {
             return;
         };
         self.last_completed = post;
         let rtt = at - post.departs_at;
+        // A NIC serves its QPs in turn, so later posts of other flows may have gone first as well.
+        let others = cap.link_free_at - self.latest.departs_at.max(at);
+        self.nic_wait = post.nic_wait.max(others).min(MAX_NIC_WAIT);
+        if self.awaited.is_empty() || rtt.is_zero() {
+            cap.link_free_at = cap.link_free_at.min(at + MAX_NIC_WAIT);
+        }
         if rtt.is_zero() {
             // The link is faster than its stated rate, so later estimates are ahead as well.
             self.latest.departs_at = self.latest.departs_at - (post.departs_at - at);
@@ -348,6 +391,7 @@ impl Meter {
             throttled: self.throttled,
             late_samples: self.late_samples,
             sample: self.sample,
+            nic_wait: self.nic_wait,
         }
     }
 }

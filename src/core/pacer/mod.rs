@@ -59,6 +59,16 @@ pub struct Chunk {
     pub last: bool,
     /// Post it signalled, and call [`Pacer::complete`] when it completes.
     pub signalled: bool,
+    /// How much can be split of the request that waits behind this one, if one does.
+    pub next: Option<Bytes>,
+}
+
+impl Chunk {
+    /// A request that goes at once.
+    #[inline]
+    pub fn whole(len: Bytes, signalled: bool) -> Self {
+        Self { offset: Bytes::ZERO, len, last: true, signalled, next: None }
+    }
 }
 
 /// One QP's paced queue of requests of type `R`.
@@ -110,7 +120,7 @@ impl<R> Pacer<R> {
             return None;
         }
         let signalled = self.meter.post(demand.size, demand.signalled, now, cap);
-        Some(Chunk { offset: Bytes::ZERO, len: demand.size, last: true, signalled })
+        Some(Chunk::whole(demand.size, signalled))
     }
 
     /// After an [`admit`](Self::admit) at `now`: how many bytes, in how many posts, may follow
@@ -161,6 +171,8 @@ impl<R> Pacer<R> {
         cap: &mut Cap,
         post: impl FnOnce(&mut R, Chunk),
     ) -> ControlFlow<Time> {
+        let splittable = |it: &Queued<R>| it.demand.size * u64::from(it.demand.splittable);
+        let next = self.queue.get(1).map(splittable);
         let Some(Queued { request, demand, concurrency }) = self.queue.front_mut() else {
             return ControlFlow::Break(Time::NEVER);
         };
@@ -177,7 +189,7 @@ impl<R> Pacer<R> {
         };
         let last = len == rest;
         let signalled = self.meter.post(len, last && demand.signalled, now, cap);
-        post(request, Chunk { offset, len, last, signalled });
+        post(request, Chunk { offset, len, last, signalled, next });
         self.backlog -= len;
         self.offset += len;
         if last {
@@ -196,7 +208,7 @@ impl<R> Pacer<R> {
     /// poll, or zero with a timestamp or when the completion itself woke the driver.
     #[inline]
     pub fn complete(&mut self, at: Time, unwatched: Span) -> Progress {
-        self.meter.complete(at, unwatched);
+        self.meter.complete(at, unwatched, &mut Cap::default());
         self.progress()
     }
 

@@ -5,8 +5,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::shares::SharesMessage;
 use super::{
-    Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, MAX_HOPS, Malformed, Message, Notice,
-    Pairing, Probe, Record, Telemetry, TrafficClass, VERSION,
+    Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, MAX_HOPS, MAX_OFFER, Malformed, Message,
+    Notice, Pairing, Probe, Record, Telemetry, TrafficClass, VERSION,
 };
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
@@ -89,7 +89,7 @@ struct PairingBytes {
     sender_qpn: U32,
     receiver_qpn: U32,
     uid: U32,
-    wants_answer: U32,
+    len: U32,
 }
 
 impl Message {
@@ -125,9 +125,13 @@ impl Message {
             CHECK => Check::parse(body).map(Self::Check),
             CHECKED => Check::parse(body).map(Self::Checked),
             PAIRING => {
-                let (PairingBytes { sender_qpn, receiver_qpn, uid, wants_answer }, _) = read(body)?;
+                let (PairingBytes { sender_qpn, receiver_qpn, uid, len }, rest) = read(body)?;
+                let offer = rest.get(..len.get() as usize).ok_or(Malformed::Truncated)?.to_vec();
+                if offer.len() > MAX_OFFER {
+                    return Err(Malformed::Field("length"));
+                }
                 let flow = FlowKey::parse(sender_qpn, receiver_qpn)?;
-                Ok(Self::Pairing(Pairing { flow, uid: uid.get(), wants_answer: wants_answer != 0 }))
+                Ok(Self::Pairing(Pairing { flow, uid: uid.get(), offer }))
             }
             ANNOUNCEMENT if body.len() <= MAX_ANNOUNCEMENT => Ok(Self::Announcement(body.into())),
             CLAIMS | ALLOTMENTS => SharesMessage::parse(*kind, body).map(Self::Shares),
@@ -159,14 +163,14 @@ impl Message {
             Self::Notice(notice) => framed(NOTICE, notice.body().as_bytes()),
             Self::Check(check) => framed(CHECK, check.body().as_bytes()),
             Self::Checked(check) => framed(CHECKED, check.body().as_bytes()),
-            Self::Pairing(Pairing { flow, uid, wants_answer }) => {
+            Self::Pairing(Pairing { flow, uid, ref offer }) => {
                 let body = PairingBytes {
                     sender_qpn: flow.sender_qpn.into(),
                     receiver_qpn: flow.receiver_qpn.into(),
                     uid: uid.into(),
-                    wants_answer: u32::from(wants_answer).into(),
+                    len: (offer.len() as u32).into(),
                 };
-                framed(PAIRING, body.as_bytes())
+                framed(PAIRING, &[body.as_bytes(), offer].concat())
             }
             Self::Announcement(ref body) => framed(ANNOUNCEMENT, body),
             Self::Shares(ref shares) => framed(shares.kind(), &shares.body()),

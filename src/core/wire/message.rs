@@ -15,6 +15,7 @@ pub const PRIVILEGED_PORTS: std::ops::Range<u16> = 1..1024;
 pub const QKEY: u32 = 0x5243_4343;
 /// The longest body of an announcement: it fits any Ethernet MTU.
 pub const MAX_ANNOUNCEMENT: usize = 1200;
+pub const MAX_OFFER: usize = 512;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Message {
@@ -33,15 +34,14 @@ pub enum Message {
     Shares(SharesMessage),
 }
 
-/// Says that the library at this end of a connection undoes the offsets that the library at the
-/// other end may put into immediates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What the library at one end of a connection says to the library at the other.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pairing {
-    /// The QP that decodes is the receiver.
     pub flow: FlowKey,
-    /// Its owner. Anyone can register any QP number, so only the same user is believed.
+    /// The sender's owner. Anyone can register any QP number, so only the same user is believed.
     pub uid: u32,
-    pub wants_answer: bool,
+    /// Daemons do not read it.
+    pub offer: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,14 +15,13 @@ mod switch;
 mod telemetry;
 #[cfg(test)]
 mod tests;
-pub mod trace;
 
 pub use bth::{Bth, Opcode, ROCE_PORT, flow_label_for, flow_source_port};
 pub use class::TrafficClass;
 pub use envelope::{Datagram, Envelope, ethernet};
 pub use frame::{Frame, Ports};
 pub use message::{
-    CONTROL_PORT, Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, Message, Notice,
+    CONTROL_PORT, Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, MAX_OFFER, Message, Notice,
     PRIVILEGED_PORTS, Pairing, Probe, QKEY, VERSION,
 };
 pub use pfc::Pfc;

@@ -113,7 +113,7 @@ fn messages() -> [Message; 9] {
         Message::Announcement(b"news".into()),
         Message::Check(check),
         Message::Checked(check),
-        Message::Pairing(Pairing { flow, uid: 1000, wants_answer: true }),
+        Message::Pairing(Pairing { flow, uid: 1000, offer: vec![1, 2, 3] }),
     ]
 }
 

@@ -89,7 +89,6 @@ impl Scenario {
         let host = host.check().and_then(|()| host.with_defaults(&document));
         let host = host.map_err(|invalid| explain(invalid.under("host")))?;
         let (routing, paths) = (tables.fabric.routing, tables.paths);
-        paths.check().map_err(|invalid| explain(invalid.under("paths")))?;
         let fabric = tables.fabric.check().map_err(|invalid| explain(invalid.under("fabric")))?;
         let faults = fault::check_all(tables.fault, &fabric).map_err(explain)?;
         let control = tables.control;

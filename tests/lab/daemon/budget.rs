@@ -20,7 +20,7 @@ fn many_connections_to_one_host_start_slowly_unless_it_has_no_daemon() {
     let (rate, window) = start(31);
     assert!(rate < LINK_BPS / 2.0 && window < full_window / 2, "{rate} {window} {full_window}");
     assert!(budgets() > 0.0);
-    assert_eq!(lab.metric(1, "rocecc_feedback_dropped_total", &[]), 0.0);
+    assert_eq!(lab.metric(1, "rocecc_feedback_dropped_total", &["malformed"]), 0.0);
 
     lab.daemon(0, "kill");
     let (rate, window) = start(31);

@@ -135,5 +135,6 @@ fn a_user_cannot_pose_as_the_daemon_of_a_host_that_has_none() {
     };
     assert!(share_after_claims_from(CONTROL_PORT) > 0.75);
     // Only root can do this, and it shows that the message is a harmful one.
-    assert!(share_after_claims_from(1023) < 0.1);
+    let share = share_after_claims_from(1023);
+    assert!(share < 0.1, "{share}");
 }

@@ -32,7 +32,7 @@ pub struct Args {
     /// The class for QPs that choose none, from their next connection: a TOS byte such as 106, or none
     #[arg(long, value_name = "CLASS", group = "change")]
     default_traffic_class: Option<DefaultClass>,
-    /// off; place chooses a path when a QP connects; move also moves it off a congested one
+    /// move spreads large requests over several paths, for the device or the selected jobs; off does not
     #[arg(long, value_name = "MODE", group = "change")]
     paths: Option<rocecc_core::paths::Mode>,
     /// The class for all QPs that the selected jobs connect from now on: a TOS byte, or none
@@ -51,7 +51,7 @@ pub struct Args {
     #[arg(long, group = "change")]
     reset: bool,
     /// Drops the rule that was set for exactly the selected flows
-    #[arg(long, group = "change", requires = "selector", conflicts_with_all = ["weight", "max_rate", "share", "priority", "cc", "class", "observe_only", "reset", "lasts"])]
+    #[arg(long, group = "change", requires = "selector", conflicts_with_all = ["weight", "max_rate", "share", "priority", "cc", "class", "paths", "observe_only", "reset", "lasts"])]
     remove: bool,
     /// The daemon takes the change back after this time: 90s, 10m, 2h or 1d
     #[arg(long = "for", value_name = "TIME", value_parser = duration)]
@@ -101,12 +101,13 @@ impl Args {
             cc,
             class,
             observe_only,
+            paths,
         };
-        let change = Change { reset, default_traffic_class, paths, lasts, ..Change::default() };
+        let change = Change { reset, default_traffic_class, lasts, ..Change::default() };
         Ok(if self.remove {
             Change { remove: Some(rule), ..change }
         } else if rule.selects_the_same_as(&Rule::default()) {
-            Change { cc, max_rate, observe_only, ..change }
+            Change { cc, max_rate, observe_only, paths, ..change }
         } else {
             rule.check().map_err(|problem| BadInput(problem.into()))?;
             Change { policy: vec![rule], ..change }

@@ -54,7 +54,7 @@ fn write_settings(out: &mut impl Write, device: &str, status: &DeviceStatus) -> 
     let class = against(&status.default_traffic_class, &status.configured_default_traffic_class);
     writeln!(out, "  default class\t{class}")?;
     let limit = if status.only_places {
-        "; the device only places, as its driver cannot move a QP"
+        "; the driver cannot move a stalled QP to another path"
     } else {
         ""
     };
@@ -101,7 +101,7 @@ fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
     if !status.jobs.is_empty() {
         writeln!(
             out,
-            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS\tSTATE\tPORT\tMOVES"
+            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS\tSTATE\tPORT\tMOVES\tLANES"
         )?;
     }
     for JobStatus { job, uid, pid, flows, .. } in &status.jobs {
@@ -111,16 +111,17 @@ fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
             or_dash(*pid)
         );
         if flows.is_empty() {
-            writeln!(out, "{process}\t-{}", "\t-".repeat(12))?;
+            writeln!(out, "{process}\t-{}", "\t-".repeat(13))?;
         }
         for flow in flows {
             let (columns, health) = (flow_columns(flow).join("\t"), status.health_of(flow));
             writeln!(
                 out,
-                "{process}\t{columns}\t{}\t{}\t{}",
+                "{process}\t{columns}\t{}\t{}\t{}\t{}",
                 health.condition,
                 or_dash(health.source_port),
-                health.moves
+                health.moves,
+                health.lanes_in_words()
             )?;
         }
     }

@@ -59,6 +59,7 @@ pub trait Observer {
 /// Watches nothing.
 impl Observer for () {}
 
+#[derive(Clone)]
 struct Meter {
     sample: Sample,
     outstanding: Bytes,
@@ -106,11 +107,11 @@ impl<'a> Recorder<'a> {
             limits: Limits::paced(Rate::UNLIMITED),
         };
         self.opened += 1;
-        crate::endpoint::place(
-            &mut self.meters,
-            qp,
-            Meter { sample, outstanding: Bytes::ZERO, busy_since: Time::ZERO, is_shown: true },
-        );
+        let meter =
+            Meter { sample, outstanding: Bytes::ZERO, busy_since: Time::ZERO, is_shown: true };
+        // Lanes have places in between, and are recorded under their connections.
+        self.meters.resize(self.meters.len().max(qp + 1), meter.clone());
+        self.meters[qp] = meter;
     }
 
     /// Leaves the connection that was opened last out of the flows.

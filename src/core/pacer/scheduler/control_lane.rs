@@ -43,6 +43,6 @@ impl ControlLane {
         }
         let signalled = meter.post(size, demand.signalled, now, cap);
         *self = Self { unpaid: unpaid + size.max(MIN_MESSAGE), paid_at: meter.paid_at(cap) };
-        Some(Chunk { offset: Bytes::ZERO, len: size, last: true, signalled })
+        Some(Chunk::whole(size, signalled))
     }
 }

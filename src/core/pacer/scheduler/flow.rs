@@ -20,7 +20,6 @@ pub(super) struct Flow<R> {
     pub is_in_cap_queue: bool,
     pub has_completed: bool,
     pub is_exempt: bool,
-    pub is_draining: bool,
 }
 
 impl<R> Flow<R> {
@@ -36,19 +35,12 @@ impl<R> Flow<R> {
             is_in_cap_queue: false,
             has_completed: false,
             is_exempt: false,
-            is_draining: false,
         }
     }
 
     #[inline]
     pub fn is_holding(&self) -> bool {
         self.place.is_some()
-    }
-
-    /// A flow that drains stops after a signalled post, as only a completion can show it empty.
-    #[inline(always)]
-    pub fn may_post(&self, driver: &mut impl Driver<R>) -> bool {
-        !(self.is_draining && self.pacer.meter.ends_signalled()) && driver.has_room(self.qp)
     }
 
     /// Charges what was posted on credit.
@@ -109,7 +101,7 @@ impl<R> Flow<R> {
         let mut uncapped = Cap::default();
         let cap = if self.is_exempt { &mut uncapped } else { cap };
         let (qp, mut has_posted) = (self.qp, false);
-        while self.may_post(driver)
+        while driver.has_room(qp)
             && (self.pacer)
                 .release_chunk(now, cap, |request, chunk| driver.post(qp, request, chunk))
                 .is_continue()
@@ -122,7 +114,7 @@ impl<R> Flow<R> {
     }
 
     pub fn exempt(&mut self) {
-        (self.is_exempt, self.is_draining) = (true, false);
+        self.is_exempt = true;
         self.pacer.set_grant(Grant::UNLIMITED);
     }
 

@@ -142,8 +142,7 @@ impl<R> Scheduler<R> {
     ) {
         let (qp, size) = (self.flows[key.index()].qp, work.demand.size);
         if self.spend_credit(key, size, driver) {
-            let whole = Chunk { offset: Bytes::ZERO, len: size, last: true, signalled: false };
-            driver.post(qp, &mut request, whole);
+            driver.post(qp, &mut request, Chunk::whole(size, false));
             return driver.ring_doorbell(qp);
         }
         let mut posting = self.begin_posting(key, now, driver);
@@ -191,7 +190,7 @@ impl<R> Scheduler<R> {
     #[inline]
     pub fn complete(&mut self, key: FlowKey, at: Time, unwatched: Span) {
         let flow = &mut self.flows[key.index()];
-        flow.pacer.meter.complete(at, unwatched);
+        flow.pacer.meter.complete(at, unwatched, &mut self.cap);
         if !std::mem::replace(&mut flow.has_completed, true) {
             self.completed.push(key);
         }
@@ -262,28 +261,11 @@ impl<R> Scheduler<R> {
         self.run(now, driver);
     }
 
-    /// Holds the flow's work back until it has nothing in flight, and then until [`Scheduler::resume`].
-    /// It can then change its path with no packet overtaking another.
-    pub fn drain(&mut self, key: FlowKey) {
-        let flow = &mut self.flows[key.index()];
-        flow.close_credit(&mut self.cap);
-        flow.is_draining = !flow.is_exempt;
-    }
-
-    /// An exempt flow has stopped draining.
-    pub fn is_draining(&self, key: FlowKey) -> bool {
-        self.flows[key.index()].is_draining
-    }
-
+    /// While a flow has lanes its chunks complete in any order, so each is signalled. Completions
+    /// are matched to chunks in turn, which keeps the mean of their RTTs.
     #[inline]
-    pub fn is_drained(&self, key: FlowKey) -> bool {
-        let flow = &self.flows[key.index()];
-        flow.is_draining && flow.pacer.meter.ends_signalled() && flow.pacer.awaited() == 0
-    }
-
-    pub fn resume(&mut self, key: FlowKey, now: Time, driver: &mut impl Driver<R>) {
-        self.flows[key.index()].is_draining = false;
-        self.reconsider(key, now, driver);
+    pub fn set_spread(&mut self, key: FlowKey, is_spread: bool) {
+        self.flows[key.index()].pacer.meter.set_spread(is_spread);
     }
 
     /// From now on the flow is neither limited nor reported, and what it holds goes at once.
@@ -310,7 +292,7 @@ impl<R> Scheduler<R> {
     #[inline]
     pub fn room_at(&mut self, key: FlowKey, now: Time, driver: &mut impl Driver<R>) -> Time {
         let flow = &mut self.flows[key.index()];
-        if flow.is_holding() || (flow.is_draining && flow.pacer.meter.ends_signalled()) {
+        if flow.is_holding() {
             return Time::NEVER;
         }
         flow.read_grant(now, driver);
@@ -341,7 +323,9 @@ impl<R> Scheduler<R> {
         while let Some(key) = self.completed.pop() {
             let flow = &mut self.flows[key.index()];
             flow.has_completed = false;
-            flow.report(now, driver);
+            if flow.pacer.meter.has_news() {
+                flow.report(now, driver);
+            }
             if flow.is_holding() {
                 self.reconsider(key, now, driver);
             }
@@ -364,7 +348,7 @@ impl<R> Scheduler<R> {
         let is_holding = self.flows[key.index()].pacer.queued() > 0;
         self.set_holding(key, is_holding);
         let flow = &mut self.flows[key.index()];
-        if !(is_holding && flow.may_post(driver)) {
+        if !(is_holding && driver.has_room(flow.qp)) {
             return;
         }
         flow.pacer.meter.stall(now);

@@ -30,7 +30,7 @@ impl<'a, R> Posting<'a, R> {
     #[inline]
     pub fn admit(&mut self, work: Work, driver: &mut impl Driver<R>) -> Option<Chunk> {
         let flow = &mut self.scheduler.flows[self.key.index()];
-        if !flow.may_post(driver) {
+        if !driver.has_room(flow.qp) {
             return None;
         }
         let mut uncapped = Cap::default();
@@ -52,7 +52,7 @@ impl<'a, R> Posting<'a, R> {
         let begins_to_hold = flow.pacer.queued() > 0 && !flow.is_holding();
         if begins_to_hold {
             scheduler.reconsider(key, now, driver);
-        } else if flow.pacer.queued() == 0 && !flow.is_draining {
+        } else if flow.pacer.queued() == 0 {
             flow.credit.renew(now, || flow.pacer.credit(now, &scheduler.cap));
         }
         let flow = &mut scheduler.flows[key.index()];

@@ -321,18 +321,3 @@ proptest! {
         }
     }
 }
-
-#[test]
-fn a_draining_flow_stops_behind_a_signal_and_goes_on_when_it_is_resumed() {
-    let mut rig = Rig::alone(Grant { window: Bytes::kib(256), ..LINE_RATE });
-    let key = rig.keys[0];
-    rig.write(0, Bytes::mib(1));
-    rig.scheduler.drain(key);
-    assert!(!rig.scheduler.is_drained(key));
-    rig.run_until(Time::NEVER);
-    assert!(rig.scheduler.is_drained(key) && rig.nic.posts.last().unwrap().chunk.signalled);
-    assert!(rig.sent(0) <= Bytes::kib(256) && !rig.write(0, Bytes::new(8)));
-    rig.scheduler.resume(key, rig.nic.now, &mut rig.nic);
-    rig.run_until(Time::NEVER);
-    assert_eq!(rig.sent(0), Bytes::mib(1) + Bytes::new(8));
-}

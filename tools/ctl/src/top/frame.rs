@@ -150,7 +150,7 @@ fn job_row(flows: &[&Flow]) -> Vec<String> {
 }
 
 /// What matters most is on the left, where a narrow terminal still shows it.
-const FLOW_HEADER: &str = "JOB\tDEVICE\tPEER\tGOODPUT\tRATE\tWINDOW\tRTT\tSIGNALS/s\tTHROTTLED\tQUEUE\tSTATE\tCC\tBASE RTT\tQP\tPID\tPORT\tMOVES";
+const FLOW_HEADER: &str = "JOB\tDEVICE\tPEER\tGOODPUT\tRATE\tWINDOW\tRTT\tSIGNALS/s\tTHROTTLED\tQUEUE\tSTATE\tCC\tBASE RTT\tQP\tPID\tPORT\tMOVES\tLANES";
 
 fn flow_row(device: &Device, flow: &Flow) -> Vec<String> {
     const LONGEST_NAME: usize = 20;
@@ -174,6 +174,7 @@ fn flow_row(device: &Device, flow: &Flow) -> Vec<String> {
         or_dash(flow.pid),
         or_dash(flow.health.source_port),
         flow.health.moves.to_string(),
+        flow.health.lanes_in_words(),
     ]
 }
 

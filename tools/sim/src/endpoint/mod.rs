@@ -28,8 +28,8 @@ pub trait Endpoint {
     /// A round of the host's thread, up to `unwatched` after the one before.
     fn poll(&mut self, _hosts: &mut Hosts, _host: NodeId, _unwatched: Span) {}
 
-    /// The application has a message to send.
-    fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes);
+    /// The application has a message to send, and is to hear of it by this token.
+    fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes, token: u64);
 
     /// Whether another message would begin to go at once. While the connection's `room_wanted` is
     /// set, the endpoint calls [`Hosts::report_room`] when that changes.
@@ -54,6 +54,12 @@ pub trait Endpoint {
         completions: u32,
     );
 
+    /// Takes the [`Hosts::lane_happenings`] of the connection `qp`, and returns the payload that
+    /// they acknowledge.
+    fn take_lane_happenings(&mut self, _hosts: &mut Hosts, _qp: QpId) -> Bytes {
+        Bytes::ZERO
+    }
+
     /// A packet with a [`Notification`] has arrived.
     fn notified(&mut self, hosts: &mut Hosts, header: &Header, packet: Packet);
 
@@ -76,6 +82,12 @@ pub fn place<T>(table: &mut Vec<T>, qp: QpId, state: T) {
 /// One owner's timer, of which at most one useful instance is pending.
 #[derive(Debug, Clone, Copy)]
 pub struct Wakeup(Time);
+
+impl Default for Wakeup {
+    fn default() -> Self {
+        Self::UNSET
+    }
+}
 
 impl Wakeup {
     pub const UNSET: Self = Self(Time::NEVER);

@@ -181,7 +181,8 @@ impl Endpoint for Nic {
         self.apply_limits(hosts, qp);
     }
 
-    fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
+    fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes, token: u64) {
+        hosts.expect_message(qp, size, token);
         hosts.qps[qp].sender.post(size, false);
         hosts.ring_doorbell(hosts.qps[qp].header.tuple.src);
         self.resume(hosts, qp);

@@ -27,6 +27,8 @@ pub struct Qp {
     pub sender: Sender,
     pub receiver: Receiver,
     pub is_open: bool,
+    /// The connection with lanes that it belongs to, which may be itself.
+    pub owner: Option<u32>,
     /// The size on the wire of its packet that waits at the port, or zero.
     offered: u32,
     limiter: Option<Box<(Limiter, Wakeup)>>,
@@ -40,6 +42,10 @@ pub struct Qp {
 }
 
 impl Qp {
+    pub fn is_idle(&self) -> bool {
+        self.messages.is_empty()
+    }
+
     #[inline]
     pub fn waits_at_port(&self) -> bool {
         self.offered > 0
@@ -57,9 +63,11 @@ pub struct Hosts {
     /// None where every program sees everything at once.
     threads: Vec<Thread>,
     /// How many happenings wait for a thread to see them.
-    pub(super) unseen: usize,
+    pub unseen: usize,
     free: VecDeque<QpId>,
     pub(super) happenings: VecDeque<Happening>,
+    /// Those of QPs that have an `owner`, which are for the endpoint.
+    pub lane_happenings: VecDeque<Happening>,
     retransmits_of_closed: u64,
     #[expect(clippy::vec_box, reason = "it is the boxes that are kept for reuse")]
     spare_extras: Vec<Box<Extras>>,
@@ -78,6 +86,7 @@ impl Hosts {
             unseen: 0,
             free: VecDeque::new(),
             happenings: VecDeque::new(),
+            lane_happenings: VecDeque::new(),
             retransmits_of_closed: 0,
             spare_extras: Vec::new(),
         }
@@ -104,7 +113,7 @@ impl Hosts {
         self.retransmits_of_closed + self.qps.iter().map(|qp| qp.sender.retransmits).sum::<u64>()
     }
 
-    pub(super) fn open(&mut self, tuple: Tuple, priority: u8) -> QpId {
+    pub fn open(&mut self, tuple: Tuple, priority: u8) -> QpId {
         let id = self.free.pop_front().unwrap_or_else(|| {
             let header = Header { qp: self.qps.len() as u32, ..Header::default() };
             self.qps.push(Qp { header, ..Qp::default() });
@@ -195,7 +204,7 @@ impl Hosts {
         self.happenings.push_back(Happening::Room(id));
     }
 
-    pub(super) fn expect_message(&mut self, id: QpId, size: Bytes, token: u64) {
+    pub fn expect_message(&mut self, id: QpId, size: Bytes, token: u64) {
         let qp = &mut self.qps[id];
         qp.submitted += size.get();
         reserve_first(&mut qp.messages);
@@ -222,7 +231,7 @@ impl Hosts {
         {
             qp.arrived += 1;
             let receiver = qp.header.tuple.dst;
-            self.tell(receiver, Happening::Arrived(token));
+            self.pass_on(id, receiver, Happening::Arrived(token));
         }
         let qp = &self.qps[id];
         (packet.opcode, packet.sequence) = (answer, expected);
@@ -252,7 +261,7 @@ impl Hosts {
         {
             qp.arrived -= 1;
             let sender = qp.header.tuple.src;
-            self.tell(sender, Happening::Acknowledged(token));
+            self.pass_on(id, sender, Happening::Acknowledged(token));
         }
         if packet.marked && self.model.firmware != Firmware::None {
             self.notify_firmware(id);
@@ -331,9 +340,23 @@ impl Hosts {
         }
     }
 
+    /// When a completion that the NIC made `at` is taken to have come, and how much earlier it may have.
+    #[inline]
+    pub fn date(&self, at: Time, unwatched: Span) -> (Time, Span) {
+        if self.model.timestamps { (at, Span::ZERO) } else { (self.now(), unwatched) }
+    }
+
+    #[inline]
+    fn pass_on(&mut self, id: QpId, host: NodeId, happening: Happening) {
+        match self.qps[id].owner {
+            Some(_) => self.lane_happenings.push_back(happening),
+            None => self.tell(host, happening),
+        }
+    }
+
     /// Tells the driver, once the host's program can know.
     #[inline]
-    pub(super) fn tell(&mut self, host: NodeId, happening: Happening) {
+    pub fn tell(&mut self, host: NodeId, happening: Happening) {
         let Some(thread) = self.threads.get_mut(host as usize) else {
             return self.happenings.push_back(happening);
         };

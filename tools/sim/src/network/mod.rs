@@ -86,11 +86,12 @@ pub enum Alarm {
     Firmware,
     Thread,
     Room,
+    Lanes,
     Move,
 }
 
 impl Alarm {
-    const ALL: [Self; 11] = [
+    const ALL: [Self; 12] = [
         Self::Driver,
         Self::Timeout,
         Self::Watchdog,
@@ -101,6 +102,7 @@ impl Alarm {
         Self::Firmware,
         Self::Thread,
         Self::Room,
+        Self::Lanes,
         Self::Move,
     ];
 
@@ -202,13 +204,8 @@ impl<'a, E: Endpoint> Network<'a, E> {
         }
         self.recorder.send(self.hosts.now(), qp, size);
         if !self.hosts.defer_if_stalled(qp, size, token) {
-            self.post(qp, size, token);
+            self.endpoint.submit(&mut self.hosts, qp, size, token);
         }
-    }
-
-    fn post(&mut self, qp: QpId, size: Bytes, token: u64) {
-        self.hosts.expect_message(qp, size, token);
-        self.endpoint.submit(&mut self.hosts, qp, size);
     }
 
     /// Whether a message would begin to go at once. If not, [`Happening::Room`] follows.
@@ -259,18 +256,28 @@ impl<'a, E: Endpoint> Network<'a, E> {
         let Some(qp) = self.hosts.find(header.qp) else {
             return;
         };
+        let owner = self.hosts.qps[qp].owner.map(|owner| owner as QpId);
         if header.kind == Kind::Data {
             if packet.marked {
                 self.endpoint.marked(&mut self.hosts, qp, Bytes::new(packet.len.into()));
             }
-            return self.hosts.receive(qp, packet);
+            self.hosts.receive(qp, packet);
+            if let Some(owner) = owner.filter(|_| !self.hosts.lane_happenings.is_empty()) {
+                self.endpoint.take_lane_happenings(&mut self.hosts, owner);
+            }
+            return;
         }
         let before = self.hosts.qps[qp].sender.acked();
         let completions = self.hosts.acknowledge(qp, &packet);
-        let newly = self.hosts.qps[qp].sender.acked() - before;
+        let mut newly = self.hosts.qps[qp].sender.acked() - before;
+        if let Some(owner) = owner {
+            self.hosts.transmit(qp);
+            newly = self.endpoint.take_lane_happenings(&mut self.hosts, owner);
+        } else {
+            self.endpoint.acknowledged(&mut self.hosts, qp, &mut packet, newly, completions);
+        }
         self.acknowledged += newly;
-        self.endpoint.acknowledged(&mut self.hosts, qp, &mut packet, newly, completions);
-        let now = self.hosts.now();
+        let (qp, now) = (owner.unwrap_or(qp), self.hosts.now());
         self.recorder.acknowledge(now, qp, newly, now - packet.sent_at, || {
             self.endpoint.limits(&self.hosts, qp)
         });
@@ -317,7 +324,7 @@ impl<'a, E: Endpoint> Network<'a, E> {
         };
         self.endpoint.poll(&mut self.hosts, host, unwatched);
         for (qp, size, token) in self.hosts.end_round(host) {
-            self.post(qp, size, token);
+            self.endpoint.submit(&mut self.hosts, qp, size, token);
         }
     }
 

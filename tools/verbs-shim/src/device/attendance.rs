@@ -5,6 +5,9 @@ use rocecc_core::units::{Span, Time};
 /// A program that may be sleeping on events is spinning if it polls so often between two counts.
 /// Any other needs one poll.
 const SPINNING_POLLS: u32 = 4;
+/// Empty polls that come close together share one reading of the clock, about this often.
+const READING_GAP: Span = Span::nanos(500);
+const MOST_UNTIMED_POLLS: u8 = 31;
 
 #[derive(Debug, Default)]
 pub struct Attendance {
@@ -14,6 +17,9 @@ pub struct Attendance {
     polls_at_count: u32,
     counted_at: Time,
     is_spinning: bool,
+    /// How many empty polls go by without the clock, and how many of those are left.
+    stride: u8,
+    untimed: u8,
 }
 
 impl Attendance {
@@ -24,6 +30,28 @@ impl Attendance {
     #[inline(always)]
     pub fn note_poll(&mut self) {
         self.polls = self.polls.wrapping_add(1);
+    }
+
+    /// For an empty poll while there is work to time or release.
+    #[inline(always)]
+    pub fn needs_clock(&mut self) -> bool {
+        self.untimed = self.untimed.wrapping_sub(1);
+        self.untimed == u8::MAX
+    }
+
+    /// The clock was read, this long after the last time.
+    #[inline]
+    pub fn note_reading(&mut self, gap: Span) {
+        self.stride = match gap {
+            _ if gap < READING_GAP / 2 => (self.stride * 2 + 1).min(MOST_UNTIMED_POLLS),
+            _ if gap < READING_GAP * 2 => self.stride,
+            _ => 0,
+        };
+        self.untimed = self.stride;
+    }
+
+    pub fn has_polled(&self) -> bool {
+        self.polls != 0
     }
 
     /// For each pass of the thread. While that `is_watching` the CQ, a poll may only follow its event.

@@ -3,7 +3,7 @@
 use super::attendance::Attendance;
 use crate::abi::{Extras, Wc};
 use crate::provider::RawCq;
-use crate::queue::{Expected, Immediates, Notifier, OffsetDecoder, Retired};
+use crate::queue::{Expected, Immediates, Notifier, Retired};
 use rocecc_core::units::Time;
 use std::collections::VecDeque;
 
@@ -16,8 +16,10 @@ pub struct Cq {
     pub channel: Option<i32>,
     /// What its creator does with immediates.
     pub immediates: Immediates,
-    /// Where those are ids.
-    pub decoder: Option<OffsetDecoder>,
+    /// The QPs whose receives wait for the rest of a message.
+    pub withholding: Vec<u32>,
+    /// No lane of its QPs needs a probe before this.
+    pub lanes_due_at: Time,
     /// How many of the library's QPs send to it.
     pub senders: u32,
     pub room: Room,
@@ -59,7 +61,8 @@ impl Cq {
             raw,
             channel,
             immediates,
-            decoder: (immediates == Immediates::IDS).then(OffsetDecoder::default),
+            withholding: Vec::new(),
+            lanes_due_at: Time::NEVER,
             senders: 0,
             room: Room { asked, spare, reserved: 0, hidden: 0, is_awaited: false },
             stash: VecDeque::new(),

@@ -157,7 +157,9 @@ impl Device {
 
     /// The program took an event that the thread may be counting on.
     fn remind_thread(&mut self) {
-        if let (Some(thread), true) = (&mut self.thread, self.scheduler.holds_work()) {
+        if let (Some(thread), true) =
+            (&mut self.thread, self.scheduler.holds_work() || !self.nic.busy.is_empty())
+        {
             thread.wake_soon(self.ticker.now());
         }
     }

@@ -36,6 +36,10 @@ impl Device {
             thread.leave_to_parent();
         }
         self.nic.channels.leave_to_parent();
+        // The lanes stay the parent's, and the child has no copy of a mailbox.
+        self.nic.qps.values().for_each(|qp| qp.multipath = None);
+        self.nic.cqs.values().for_each(|cq| cq.withholding.clear());
+        (self.nic.busy, self.paired, self.lanes) = Default::default();
         self.discard_held();
         self.end_pacing("the device was opened before a fork");
     }
@@ -51,7 +55,7 @@ impl Device {
     fn end_pacing(&mut self, why: &'static str) {
         self.ended = Some(why);
         self.nic.daemon = None;
-        self.draining.clear();
+        self.nic.tasks.clear();
         self.nic.completions.clear();
         self.nic.cqs.values().for_each(|cq| (cq.timed, cq.room.hidden) = (0, 0));
         for qp in self.nic.qps.values() {
@@ -60,10 +64,17 @@ impl Device {
                 cq.timed += pending.signals;
                 cq.room.hidden += pending.hidden;
             }
+            if let (cq, Some(sending)) = (&mut self.nic.cqs[qp.send_cq], qp.sending()) {
+                sending.sender.use_lanes(false);
+                cq.timed += sending.sender.awaited();
+                cq.room.hidden += sending.hidden;
+            }
         }
-        self.scheduler.exempt_all(|handle| match &self.nic.qps[handle as u32].stage {
-            Stage::Paced(_, queue) => queue.pending().signals,
-            _ => 0,
+        self.scheduler.exempt_all(|handle| {
+            let qp = &self.nic.qps[handle as u32];
+            let sending = qp.multipath.as_ref().and_then(|it| it.sending.as_ref());
+            let Stage::Paced(_, queue) = &qp.stage else { return 0 };
+            queue.pending().signals + sending.map_or(0, |it| it.sender.awaited())
         });
     }
 }

@@ -17,8 +17,8 @@ pub struct Guarded {
     device: Lock<Device>,
     /// As of the last call, for those who cannot take the lock.
     holds_work: AtomicBool,
-    /// Written while the thread moves a QP.
-    moving: RwLock<()>,
+    /// Written while the thread works on a QP with the device unlocked.
+    tasks: RwLock<()>,
 }
 
 impl Guarded {
@@ -26,7 +26,7 @@ impl Guarded {
         Self {
             device: Lock::new(device),
             holds_work: AtomicBool::new(false),
-            moving: RwLock::new(()),
+            tasks: RwLock::new(()),
         }
     }
 
@@ -62,20 +62,19 @@ impl Guarded {
         self.device.abandon_if_held_here();
     }
 
-    /// Keeps the thread from moving a QP while the program changes, queries or destroys one. The
+    /// Keeps the thread from its tasks while the program changes, queries or destroys a QP. The
     /// thread never waits for this, so callers may hold it for long, and more than once.
-    pub fn hold_moves(&self) -> RwLockReadGuard<'_, ()> {
-        self.moving.read().unwrap_or_else(PoisonError::into_inner)
+    pub fn hold_tasks(&self) -> RwLockReadGuard<'_, ()> {
+        self.tasks.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes the moves that are ready, unless they are held.
-    pub(super) fn make_moves(&self) {
-        while let Ok(moving) = self.moving.try_write()
-            && let Some(Some(next)) = self.once(Device::begin_move)
+    /// Runs the next task, unless they are held. One at a time, since held work may wait meanwhile.
+    pub(super) fn run_task(&self) {
+        if let Ok(_running) = self.tasks.try_write()
+            && let Some(Some(mut job)) = self.once(Device::begin_job)
         {
-            let outcome = next.make();
-            self.with(|device| device.end_move(&next, outcome));
-            drop(moving);
+            let outcome = job.run();
+            self.once(|device| device.end_job(&job, outcome));
         }
     }
 

@@ -6,10 +6,8 @@ use super::{Device, Qp, QpId};
 use crate::notes;
 use crate::provider::RawCq;
 use crate::queue::{Immediates, Promise, Request, SendQueue};
-use rocecc_client::protocol::PathState;
-use rocecc_client::{self as client, Client, Registration, State};
+use rocecc_client::{Client, Registration, State, Traits};
 use rocecc_core::pacer::{self, scheduler::FlowKey};
-use rocecc_core::paths::Label;
 use rocecc_core::units::Time;
 use std::ffi::c_int;
 use std::fmt::Display;
@@ -80,39 +78,27 @@ impl Device {
         self.nic.daemon.as_ref().map_or(own, |daemon| daemon.traffic_class(own))
     }
 
-    /// The QP is about to reach RTR. True if it is to wait for its [`Device::first_label`].
-    pub fn connect(&mut self, id: QpId, registration: Registration, asked: Asked) -> bool {
+    /// The QP is about to reach RTR.
+    pub fn connect(&mut self, id: QpId, registration: Registration, asked: Asked) {
+        // Completions left from an earlier QP of this number must not count as its tails.
+        let recv_cq = self.nic.qps.identify(id).and_then(|qp| qp.recv_cq);
+        if let Some(cq) = recv_cq.filter(|&cq| {
+            self.traits.is_software
+                && self.nic.cqs.find(cq).is_some_and(|cq| cq.attendance.has_polled())
+        }) {
+            self.drain(cq);
+        }
         let (Some(qp), Some(daemon)) = (self.nic.qps.identify(id), &mut self.nic.daemon) else {
-            return false;
+            return;
         };
         if let State::Unpaced(reason) = daemon.state() {
             notes::unpaced(&self.traits.name, reason);
         }
-        let mut traits = client::Traits::new(asked.service_level, false);
-        traits.path = daemon.first_path_state(asked.flow_label != 0);
-        let recv_cq = qp.recv_cq.and_then(|handle| self.nic.cqs.find(handle));
-        traits.decodes_offsets = recv_cq.is_some_and(|cq| cq.decoder.is_some());
-        let flow = daemon.register_with(registration, traits);
-        qp.connection = Some(Connection { flow, mtu: registration.mtu, asked, traits });
+        let flow = daemon.register_with(registration, Traits::new(asked.service_level, false));
+        let is_local = registration.gid == registration.peer_gid;
+        qp.connection = Some(Connection::new(flow, registration.mtu, asked, is_local));
+        self.nic.by_number.insert(id.number, id.handle);
         self.wake_for_daemon();
-        traits.path == PathState::Placing
-    }
-
-    /// As [`Client::order`].
-    pub fn first_label(&mut self, id: QpId) -> Option<Option<Label>> {
-        self.nic.daemon.as_ref()?.order(self.nic.qps.identify(id)?.connection?.flow)
-    }
-
-    /// The QP has reached RTR, with the daemon's `label` if it waited for one.
-    pub fn confirm_connection(&mut self, id: QpId, label: Option<Label>) {
-        if let Some(connection) = self.nic.qps.identify(id).and_then(|qp| qp.connection.as_mut())
-            && let Some(daemon) = &mut self.nic.daemon
-            && connection.traits.path != PathState::Own
-        {
-            let path = if self.cannot_move { PathState::Immovable } else { PathState::Movable };
-            (connection.traits.path, connection.traits.label) = (path, label);
-            daemon.describe(connection.flow, connection.traits);
-        }
     }
 
     fn wake_for_daemon(&mut self) {
@@ -178,6 +164,7 @@ impl Device {
     pub fn fail(&mut self, id: QpId) {
         let now = self.now();
         let Some(qp) = self.nic.qps.identify(id) else { return };
+        qp.multipath.iter_mut().for_each(|multipath| multipath.close());
         match qp.key() {
             Some(key) => self.scheduler.exempt(key, now, &mut self.nic),
             None => qp.stage = Stage::Unpaced,
@@ -201,11 +188,19 @@ impl Device {
         let Some(qp) = self.nic.qps.identify(id) else { return };
         let (send_cq, recv_cq) = (qp.send_cq, qp.recv_cq);
         qp.is_paused = true;
-        self.draining.retain(|&other| other != id);
-        if qp.key().is_some() {
+        if let (Some(multipath), Some(recv_cq)) = (&mut qp.multipath, recv_cq) {
+            multipath.is_closed = true;
+            // Lengths cannot be restored once the mailbox is gone.
+            if self.nic.cqs.find(recv_cq).is_some() {
+                self.drain(recv_cq);
+            }
+        }
+        if self.nic.qps[id.handle].key().is_some() {
             // Tags mean nothing once the ledger is gone.
             self.drain(send_cq);
         }
+        self.end_multipath(id.handle);
+        self.nic.by_number.remove(&id.number);
         let (qp, cq) = (&mut self.nic.qps[id.handle], &mut self.nic.cqs[send_cq]);
         if let Stage::Paced(key, queue) = std::mem::replace(&mut qp.stage, Stage::Unpaced) {
             cq.held = cq.held.saturating_sub(self.scheduler.remove(key).len());
@@ -224,7 +219,6 @@ impl Device {
         self.wake_for_daemon();
         for handle in [Some(send_cq), recv_cq].into_iter().flatten() {
             let Some(cq) = self.nic.cqs.find(handle) else { continue };
-            cq.decoder.iter_mut().for_each(|decoder| decoder.forget(id.number));
             if !self.traits.is_software {
                 cq.stash.retain(|(wc, _)| wc.qpn != id.number);
             }

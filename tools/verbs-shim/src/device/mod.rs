@@ -12,11 +12,13 @@ mod events;
 mod fail_open;
 mod guarded;
 mod lifecycle;
-mod moves;
 mod nic;
+mod pairing;
 mod polling;
 mod posting;
 mod qp;
+mod receiving;
+mod sending;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -28,6 +30,7 @@ pub use events::Wait;
 pub use guarded::Guarded;
 pub use posting::{Acceptance, Call, Rejected};
 pub use qp::{Asked, MIN_SLOTS, Qp, QpId};
+pub use sending::MAX_TAGGED;
 pub use table::MAX_HANDLE;
 pub use thread::{Thread, serve};
 
@@ -62,8 +65,10 @@ pub struct Device {
     /// Why nothing is paced any more.
     ended: Option<&'static str>,
     has_refused: bool,
-    /// The QPs that are to move once they have nothing in flight.
-    draining: Vec<QpId>,
+    /// How many of its QPs have a mailbox, and how many lanes they have together.
+    paired: usize,
+    lanes: usize,
+    pairings_due_at: Time,
     cannot_move: bool,
 }
 
@@ -83,7 +88,9 @@ impl Device {
             thread: None,
             ended: None,
             has_refused: false,
-            draining: Vec::new(),
+            paired: 0,
+            lanes: 0,
+            pairings_due_at: Time::ZERO,
             cannot_move: false,
         }
     }
@@ -116,7 +123,10 @@ impl Device {
             daemon.announce_reports();
         }
         if let Some(thread) = &mut self.thread {
-            thread.wake_for(self.scheduler.deadline(), now);
+            thread.wake_for(
+                if self.nic.tasks.is_empty() { self.scheduler.deadline() } else { now },
+                now,
+            );
         }
     }
 

@@ -2,6 +2,7 @@
 
 use super::channels::Channels;
 use super::cq::Cq;
+use super::pairing::Task;
 use super::qp::{Qp, QpId, Stage};
 use super::table::Table;
 use crate::abi::{Extras, Posted, Wc, Wr, opcode};
@@ -10,10 +11,14 @@ use crate::queue::{Batch, Request, tagged_handle};
 use rocecc_client::Client;
 use rocecc_core::pacer::scheduler::{Driver, FlowKey};
 use rocecc_core::pacer::{Chunk, Grant, Progress};
+use rocecc_core::paths::TAIL;
 use rocecc_core::units::{Rate, Time};
+use std::collections::{HashMap, VecDeque};
 
 pub struct Nic {
     pub qps: Table<Qp>,
+    /// The handles of the connected QPs.
+    pub by_number: HashMap<u32, u32>,
     pub cqs: Table<Cq>,
     pub channels: Channels,
     pub daemon: Option<Client>,
@@ -21,10 +26,15 @@ pub struct Nic {
     pub now: Time,
     /// What the scheduler has yet to hear of the poll under way.
     pub completions: Vec<Completion>,
+    /// The same for senders, and the QPs whose senders have requests.
+    pub lane_completions: VecDeque<(Wc, Extras)>,
+    pub busy: Vec<u32>,
+    /// For the thread.
+    pub tasks: VecDeque<(QpId, Task)>,
     /// QPs of whose released posts the provider refused the last so many.
     pub refusals: Vec<(u32, usize)>,
     /// Chunks that wait for the doorbell, and their QP.
-    batch: Batch,
+    pub batch: Batch,
     batch_qp: u32,
     /// Room that is used again.
     pub passing: Vec<Wr>,
@@ -44,7 +54,11 @@ impl Nic {
     pub fn new(own_channel: RawChannel) -> Self {
         Self {
             qps: Table::default(),
+            by_number: HashMap::new(),
             cqs: Table::default(),
+            lane_completions: VecDeque::new(),
+            busy: Vec::new(),
+            tasks: VecDeque::new(),
             channels: Channels::new(own_channel),
             daemon: None,
             now: Time::ZERO,
@@ -59,25 +73,47 @@ impl Nic {
 
     /// Accounts for a completion of this CQ. True if the program is to see it, as it now stands.
     #[inline(always)]
-    pub fn complete(&mut self, handle: u32, wc: &mut Wc, stamp: u64) -> bool {
+    pub fn complete(&mut self, handle: u32, wc: &mut Wc, extras: &Extras) -> bool {
         let cq = &mut self.cqs[handle];
         if wc.is_receive() {
-            cq.decoder.iter_mut().for_each(|decoder| decoder.restore(wc));
+            if u64::from(wc.len) == TAIL.get() || !cq.withholding.is_empty() {
+                return self.show_if_landed(handle, wc, extras);
+            }
         } else if let Some(qp) =
             self.qps.identify(QpId { handle: tagged_handle(wc.id), number: wc.qpn })
             && let Stage::Paced(key, queue) = &mut qp.stage
-            && !queue.complete_untimed(wc)
         {
+            if queue.complete_untimed(wc) {
+                cq.notifier.show(wc);
+                return true;
+            }
             let retired = queue.complete(wc);
             cq.forget(retired);
             let (signals, has_failed) = (retired.signals, wc.failed());
-            self.completions.push(Completion { key: *key, signals, has_failed, stamp });
+            self.completions.push(Completion {
+                key: *key,
+                signals,
+                has_failed,
+                stamp: extras.timestamp,
+            });
+            if has_failed {
+                qp.multipath.iter_mut().for_each(|multipath| multipath.close());
+            }
             if !retired.visible {
                 return false;
             }
+        } else if self.claim_for_lanes(wc, extras) {
+            return false;
+        } else if wc.failed() {
+            return self.show_if_landed(handle, wc, extras);
         }
-        cq.notifier.show(wc);
+        self.cqs[handle].notifier.show(wc);
         true
+    }
+
+    fn show_if_landed(&mut self, handle: u32, wc: &mut Wc, extras: &Extras) -> bool {
+        self.cqs[handle].notifier.show(wc);
+        self.receive(handle, wc, extras)
     }
 
     /// Call it between accounting for posts to the CQ and making them.
@@ -104,19 +140,6 @@ impl Nic {
         }
     }
 
-    /// Lets a QP encode offsets in its immediates, once its peer has confirmed that it decodes them.
-    #[inline]
-    pub fn note_confirmation(&mut self, handle: u32) {
-        let qp = &mut self.qps[handle];
-        if qp.queue().immediates.awaits_confirmation()
-            && let (Some(daemon), Some(connection)) = (&self.daemon, qp.connection)
-            && daemon.is_paired(connection.flow)
-        {
-            qp.queue().immediates.confirm();
-        }
-    }
-
-    /// Posts what a panic has left in the batch.
     pub fn flush_batch(&mut self) {
         if self.batch.len() > 0 {
             self.ring_doorbell(self.batch_qp as usize);
@@ -149,9 +172,15 @@ impl Driver<Request> for Nic {
     fn has_room(&mut self, qp: usize) -> bool {
         #[cfg(test)]
         super::tests::strike();
-        let qp = &self.qps[qp as u32];
+        let qp = &mut self.qps[qp as u32];
         let room = &mut self.cqs[qp.send_cq].room;
-        let is_full = room.hidden >= room.spare;
+        let mut is_full = room.hidden >= room.spare;
+        if let (Some(multipath), Stage::Paced(_, queue)) = (&qp.multipath, &qp.stage) {
+            is_full |= multipath
+                .sending
+                .as_ref()
+                .is_some_and(|it| !it.has_room(qp.slots.saturating_sub(queue.posts())));
+        }
         room.is_awaited |= is_full;
         !(is_full || qp.is_paused)
     }
@@ -165,7 +194,10 @@ impl Driver<Request> for Nic {
         let cq = &mut self.cqs[qp.send_cq];
         cq.begin_timing(self.now);
         cq.held = cq.held.saturating_sub(chunk.last.into());
-        cq.expect(qp.queue().release(request, chunk, &mut self.batch));
+        if qp.multipath.is_none() || !self.offer_to_lanes(self.batch_qp, request, chunk) {
+            let qp = &mut self.qps[self.batch_qp];
+            self.cqs[qp.send_cq].expect(qp.queue().release(request, chunk, &mut self.batch));
+        }
     }
 
     #[inline]

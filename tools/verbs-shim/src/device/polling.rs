@@ -6,14 +6,14 @@
 use super::Device;
 use crate::abi::{Extras, Wc};
 use rocecc_client::verbs::timestamp::Interval;
-use rocecc_core::units::Time;
+use rocecc_core::units::{Span, Time};
 use std::ffi::c_int;
 use std::hint::cold_path;
 
 impl Device {
     #[inline(always)]
     pub fn holds_work(&self) -> bool {
-        self.scheduler.holds_work()
+        self.scheduler.holds_work() || !self.nic.busy.is_empty()
     }
 
     /// `ibv_poll_cq`, of which the first `shown` completions are there already. `None` if the CQ is
@@ -53,7 +53,7 @@ impl Device {
                 }
             };
             for index in start..end {
-                if self.nic.complete(handle, &mut into[index], 0) {
+                if self.nic.complete(handle, &mut into[index], &Extras::default()) {
                     if *shown < index {
                         cold_path();
                         into[*shown] = into[index];
@@ -66,7 +66,9 @@ impl Device {
             }
             cold_path();
         }
-        self.finish_poll(handle);
+        if self.finish_poll(handle) {
+            self.empty_stash(handle, into, shown);
+        }
         outcome
     }
 
@@ -79,6 +81,12 @@ impl Device {
     ) -> Result<(), c_int> {
         let is_short = self.nic.cqs[handle].stash.len() < into.len() - *shown;
         let outcome = if is_short { self.try_drain(handle) } else { Ok(()) };
+        self.empty_stash(handle, into, shown);
+        outcome
+    }
+
+    #[inline]
+    fn empty_stash(&mut self, handle: u32, into: &mut [Wc], shown: &mut usize) {
         let stash = &mut self.nic.cqs[handle].stash;
         while *shown < into.len()
             && let Some((wc, _)) = stash.front()
@@ -87,24 +95,37 @@ impl Device {
             stash.pop_front();
             *shown += 1;
         }
-        outcome
     }
 
+    /// True if it may have added to the stash.
     #[inline(always)]
-    fn finish_poll(&mut self, handle: u32) {
-        let cq = &self.nic.cqs[handle];
-        if cq.timed > 0 || cq.held > 0 || !self.nic.completions.is_empty() {
+    fn finish_poll(&mut self, handle: u32) -> bool {
+        let cq = &mut self.nic.cqs[handle];
+        let has_news = !self.nic.completions.is_empty() || !self.nic.lane_completions.is_empty();
+        let is_due = has_news || ((cq.timed > 0 || cq.held > 0) && cq.attendance.needs_clock());
+        let is_withholding = !cq.withholding.is_empty();
+        if is_due {
             cold_path();
             self.run_scheduler(handle);
         }
+        if is_withholding {
+            cold_path();
+            self.nic.release_landed(handle);
+        }
+        is_due || is_withholding
     }
 
     /// Dates the completions that were polled, and sends what they and the time have made room for.
     #[inline(never)]
     fn run_scheduler(&mut self, handle: u32) {
         let now = self.now();
+        self.nic.complete_lanes();
+        if now >= self.nic.cqs[handle].lanes_due_at {
+            self.nic.run_lane_timers(handle);
+        }
         let cq = &mut self.nic.cqs[handle];
         let polls = Interval { earliest: std::mem::replace(&mut cq.polled_at, now), latest: now };
+        cq.attendance.note_reading(now - polls.earliest);
         let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
         if !self.nic.completions.is_empty() {
             let mut nic_clock = self.nic_clock.as_mut().filter(|_| cq.raw.is_stamped());
@@ -132,9 +153,6 @@ impl Device {
             }
         }
         self.scheduler.run(now, &mut self.nic);
-        if !self.draining.is_empty() && self.next_drained().is_some() {
-            self.thread.iter_mut().for_each(|thread| thread.wake_by(now));
-        }
         self.settle(now);
     }
 
@@ -146,6 +164,7 @@ impl Device {
 
     /// Empties the provider's CQ into the stash. An error waits for the program's own poll.
     pub(super) fn drain(&mut self, handle: u32) {
+        self.nic.cqs[handle].attendance.note_reading(Span::MAX);
         let _ = self.try_drain(handle);
     }
 
@@ -162,7 +181,7 @@ impl Device {
         if !self.nic.polled.is_empty() {
             let mut polled = std::mem::take(&mut self.nic.polled);
             for entry in &mut polled {
-                if self.nic.complete(handle, &mut entry.0, entry.1.timestamp) {
+                if self.nic.complete(handle, &mut entry.0, &entry.1) {
                     self.nic.cqs[handle].stash.push_back(*entry);
                 }
             }
@@ -179,7 +198,7 @@ impl Device {
         cq.attendance.note_poll();
         let current = cq.current.take();
         if cq.stash.is_empty() {
-            self.drain(handle);
+            let _ = self.try_drain(handle);
         }
         let cq = &mut self.nic.cqs[handle];
         let next = cq.stash.pop_front();

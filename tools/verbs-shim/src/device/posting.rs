@@ -49,6 +49,7 @@ impl Device {
         let qp = self.nic.qps.identify(id)?;
         if let Some(posted) = call.rest.filter(|posted| posted.next().is_none())
             && let Stage::Paced(key, queue) = &mut qp.stage
+            && qp.multipath.as_ref().is_none_or(|it| it.is_bypassed(posted))
         {
             let (key, size) = (*key, Bytes::new(posted.len()));
             queue.immediates.check(posted);
@@ -82,10 +83,13 @@ impl Device {
         if let Some(posted) = call.rest {
             self.nic.note_direction(handle, posted);
         }
-        self.nic.note_confirmation(handle);
         let now = self.now();
-        let outcome =
-            self.check_room(handle, call).and_then(|()| self.take(handle, key, call, now));
+        let outcome = self.check_room(handle, call).and_then(|()| {
+            match self.note_large(handle, call.rest, now) {
+                true => self.take_for_lanes(handle, key, call, now),
+                false => self.take(handle, key, call, now),
+            }
+        });
         self.settle(now);
         Some(outcome)
     }
@@ -165,6 +169,33 @@ impl Device {
             self.outrank_caller(now);
         }
         outcome
+    }
+
+    /// Copies every request, since the QP's sender may post it late or twice.
+    #[inline(never)]
+    fn take_for_lanes<'a>(
+        &mut self,
+        handle: u32,
+        key: FlowKey,
+        call: &mut Call<'a>,
+        now: Time,
+    ) -> Result<(), Rejected<'a>> {
+        if let Some(thread) = &mut self.thread {
+            thread.wake_soon(now);
+            self.outrank_caller(now);
+        }
+        while let Some(posted) = call.rest {
+            let qp = &mut self.nic.qps[handle];
+            let work = qp
+                .queue()
+                .work(posted)
+                .map_err(|errno| Rejected { errno: errno as c_int, at: Some(posted) })?;
+            let request = qp.queue().hold(posted, work);
+            self.nic.cqs[qp.send_cq].held += 1;
+            call.rest = posted.next();
+            self.scheduler.submit(key, request, work, now, &mut self.nic);
+        }
+        Ok(())
     }
 
     /// The provider refused the requests from `first` on, within the program's call.

@@ -1,11 +1,14 @@
 //! What the library keeps of an RC QP.
 
+use super::pairing::Multipath;
+use super::sending::Sending;
 use super::table::Table;
 use crate::provider::RawQp;
 use crate::queue::{Promise, SendQueue};
 use rocecc_client::{self as client, FlowId};
 use rocecc_core::pacer::scheduler::FlowKey;
-use rocecc_core::units::Bytes;
+use rocecc_core::paths::{LaneId, OWN};
+use rocecc_core::units::{Bytes, Time};
 
 /// A shallower send queue is made this deep, to hold a window of chunks.
 pub const MIN_SLOTS: u32 = 120;
@@ -30,6 +33,7 @@ pub struct Qp {
     /// From RTR on.
     pub(super) connection: Option<Connection>,
     pub(super) stage: Stage,
+    pub(super) multipath: Option<Box<Multipath>>,
     /// Nothing may be released: the program is resetting or destroying it, or a post has failed.
     pub(super) is_paused: bool,
 }
@@ -50,6 +54,23 @@ pub(super) struct Connection {
     pub asked: Asked,
     /// As the daemon was last told.
     pub traits: client::Traits,
+    /// Both ends are on one NIC.
+    pub is_local: bool,
+    /// How many completions of a [tail's](rocecc_core::paths::Mailbox) length it has received.
+    pub tails: u32,
+    /// What its large requests have carried without lanes.
+    pub carried: Bytes,
+    /// How often its peer was asked for lanes in vain, and when it may be asked again.
+    pub attempts: u8,
+    pub next_attempt: Time,
+}
+
+impl Connection {
+    pub fn new(flow: FlowId, mtu: Bytes, asked: Asked, is_local: bool) -> Self {
+        let traits = client::Traits::new(asked.service_level, false);
+        let (tails, carried, attempts, next_attempt) = Default::default();
+        Self { flow, mtu, asked, traits, is_local, tails, carried, attempts, next_attempt }
+    }
 }
 
 pub(super) enum Stage {
@@ -81,6 +102,7 @@ impl Qp {
             recv_cq: cqs.1,
             connection: None,
             stage: Stage::Unpaced,
+            multipath: None,
             is_paused: false,
         }
     }
@@ -91,6 +113,16 @@ impl Qp {
             Stage::Paced(key, _) => Some(key),
             _ => None,
         }
+    }
+
+    #[inline]
+    pub(super) fn sending(&mut self) -> Option<&mut Sending> {
+        self.multipath.as_mut()?.sending.as_mut()
+    }
+
+    #[inline]
+    pub(super) fn lane(&self, lane: LaneId) -> Option<&RawQp> {
+        if lane == OWN { Some(&self.raw) } else { self.multipath.as_ref()?.lanes.get(lane - 1) }
     }
 
     /// For a QP that is known to be paced.

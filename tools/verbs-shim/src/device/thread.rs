@@ -90,8 +90,8 @@ impl Thread {
 struct Sleep {
     alarms: Option<Arc<Alarms>>,
     length: Duration,
-    /// A move comes first.
-    has_move: bool,
+    /// A task comes first.
+    has_task: bool,
 }
 
 /// Which alarms rang.
@@ -108,8 +108,8 @@ pub fn serve(device: &Guarded) {
     let _ = nix::sys::prctl::set_timerslack(1);
     let mut woken = Woken::default();
     while let Some(Some(sleep)) = device.with(|device| device.run_thread(woken)) {
-        if sleep.has_move {
-            device.make_moves();
+        if sleep.has_task {
+            device.run_task();
         }
         woken = sleep.take();
     }
@@ -212,14 +212,18 @@ impl Device {
         if let Some(daemon) = &mut self.nic.daemon {
             daemon.wake(now, woken.daemon);
         }
-        self.take_orders();
+        self.tend_pairings(now);
         if woken.channels {
             self.take_events();
         }
         let (must_nap, is_alone) = self.tend_held_work();
-        let (now, clock, has_move) = (self.now(), self.clock(), self.next_drained().is_some());
-        // What a move lets go needs the thread's care too.
-        let must_nap = must_nap || has_move;
+        let (now, clock, has_task) = (self.now(), self.clock(), !self.nic.tasks.is_empty());
+        let must_nap = must_nap || has_task;
+        let lanes =
+            self.nic.busy.iter().map(|&qp| self.nic.cqs[self.nic.qps[qp].send_cq].lanes_due_at);
+        let work_due_at = lanes
+            .map(|at| at.max(now + clock.to_fabric(NAP)))
+            .fold(self.scheduler.deadline(), Time::min);
         let thread = self.thread.as_mut()?;
         thread.idle_passes =
             if must_nap && !is_alone { thread.idle_passes.saturating_add(1) } else { 0 };
@@ -232,13 +236,13 @@ impl Device {
             }
             None => now + clock.to_fabric(HEARTBEAT_INTERVAL),
         };
-        let for_work = if is_alone { self.scheduler.deadline() } else { Time::NEVER };
+        let for_work = if is_alone { work_due_at } else { Time::NEVER };
         let for_nap = if must_nap { now + thread.nap } else { Time::NEVER };
         thread.wakes_at = for_daemon.min(for_work).min(for_nap);
         Some(Sleep {
             alarms: thread.alarms.clone(),
             length: clock.to_wall(thread.wakes_at - now),
-            has_move,
+            has_task,
         })
     }
 
@@ -259,9 +263,9 @@ impl Device {
     /// Returns whether to come back after a nap, and whether any work waits on the thread alone.
     fn tend_held_work(&mut self) -> (bool, bool) {
         let can_watch = self.thread.as_ref().is_some_and(|thread| thread.alarms.is_some());
-        let holders = self.scheduler.holders();
-        let mut cqs: Vec<u32> =
-            holders.map(|qp| self.nic.qps[qp as u32].send_cq).chain(self.draining_cqs()).collect();
+        let holders =
+            self.scheduler.holders().map(|qp| qp as u32).chain(self.nic.busy.iter().copied());
+        let mut cqs: Vec<u32> = holders.map(|qp| self.nic.qps[qp].send_cq).collect();
         cqs.sort_unstable();
         cqs.dedup();
         let (now, period) = (self.now(), self.clock().to_fabric(NAP));
@@ -272,6 +276,9 @@ impl Device {
                 must_nap = true;
             } else if can_watch {
                 is_alone = true;
+                if now >= cq.lanes_due_at {
+                    self.drain(handle);
+                }
                 must_nap |= !self.watch(handle);
             } else {
                 must_nap = true;

@@ -7,11 +7,9 @@ use crate::queue::Immediates;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 /// NCCL's codes for 2.29.2, from which its immediates are big-endian, and for 2.29.7, from which
-/// they may be ids.
+/// they may be ids, and it reads `byte_len`.
 const FIRST_BIG_ENDIAN: c_int = 22902;
 const FIRST_WITH_IDS: c_int = 22907;
-/// 2.33.0. The tests have not shown that this version, or a later one, ignores an id's high bits.
-const FIRST_UNTESTED: c_int = 23300;
 /// Any of these makes NCCL match by id. It copies `nccl.conf` into the environment as it starts.
 const ID_VARIABLES: [&str; 3] =
     ["NCCL_IB_RECEIVER_SIDE_MATCHING_SCHEME", "NCCL_IB_OOO_RQ", "NCCL_IB_RESILIENCY_PORT_FAILOVER"];
@@ -44,8 +42,7 @@ pub fn immediates(address: *const c_void) -> Immediates {
 
 fn of_nccl(version: c_int, may_match_by_id: bool) -> Immediates {
     match version {
-        FIRST_UNTESTED.. if may_match_by_id => Immediates::Whole,
-        FIRST_WITH_IDS.. if may_match_by_id => Immediates::IDS,
+        FIRST_WITH_IDS.. if may_match_by_id => Immediates::Whole,
         _ => Immediates::Sizes { is_big_endian: version >= FIRST_BIG_ENDIAN },
     }
 }

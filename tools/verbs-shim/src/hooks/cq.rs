@@ -4,7 +4,7 @@ use super::context::Shared;
 use super::{caller, cq_ex};
 use crate::abi::Wc;
 use crate::cancellation::Deferred;
-use crate::device::{MAX_HANDLE, SPARE_COMPLETIONS};
+use crate::device::{MAX_HANDLE, MAX_TAGGED, SPARE_COMPLETIONS};
 use crate::provider::{ExtendedPoll, RawCq, Verbs};
 use crate::queue::{Arm, Immediates, tagged_handle};
 use ibverbs_sys::{self as ffi, ibv_comp_channel, ibv_context, ibv_cq};
@@ -197,7 +197,7 @@ unsafe fn poll_past_the_library(shared: &Shared, cq: *mut ibv_cq, into: &mut [Wc
     // SAFETY: the caller's promise.
     match unsafe { RawCq::new(cq, shared.operations, None) }.poll(into) {
         Ok(0) if shared.device.holds_work() => -libc::EIO,
-        Ok(count) if into[..count].iter().any(|wc| tagged_handle(wc.id) < MAX_HANDLE) => -libc::EIO,
+        Ok(count) if into[..count].iter().any(|wc| tagged_handle(wc.id) < MAX_TAGGED) => -libc::EIO,
         Ok(count) => count as c_int,
         Err(error) => error,
     }

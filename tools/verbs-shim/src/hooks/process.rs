@@ -83,7 +83,7 @@ thread_local! {
 
 extern "C" fn before_fork() {
     let open = open_contexts();
-    let moves = open.iter().map(|shared| shared.device.hold_moves()).collect();
+    let moves = open.iter().map(|shared| shared.device.hold_tasks()).collect();
     let devices = open.iter().filter_map(|shared| shared.device.lock()).collect();
     let _ = HELD.try_with(|held| held.replace(Some((open, devices, moves))));
 }

@@ -11,7 +11,6 @@ use ffi::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
 use ffi::ibv_qp_type::IBV_QPT_RC;
 use ibverbs_sys::{self as ffi, ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_init_attr};
 use rocecc_client::Registration;
-use rocecc_client::steered::await_placement;
 use rocecc_core::units::Bytes;
 use std::error::Error;
 use std::ffi::c_int;
@@ -163,12 +162,15 @@ pub unsafe extern "C" fn ibv_modify_qp(
         if connects {
             return connect(shared, qp, *attr, mask);
         }
-        let _still = shared.device.hold_moves();
+        let _still = shared.device.hold_tasks();
         if state == Some(IBV_QPS_RESET) {
-            shared.device.with(|device| device.pause(id, true));
+            shared.begin_closing(id);
         }
         let errno = verbs.ibv_modify_qp(qp, attr, mask);
         qp_ex::restore_complete(qp, verbs);
+        if errno == 0 && mask as u32 & Mask::IBV_QP_ACCESS_FLAGS.0 != 0 {
+            shared.device.with(|device| device.share_access(id, (*attr).qp_access_flags));
+        }
         shared.device.with(|device| match (state, errno) {
             (Some(IBV_QPS_RTS), 0) => device.make_ready(id, (*attr).max_rd_atomic),
             (Some(IBV_QPS_ERR), 0) => device.fail(id),
@@ -181,6 +183,11 @@ pub unsafe extern "C" fn ibv_modify_qp(
 }
 
 impl Shared {
+    fn begin_closing(&self, id: QpId) {
+        let lanes = self.device.once(|device| device.begin_closing(id));
+        lanes.into_iter().flatten().for_each(RawQp::destroy_lane);
+    }
+
     pub fn owns(&self, id: QpId) -> bool {
         self.device.with(|device| device.describe(id)).flatten().is_some()
     }
@@ -202,7 +209,7 @@ unsafe fn connect(shared: &Shared, qp: *mut ibv_qp, mut attr: ibv_qp_attr, mask:
         let is_looped = gid.raw == route.dgid.raw && attr.dest_qp_num == id.number;
         let is_new =
             device.with(|device| device.describe(id)).flatten().is_some_and(|it| it.1.is_none());
-        let (is_paced, mut label) = (is_roce && is_new && !is_looped, None);
+        let is_paced = is_roce && is_new && !is_looped;
         if is_paced {
             let traffic_class = device.with(|device| device.traffic_class(class)).unwrap_or(class);
             let registration = Registration {
@@ -215,16 +222,13 @@ unsafe fn connect(shared: &Shared, qp: *mut ibv_qp, mut attr: ibv_qp_attr, mask:
                 traffic_class,
                 flow_label,
             };
-            if device.once(|device| device.connect(id, registration, asked)) == Some(true) {
-                label = await_placement(|| device.with(|device| device.first_label(id))?);
-            }
+            device.once(|device| device.connect(id, registration, asked));
             attr.ah_attr.grh.traffic_class = traffic_class;
-            attr.ah_attr.grh.flow_label = label.map_or(flow_label, |label| label.get().into());
         }
         let errno = verbs.ibv_modify_qp(qp, &mut attr, mask);
         qp_ex::restore_complete(qp, verbs);
         device.with(|device| match errno {
-            0 if is_paced => device.confirm_connection(id, label),
+            0 if is_paced => {}
             _ if is_paced => device.disconnect(id),
             0 if !is_roce => notes::unpaced(&device.traits().name, "its QPs do not use RoCE"),
             _ => {}
@@ -243,7 +247,7 @@ pub unsafe extern "C" fn ibv_query_qp(
     // SAFETY: the program's arguments.
     unsafe {
         let shared = Shared::of((*qp).context).filter(|shared| shared.owns(id_of(qp)));
-        let _still = shared.map(|shared| shared.device.hold_moves());
+        let _still = shared.map(|shared| shared.device.hold_tasks());
         let errno = Verbs::of_context((*qp).context).ibv_query_qp(qp, attr, mask, init);
         if errno == 0
             && let Some(shared) = shared
@@ -270,8 +274,8 @@ pub unsafe extern "C" fn ibv_destroy_qp(qp: *mut ibv_qp) -> c_int {
             return verbs.ibv_destroy_qp(qp);
         };
         let (id, builder) = (id_of(qp), qp_ex::Builder::of(qp, verbs));
-        let _still = shared.device.hold_moves();
-        shared.device.with(|device| device.pause(id, true));
+        let _still = shared.device.hold_tasks();
+        shared.begin_closing(id);
         // Unlocked: it waits for the program to acknowledge the QP's asynchronous events.
         let errno = verbs.ibv_destroy_qp(qp);
         if errno != 0 {

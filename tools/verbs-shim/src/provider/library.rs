@@ -149,6 +149,10 @@ functions! {
     ) -> c_int;
     "IBVERBS_1.1" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ffi::ibv_pd;
     "IBVERBS_1.1" fn ibv_dealloc_pd(pd: *mut ffi::ibv_pd) -> c_int;
+    "IBVERBS_1.1" fn ibv_reg_mr(
+        pd: *mut ffi::ibv_pd, address: *mut c_void, len: usize, access: c_int
+    ) -> *mut ffi::ibv_mr;
+    "IBVERBS_1.1" fn ibv_dereg_mr(region: *mut ffi::ibv_mr) -> c_int;
     "IBVERBS_1.0" fn ibv_create_comp_channel(context: *mut ibv_context) -> *mut ibv_comp_channel;
     "IBVERBS_1.0" fn ibv_destroy_comp_channel(channel: *mut ibv_comp_channel) -> c_int;
     "IBVERBS_1.1" fn ibv_get_cq_event(

@@ -6,15 +6,17 @@
 
 mod channel;
 mod cq;
+mod lanes;
 mod library;
 mod qp;
 
 pub use channel::{CommandFile, Event, RawChannel};
 pub use cq::{ExtendedPoll, RawCq};
+pub use lanes::RawMailbox;
 #[cfg(not(test))]
 pub use library::Dlopen;
 pub use library::{Object, Verbs, real_dlopen};
-pub use qp::{Changes, Passing, RawQp, Refusal};
+pub use qp::{Changes, Moved, Passing, RawQp, Refusal};
 
 use ibverbs_sys::{self as ffi, ibv_cq, ibv_qp};
 use std::ffi::c_int;

@@ -4,7 +4,6 @@ use super::Operations;
 use crate::abi::{Posted, SIGNALLED, Wr};
 use crate::queue::Batch;
 use ibverbs_sys::{self as ffi, ibv_qp, ibv_qp_attr_mask as Mask};
-use rocecc_client::verbs::repath::{self, Outcome};
 use rocecc_core::paths::Label;
 use std::ffi::c_int;
 use std::marker::PhantomData;
@@ -20,7 +19,6 @@ pub struct Refusal {
 #[derive(Clone, Copy)]
 pub struct Changes {
     pub tag: u64,
-    pub immediate: u32,
     pub adds_signal: bool,
 }
 
@@ -29,7 +27,7 @@ impl Changes {
     fn applied_to(self, posted: Posted) -> Wr {
         // One whole copy. Field by field, the compiler reads back across its own stores, which stalls.
         let mut wr = *posted.wr();
-        (wr.id, wr.next, wr.immediate) = (self.tag, ptr::null(), self.immediate);
+        (wr.id, wr.next) = (self.tag, ptr::null());
         wr.flags |= if self.adds_signal { SIGNALLED } else { 0 };
         wr
     }
@@ -53,8 +51,16 @@ impl<'room, 'call> Passing<'room, 'call> {
 
 #[derive(Clone)]
 pub struct RawQp {
-    qp: *mut ibv_qp,
-    operations: Operations,
+    pub(super) qp: *mut ibv_qp,
+    pub(super) operations: Operations,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Moved {
+    Yes,
+    /// The QP has left RTS for reasons of its own.
+    Skipped,
+    Unsupported,
 }
 
 impl RawQp {
@@ -107,41 +113,49 @@ impl RawQp {
         }
     }
 
-    /// For a QP with nothing in flight. Drivers other than mlx5 and Soft-RoCE are not tried, as
-    /// none is known to take a new path safely.
-    pub fn move_to(&self, label: Label, is_software: bool) -> Outcome {
-        let (qp, verbs, mask) =
-            (self.qp, self.operations.verbs, Mask::IBV_QP_STATE | Mask::IBV_QP_AV);
-        let query = || {
-            let mut attr = ffi::ibv_qp_attr::default();
-            // SAFETY: the QP is live, and both structures are valid for writing.
-            let errno = unsafe {
-                verbs.ibv_query_qp(qp, &mut attr, mask.0 as c_int, &mut Default::default())
-            };
-            (errno == 0).then_some(attr)
+    pub fn number(&self) -> u32 {
+        // SAFETY: the QP is live.
+        unsafe { (*self.qp).qp_num }
+    }
+
+    pub(super) fn query(&self) -> Option<(ffi::ibv_qp_attr, ffi::ibv_qp_init_attr)> {
+        let (mut attr, mut init) = Default::default();
+        // Every attribute up to the destination's number.
+        let all = (Mask::IBV_QP_DEST_QPN.0 << 1) - 1;
+        // SAFETY: the QP is live, and both structures are valid for writing.
+        let errno = unsafe {
+            self.operations.verbs.ibv_query_qp(self.qp, &mut attr, all as c_int, &mut init)
         };
-        // SAFETY: the QP is live, and the attributes hold what the mask names.
-        let modify = |mut attr, mask: Mask| unsafe {
-            verbs.ibv_modify_qp(qp, &mut attr, mask.0 as c_int) == 0
+        (errno == 0).then_some((attr, init))
+    }
+
+    pub(super) fn modify(&self, mut attr: ffi::ibv_qp_attr, mask: Mask) -> bool {
+        // SAFETY: the QP is live, and the attributes hold no pointers.
+        unsafe { self.operations.verbs.ibv_modify_qp(self.qp, &mut attr, mask.0 as c_int) == 0 }
+    }
+
+    /// Gives a connected QP another source port. From Linux 6.4, rxe takes a new address vector in
+    /// RTS if no state is named with it. No driver but that and mlx5 is known to bear a new path.
+    pub fn move_to(&self, label: Label, is_software: bool) -> Moved {
+        let if_ready = || self.query().filter(|it| it.0.qp_state == ffi::ibv_qp_state::IBV_QPS_RTS);
+        let Some((mut attr, _)) = if_ready() else { return Moved::Skipped };
+        attr.ah_attr.grh.flow_label = label.get().into();
+        let has_moved = match is_software {
+            true => self.modify(attr, Mask::IBV_QP_AV),
+            // SAFETY: the QP is live, and libmlx5 refuses one of another provider.
+            false => unsafe {
+                self.operations.verbs.mlx5dv_modify_qp_udp_sport(self.qp, label.source_port()) == 0
+            },
         };
-        if is_software {
-            return repath::relabel(label, query, modify);
-        }
-        // SAFETY: the QP is live, and libmlx5 refuses one of another provider.
-        match unsafe { verbs.mlx5dv_modify_qp_udp_sport(qp, label.source_port()) } {
-            0 => Outcome::Moved,
-            _ if query().is_some_and(|attr| attr.qp_state != ffi::ibv_qp_state::IBV_QPS_RTS) => {
-                Outcome::Skipped
-            }
-            _ => Outcome::Unsupported,
+        if has_moved {
+            Moved::Yes
+        } else {
+            if_ready().map_or(Moved::Skipped, |_| Moved::Unsupported)
         }
     }
 
     pub fn move_to_error(&self) {
-        let mut attr =
-            ffi::ibv_qp_attr { qp_state: ffi::ibv_qp_state::IBV_QPS_ERR, ..Default::default() };
-        let mask = Mask::IBV_QP_STATE.0 as c_int;
-        // SAFETY: the QP is live, and `attr` holds what the mask names.
-        unsafe { self.operations.verbs.ibv_modify_qp(self.qp, &mut attr, mask) };
+        let qp_state = ffi::ibv_qp_state::IBV_QPS_ERR;
+        self.modify(ffi::ibv_qp_attr { qp_state, ..Default::default() }, Mask::IBV_QP_STATE);
     }
 }

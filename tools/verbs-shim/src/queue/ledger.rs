@@ -10,10 +10,15 @@ use ibverbs_sys::ibv_wc_status::{IBV_WC_LOC_QP_OP_ERR, IBV_WC_WR_FLUSH_ERR};
 /// opcode to tell it by, could be mistaken for a post by it.
 const TAG_MARK: u32 = 0xA5C3_6E19;
 
-/// The handle of the QP that `id` names, if it is a tag.
+/// The number in a tag's upper half. For a post of the ledger's, that is its QP's handle.
 #[inline]
 pub fn tagged_handle(id: u64) -> u32 {
     (id >> 32) as u32 ^ TAG_MARK
+}
+
+#[inline]
+pub fn tag(upper: u32, lower: u32) -> u64 {
+    u64::from(upper ^ TAG_MARK) << 32 | u64::from(lower)
 }
 
 /// One post: a whole request, or a piece of one.
@@ -29,13 +34,15 @@ pub struct Entry {
     pub hidden: bool,
     /// How many of the pacer's signals it answers.
     pub signals: u32,
+    /// The receiver counts it as a [tail](rocecc_core::paths::Mailbox).
+    pub is_tail: bool,
 }
 
 impl Entry {
     /// A whole request for whose completion the pacer does not wait.
     #[inline]
     pub fn untimed(id: u64, wanted: bool) -> Self {
-        Self { id, split_len: None, last: true, wanted, hidden: false, signals: 0 }
+        Self { id, split_len: None, last: true, wanted, hidden: false, signals: 0, is_tail: false }
     }
 }
 
@@ -45,6 +52,7 @@ pub struct Retired {
     pub requests: u32,
     pub hidden: u32,
     pub signals: u32,
+    pub tails: u32,
     /// The program is to see the completion.
     pub visible: bool,
 }
@@ -64,7 +72,7 @@ impl Ledger {
     pub fn new(handle: u32, room: u32) -> Self {
         Self {
             entries: vec![Entry::default(); room.next_power_of_two() as usize],
-            tag_base: u64::from(handle ^ TAG_MARK) << 32,
+            tag_base: tag(handle, 0),
             first: 0,
             next: 0,
             failure_reported: false,
@@ -72,7 +80,7 @@ impl Ledger {
     }
 
     #[inline(always)]
-    fn len(&self) -> u32 {
+    pub fn len(&self) -> u32 {
         self.next.wrapping_sub(self.first)
     }
 
@@ -156,6 +164,13 @@ impl Ledger {
         retired
     }
 
+    /// Ends every post, since a later one that it does not know of has completed.
+    pub fn retire_all(&mut self) -> Retired {
+        let retired = self.pending();
+        self.first = self.next;
+        retired
+    }
+
     /// Takes back the latest posts, which the provider refused. Their signals pass to the last
     /// signalled post before them; with no such post, they are returned.
     pub fn retract(&mut self, posts: usize) -> Retired {
@@ -197,6 +212,7 @@ impl Retired {
         self.requests += u32::from(entry.last);
         self.hidden += u32::from(entry.hidden);
         self.signals += entry.signals;
+        self.tails += u32::from(entry.is_tail);
     }
 }
 

@@ -6,17 +6,18 @@ mod ledger;
 mod notifier;
 mod request;
 
-pub use immediate::{Immediates, OffsetDecoder};
-pub use ledger::{Retired, tagged_handle};
+pub use immediate::Immediates;
+pub use ledger::{Retired, tag, tagged_handle};
 pub use notifier::{Arm, Notifier};
 pub use request::{Batch, Request};
 
-use crate::abi::{INLINE, Posted, SIGNALLED, Wc, opcode};
+use crate::abi::{FENCE, INLINE, Posted, SIGNALLED, Wc, Wr, opcode};
 use crate::provider::Changes;
 use ledger::{Entry, Ledger};
 use nix::errno::Errno;
 use rocecc_core::pacer::scheduler::Work;
 use rocecc_core::pacer::{Chunk, Demand};
+use rocecc_core::paths::{Immediate, Shape, TAIL, Verb};
 use rocecc_core::units::Bytes;
 use std::num::NonZeroU8;
 
@@ -52,6 +53,8 @@ pub struct SendQueue {
     outstanding: u32,
     /// Requests since the last one that is sure to complete.
     unsignalled: u32,
+    /// How many WRITEs with immediate of a tail's length it has posted.
+    tails: u32,
 }
 
 impl SendQueue {
@@ -63,6 +66,7 @@ impl SendQueue {
             ledger: Ledger::new(handle, promise.depth.min(16)),
             outstanding: 0,
             unsignalled: 0,
+            tails: 0,
         }
     }
 
@@ -108,18 +112,82 @@ impl SendQueue {
             return Err(Errno::ENOMEM);
         }
         let (wr, len) = (posted.wr(), posted.len());
-        let may_split = match wr.opcode {
-            opcode::IBV_WR_RDMA_WRITE | opcode::IBV_WR_RDMA_READ => true,
-            opcode::IBV_WR_RDMA_WRITE_WITH_IMM => self.immediates.may_split(len),
-            _ => false,
-        };
         let demand = Demand {
             size: Bytes::new(if len <= MAX_MESSAGE { len } else { 0 }),
-            splittable: may_split && wr.flags & INLINE == 0,
+            splittable: self.may_split(wr, len),
             signalled: self.promise.wants(wr.flags) || self.needs_signal(),
         };
         let concurrency = (wr.opcode == opcode::IBV_WR_RDMA_READ).then_some(self.read_slots);
         Ok(Work { demand, concurrency })
+    }
+
+    #[inline]
+    fn may_split(&self, wr: &Wr, len: u64) -> bool {
+        let is_divisible = match wr.opcode {
+            opcode::IBV_WR_RDMA_WRITE | opcode::IBV_WR_RDMA_READ => true,
+            opcode::IBV_WR_RDMA_WRITE_WITH_IMM => self.immediates.may_split(len),
+            _ => false,
+        };
+        is_divisible && wr.flags & INLINE == 0 && len <= MAX_MESSAGE
+    }
+
+    /// What a connection with lanes must know of a request, if its peer `withholds` completions or not.
+    #[inline]
+    pub fn shape(&self, request: &Request, withholds: bool) -> Shape {
+        let (wr, len) = (request.wr(), request.len());
+        let may_split = self.may_split(wr, len);
+        let verb = match wr.opcode {
+            _ if !may_split => Verb::Other,
+            opcode::IBV_WR_RDMA_READ => Verb::Read,
+            _ => Verb::Write,
+        };
+        let is_restored = may_split
+            && wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM
+            && self.immediates == Immediates::Restored;
+        Shape {
+            verb,
+            size: Bytes::new(len),
+            destination: match verb {
+                Verb::Read => request.span(),
+                _ => (wr.remote_address, wr.remote_address.saturating_add(len)),
+            },
+            immediate: match (is_restored, withholds) {
+                (false, _) => Immediate::Untouched,
+                (true, false) => Immediate::Restored,
+                (true, true) => Immediate::Withheld,
+            },
+            is_fenced: wr.flags & FENCE != 0 || self.ledger.len() > 0,
+        }
+    }
+
+    /// Call it for the last piece of every request. Returns its number if it counts as a tail.
+    #[inline(always)]
+    pub fn count_tail(&mut self, wr: &Wr, len: u64) -> Option<u32> {
+        (wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM && len == TAIL.get()).then(|| {
+            self.tails = self.tails.wrapping_add(1);
+            self.tails.wrapping_sub(1)
+        })
+    }
+
+    /// How many posts of its own the provider may still hold.
+    #[inline]
+    pub fn posts(&self) -> u32 {
+        self.ledger.len()
+    }
+
+    /// A later post that went past the ledger has completed, and so have all that it has.
+    #[cold]
+    pub fn complete_all(&mut self) -> Retired {
+        let retired = self.ledger.retire_all();
+        self.outstanding = self.outstanding.saturating_sub(retired.requests);
+        retired
+    }
+
+    /// A request that went past the ledger has completed. True if the program asked to see that.
+    #[inline]
+    pub fn finish(&mut self, wr: &Wr) -> bool {
+        self.outstanding = self.outstanding.saturating_sub(1);
+        self.promise.wants(wr.flags)
     }
 
     /// Only a completion shows that the queue has room again.
@@ -141,9 +209,9 @@ impl SendQueue {
         let wanted = self.promise.wants(wr.flags);
         let hidden = timed && !wanted;
         self.accept(wanted || timed);
-        let entry = Entry { hidden, signals: timed.into(), ..Entry::untimed(wr.id, wanted) };
-        let immediate = self.immediates.outgoing(wr.opcode, wr.immediate, 0);
-        let changes = Changes { tag: self.ledger.record(entry), immediate, adds_signal: hidden };
+        let (signals, is_tail) = (timed.into(), self.count_tail(wr, posted.len()).is_some());
+        let entry = Entry { hidden, signals, is_tail, ..Entry::untimed(wr.id, wanted) };
+        let changes = Changes { tag: self.ledger.record(entry), adds_signal: hidden };
         (changes, Expected { hidden, timed })
     }
 
@@ -161,7 +229,9 @@ impl SendQueue {
         let wanted = chunk.last && self.promise.wants(wr.flags);
         let hidden = (chunk.signalled || self.promise.signal_all) && !wanted;
         let end = (chunk.offset + chunk.len).get() as u32;
+        let is_tail = chunk.last && self.count_tail(wr, chunk.len.get()).is_some();
         let tag = self.ledger.record(Entry {
+            is_tail,
             id: wr.id,
             split_len: (!chunk.offset.is_zero()).then_some(end),
             last: chunk.last,
@@ -169,8 +239,7 @@ impl SendQueue {
             hidden,
             signals: chunk.signalled.into(),
         });
-        let immediate = self.immediates.outgoing(wr.opcode, wr.immediate, chunk.offset.get());
-        batch.add_chunk(request, chunk, tag, immediate);
+        batch.add_chunk(request, chunk, tag);
         Expected { hidden, timed: chunk.signalled }
     }
 
@@ -200,6 +269,7 @@ impl SendQueue {
     pub fn retract(&mut self, posts: usize) -> Retired {
         let retired = self.ledger.retract(posts);
         self.outstanding -= retired.requests;
+        self.tails = self.tails.wrapping_sub(retired.tails);
         // A signal may have gone with them.
         self.unsignalled = self.promise.depth;
         retired

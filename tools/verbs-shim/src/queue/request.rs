@@ -14,7 +14,7 @@ pub struct Request {
 }
 
 /// Nearly every request has one entry, which then needs no allocation.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 enum Sges {
     One([Sge; 1]),
     Many(Vec<Sge>),
@@ -60,6 +60,25 @@ impl Request {
         &self.wr
     }
 
+    /// A copy, which takes the attachment. Only a request that goes whole has one.
+    #[inline]
+    pub fn hand_over(&mut self) -> Self {
+        Self { wr: self.wr, sges: self.sges.clone(), attachment: self.attachment.take() }
+    }
+
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.sges().iter().map(|sge| u64::from(sge.length)).sum()
+    }
+
+    /// The local addresses that it uses. With several buffers, that is taken to be all of them.
+    pub fn span(&self) -> (u64, u64) {
+        match self.sges() {
+            [sge] => (sge.addr, sge.addr.saturating_add(sge.length.into())),
+            _ => (0, u64::MAX),
+        }
+    }
+
     #[inline]
     fn sges(&self) -> &[Sge] {
         match &self.sges {
@@ -94,7 +113,7 @@ impl Batch {
     }
 
     #[inline]
-    pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64, immediate: u32) {
+    pub fn add_chunk(&mut self, request: &mut Request, chunk: Chunk, tag: u64) {
         let wr = self.wrs.push_mut(request.wr);
         let (offset, start) = (chunk.offset.get(), self.sges.len());
         if offset == 0 && chunk.last {
@@ -107,7 +126,7 @@ impl Batch {
             slice(request.sges(), offset, chunk.len.get()).for_each(|sge| self.sges.push(sge));
         }
         wr.remote_address = request.wr.remote_address.wrapping_add(offset);
-        (wr.id, wr.immediate, wr.sge_count) = (tag, immediate, (self.sges.len() - start) as i32);
+        (wr.id, wr.sge_count) = (tag, (self.sges.len() - start) as i32);
         let not_first = if offset > 0 { FENCE } else { 0 };
         let not_last = if chunk.last { 0 } else { SIGNALLED | SOLICITED };
         let signal = if chunk.signalled { SIGNALLED } else { 0 };
@@ -115,6 +134,13 @@ impl Batch {
         if !chunk.last && request.wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM {
             wr.opcode = opcode::IBV_WR_RDMA_WRITE;
         }
+    }
+
+    /// Adds a request of the library's own, with one buffer or none.
+    #[inline]
+    pub fn add(&mut self, wr: Wr, sge: Option<Sge>) {
+        self.wrs.push(Wr { sge_count: sge.is_some().into(), ..wr });
+        self.sges.extend(sge);
     }
 
     /// Joins the requests, once their buffers have stopped moving.

@@ -59,14 +59,7 @@ pub fn start_all(scenario: &Scenario, cc: cc::Name, loop_delay: Span, seed: u64)
         settings.control.seed = seed << 16 ^ index as u64;
         let (mut host, ip) = (Host::new(settings.clone()), address(index as NodeId));
         let mtu = scenario.fabric.mtu as u16;
-        let local = LocalAddress {
-            ip,
-            qpn: DAEMON_QPN,
-            mtu,
-            sees_packets,
-            can_trace: true,
-            is_privileged: true,
-        };
+        let local = LocalAddress { ip, qpn: DAEMON_QPN, mtu, sees_packets, is_privileged: true };
         host.set_address(0, Some(local));
         host.set_loop_delay(loop_delay);
         Daemon {

@@ -1,11 +1,13 @@
 //! One host's paced program: the library's scheduler, over simulated QPs.
 
-use super::moves::Move;
+use super::Flow;
+use super::lanes::News;
 use crate::endpoint::Wakeup;
 use crate::network::{Hosts, QpId};
 use rocecc_core::pacer::scheduler::{Driver, FlowKey, Scheduler};
 use rocecc_core::pacer::{Chunk, Grant, Progress};
 use rocecc_core::units::Time;
+use std::collections::VecDeque;
 
 pub struct Library {
     pub scheduler: Scheduler<()>,
@@ -13,7 +15,9 @@ pub struct Library {
     pub completions: Vec<(FlowKey, Time)>,
     /// The grants that wait for it, of flows that hold work.
     pub grants: Vec<(QpId, FlowKey, Grant)>,
-    pub moves: Vec<Move>,
+    pub lane_news: Vec<(QpId, News)>,
+    /// How many lanes end at this host.
+    pub lanes: usize,
     /// The scheduler's deadline, on a host that needs no rounds.
     pub wakeup: Wakeup,
 }
@@ -24,7 +28,8 @@ impl Default for Library {
             scheduler: Scheduler::default(),
             completions: Vec::new(),
             grants: Vec::new(),
-            moves: Vec::new(),
+            lane_news: Vec::new(),
+            lanes: 0,
             wakeup: Wakeup::UNSET,
         }
     }
@@ -38,11 +43,14 @@ pub struct Outbox {
     pub may_have_room: Vec<QpId>,
     /// During a round, those of [`Library::grants`] that the scheduler has not asked for.
     pub unread_grants: Vec<(QpId, FlowKey, Grant)>,
+    /// The QPs that are being given another path, and when that is done.
+    pub moves: VecDeque<(Time, QpId)>,
 }
 
 pub struct Verbs<'a> {
     pub hosts: &'a mut Hosts,
     pub outbox: &'a mut Outbox,
+    pub(super) flows: &'a mut [Flow],
 }
 
 impl Driver<()> for Verbs<'_> {
@@ -54,12 +62,25 @@ impl Driver<()> for Verbs<'_> {
     }
 
     #[inline]
+    fn has_room(&mut self, qp: QpId) -> bool {
+        let Flow { multipath, slots, .. } = &self.flows[qp];
+        multipath.as_ref().is_none_or(|it| it.sender.has_room((*slots).into()))
+    }
+
+    #[inline]
     fn post(&mut self, qp: QpId, (): &mut (), chunk: Chunk) {
-        self.hosts.qps[qp].sender.post(chunk.len, chunk.signalled);
+        let now = self.hosts.now();
+        match self.multipath(qp) {
+            Some(multipath) => multipath.push(chunk, now),
+            None => self.hosts.qps[qp].sender.post(chunk.len, chunk.signalled),
+        }
     }
 
     #[inline]
     fn ring_doorbell(&mut self, qp: QpId) {
+        if let Some(multipath) = &mut self.flows[qp].multipath {
+            return multipath.flush(self.hosts, &mut self.outbox.moves);
+        }
         self.hosts.ring_doorbell(self.hosts.qps[qp].header.tuple.src);
         self.hosts.transmit(qp);
         self.outbox.may_have_room.extend(self.hosts.qps[qp].room_wanted.then_some(qp));

@@ -6,21 +6,24 @@
 
 mod clock;
 mod daemon;
+mod lanes;
 mod library;
-mod moves;
 mod packets;
 mod registration;
 
 use super::{Endpoint, Wakeup, place};
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use daemon::Daemon;
+use lanes::Multipath;
 use library::{Library, Outbox, Verbs};
+use rand::SeedableRng;
+use rand_pcg::Pcg32;
 use rocecc_core::cc::{self, Limits};
 use rocecc_core::control::rule::Cap;
-use rocecc_core::host::{Output, PathState, Transmit};
+use rocecc_core::host::{Output, Transmit};
 use rocecc_core::pacer::scheduler::{FlowKey, Scheduler};
 use rocecc_core::pacer::{Demand, Grant};
-use rocecc_core::paths::{Label, Mode};
+use rocecc_core::paths::LARGE;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 use rocecc_model::fabric::{Header, NodeId};
 use rocecc_model::report::Run;
@@ -33,7 +36,8 @@ const LOOP_DELAY: Span = Span::micros(2);
 /// In the lab, time dilation shrinks that delay with everything else.
 const LAB_LOOP_DELAY: Span = Span::nanos(200);
 
-/// One connection.
+/// One connection, or one of its lanes.
+#[derive(Default)]
 struct Flow {
     /// Its place in its host's scheduler and its number in the daemon, unless it bypasses both.
     paced: Option<(FlowKey, u32)>,
@@ -43,13 +47,14 @@ struct Flow {
     /// How many posts its send queue holds.
     slots: u16,
     room_due: Wakeup,
+    may_have_lanes: bool,
+    multipath: Option<Box<Multipath>>,
 }
 
 /// What a daemon has decided.
 enum Effect {
     /// For the connection whose packets bear this number.
     Grant(u32, Grant),
-    Move(u32, Label),
     Send(Header, Packet),
 }
 
@@ -71,6 +76,9 @@ pub struct Userspace {
     /// In order of their time, as the delay is the same for all.
     effects: VecDeque<(Time, Effect)>,
     effect_due: Wakeup,
+    /// For the source ports of lanes.
+    random: Pcg32,
+    moves: u64,
 }
 
 impl Userspace {
@@ -98,6 +106,8 @@ impl Userspace {
             loop_delay,
             effects: VecDeque::new(),
             effect_due: Wakeup::UNSET,
+            random: Pcg32::seed_from_u64(seed),
+            moves: 0,
         }
     }
 
@@ -153,12 +163,6 @@ impl Userspace {
                 true => self.delay(hosts, Effect::Grant(number, self.in_run_time(index, grant))),
                 false => self.hand_over(hosts, qp, self.in_run_time(index, grant)),
             },
-            Output::Move(id, label) if let Some((qp, number)) = sender(id) => {
-                match host.flow(id).traits.path {
-                    PathState::Placing => self.take_path(hosts, qp, label),
-                    _ => self.delay(hosts, Effect::Move(number, label)),
-                }
-            }
             Output::Transmit(_, transmit) => self.send(hosts, index as NodeId, transmit),
             _ => {}
         }
@@ -171,11 +175,6 @@ impl Userspace {
                 Effect::Grant(number, grant) => {
                     if let Some(qp) = hosts.find(number) {
                         self.hand_over(hosts, qp, grant);
-                    }
-                }
-                Effect::Move(number, label) => {
-                    if let Some(qp) = hosts.find(number) {
-                        self.begin_move(hosts, qp, label);
                     }
                 }
                 Effect::Send(header, packet) => hosts.fabric.offer(header, packet),
@@ -209,12 +208,11 @@ impl Userspace {
         call: impl FnOnce(&mut Scheduler<()>, &mut Verbs<'_>),
     ) {
         let Library { scheduler, wakeup, .. } = &mut self.libraries[host as usize];
-        call(scheduler, &mut Verbs { hosts, outbox: &mut self.outbox });
+        call(scheduler, &mut Verbs { hosts, outbox: &mut self.outbox, flows: &mut self.flows });
         match hosts.have_threads() {
             true => hosts.wake_thread(host, scheduler.deadline()),
             false => wakeup.request(hosts, scheduler.deadline(), Alarm::Pacing, host as usize),
         }
-        self.start_drained_moves(hosts, host);
         while let Some(qp) = self.outbox.may_have_room.pop() {
             self.offer_room(hosts, qp);
         }
@@ -231,6 +229,31 @@ impl Userspace {
         }
     }
 
+    /// One round of a host's thread, up to `unwatched` after the one before.
+    fn run_round(&mut self, hosts: &mut Hosts, host: NodeId, unwatched: Span) {
+        let with_lanes = self.poll_lanes(hosts, host, unwatched);
+        let (library, now) = (&mut self.libraries[host as usize], hosts.now());
+        for (key, at) in library.completions.drain(..) {
+            let (at, unwatched) = hosts.date(at, unwatched);
+            library.scheduler.complete(key, at, unwatched);
+        }
+        std::mem::swap(&mut library.grants, &mut self.outbox.unread_grants);
+        self.schedule(hosts, host, |scheduler, verbs| {
+            scheduler.run(now, verbs);
+            while let Some((_, key, grant)) = verbs.outbox.unread_grants.pop() {
+                scheduler.set_grant(key, grant, now, verbs);
+            }
+            // A completion that the scheduler does not await may have made room too.
+            for &qp in &with_lanes {
+                if let Some((key, _)) =
+                    verbs.flows[qp].paced.filter(|it| scheduler.is_holding(it.0))
+                {
+                    scheduler.reconsider(key, now, verbs);
+                }
+            }
+        });
+    }
+
     fn offer_room(&mut self, hosts: &mut Hosts, qp: QpId) {
         if hosts.qps[qp].room_wanted && self.has_room(hosts, qp) {
             hosts.report_room(qp);
@@ -244,11 +267,9 @@ impl Endpoint for Userspace {
             self.set_up(hosts);
         }
         let flow = Flow {
-            paced: None,
             job: connection.job as u32,
-            at_receiver: 0,
             slots: registration::send_queue_slots(hosts, connection),
-            room_due: Wakeup::UNSET,
+            ..Flow::default()
         };
         place(&mut self.flows, qp, flow);
         if connection.paced {
@@ -267,23 +288,17 @@ impl Endpoint for Userspace {
     }
 
     fn poll(&mut self, hosts: &mut Hosts, host: NodeId, unwatched: Span) {
-        let (library, now) = (&mut self.libraries[host as usize], hosts.now());
-        for (key, at) in library.completions.drain(..) {
-            match hosts.model.timestamps {
-                true => library.scheduler.complete(key, at, Span::ZERO),
-                false => library.scheduler.complete(key, now, unwatched),
-            }
-        }
-        std::mem::swap(&mut library.grants, &mut self.outbox.unread_grants);
-        self.schedule(hosts, host, |scheduler, verbs| {
-            scheduler.run(now, verbs);
-            while let Some((_, key, grant)) = verbs.outbox.unread_grants.pop() {
-                scheduler.set_grant(key, grant, now, verbs);
-            }
-        });
+        self.run_round(hosts, host, unwatched);
     }
 
-    fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
+    fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes, token: u64) {
+        if self.flows[qp].may_have_lanes && size >= LARGE && hosts.qps[qp].is_idle() {
+            self.open_lanes(hosts, qp);
+        }
+        match &mut self.flows[qp].multipath {
+            Some(multipath) => multipath.add_message(size, token),
+            None => hosts.expect_message(qp, size, token),
+        }
         let (flow, host, now) = (&self.flows[qp], hosts.qps[qp].header.tuple.src, hosts.now());
         let Some((key, _)) = flow.paced else {
             hosts.qps[qp].sender.post(size, false);
@@ -303,14 +318,14 @@ impl Endpoint for Userspace {
     }
 
     fn has_room(&mut self, hosts: &mut Hosts, qp: QpId) -> bool {
-        let (flow, host, now) = (&mut self.flows[qp], hosts.qps[qp].header.tuple.src, hosts.now());
+        let (flow, host, now) = (&self.flows[qp], hosts.qps[qp].header.tuple.src, hosts.now());
         let Some((key, _)) = flow.paced else {
             return hosts.qps[qp].sender.outstanding() < flow.slots.into();
         };
-        let verbs = &mut Verbs { hosts, outbox: &mut self.outbox };
+        let verbs = &mut Verbs { hosts, outbox: &mut self.outbox, flows: &mut self.flows };
         let room_at = self.libraries[host as usize].scheduler.room_at(key, now, verbs);
         if room_at > now {
-            flow.room_due.request(hosts, room_at, Alarm::Room, qp);
+            self.flows[qp].room_due.request(hosts, room_at, Alarm::Room, qp);
         }
         room_at <= now
     }
@@ -357,6 +372,10 @@ impl Endpoint for Userspace {
         }
     }
 
+    fn take_lane_happenings(&mut self, hosts: &mut Hosts, qp: QpId) -> Bytes {
+        self.hear_from_lanes(hosts, qp)
+    }
+
     fn notified(&mut self, hosts: &mut Hosts, header: &Header, packet: Packet) {
         self.receive(hosts, header, packet);
     }
@@ -371,7 +390,8 @@ impl Endpoint for Userspace {
             }
             Alarm::Room if self.flows[index].room_due.rang(now) => self.offer_room(hosts, index),
             Alarm::Control if self.daemons[index].wakeup.rang(now) => self.run_timers(hosts, index),
-            Alarm::Move => self.end_moves(hosts, index as NodeId),
+            Alarm::Lanes => self.ring_lanes(hosts, index),
+            Alarm::Move => self.end_moves(hosts),
             _ => {}
         }
     }
@@ -391,9 +411,10 @@ impl Endpoint for Userspace {
         let counters = || self.daemons.iter().map(|daemon| daemon.host.counters());
         run.extra
             .insert("fallbacks".into(), counters().flat_map(|it| it.fallbacks).sum::<u64>().into());
-        if self.daemons[0].host.settings().paths.mode != Mode::Off {
-            run.extra
-                .insert("path_moves".into(), counters().map(|it| it.moves).sum::<u64>().into());
+        let lanes = self.libraries.iter().map(|library| library.lanes).sum::<usize>() / 2;
+        if lanes > 0 {
+            run.extra.insert("lanes".into(), lanes.into());
+            run.extra.insert("path_moves".into(), self.moves.into());
         }
     }
 }

@@ -44,7 +44,6 @@ pub fn header_of(src: NodeId, transmit: &Transmit) -> Header {
             along(src, Route::control(*peer), UDP_OVERHEAD + len(message))
         }
         Transmit::Cnp { route, .. } => along(src, *route, CNP_SIZE),
-        Transmit::Trace { route, .. } => along(src, *route, DATAGRAM_OVERHEAD),
         Transmit::Datagram { route, len: padded, message, .. } => {
             along(src, *route, DATAGRAM_OVERHEAD + len(message).max(padded.get() as u32))
         }
@@ -86,43 +85,26 @@ pub fn arrival_of(
             );
             Some(Arrival::Datagram { qpn: DAEMON_QPN, class, at, message: *message })
         }
-        Transmit::Datagram { .. } | Transmit::Trace { .. } => None,
+        Transmit::Datagram { .. } => None,
     }
 }
 
 impl Userspace {
     pub(super) fn send(&mut self, hosts: &Hosts, src: NodeId, mut transmit: Transmit) {
         let header = header_of(src, &transmit);
-        match transmit {
-            // Every switch answers, and at once.
-            Transmit::Trace { route, .. } => {
-                let routes = hosts.fabric.routes();
-                if let [_, second, _, ..] = routes.path(&header.tuple).unwrap_or_default().ports[..]
-                {
-                    let expiry = Arrival::Expiry { peer: route.peer, port: route.source_port };
-                    let daemon = &mut self.daemons[src as usize];
-                    daemon.host.receive(
-                        0,
-                        address(routes.peer(second)),
-                        expiry,
-                        daemon.clock.read(hosts.now()),
-                    );
-                }
-            }
-            _ if !self.has_begun => self.early_packets.push_back((header, transmit)),
-            _ => {
-                // A daemon reads its clock as it sends, which is one loop delay from now.
-                if let Transmit::Datagram { message, .. } = &mut transmit {
-                    match &mut **message {
-                        Message::Probe(it) if it.baseline => it.sent_at += self.loop_delay,
-                        Message::Reply(it) if it.baseline => it.turnaround += self.loop_delay,
-                        _ => {}
-                    }
-                }
-                let packet = Packet::carrying(Notification::Daemon(transmit.into()));
-                self.delay(hosts, Effect::Send(header, packet));
+        if !self.has_begun {
+            return self.early_packets.push_back((header, transmit));
+        }
+        // A daemon reads its clock as it sends, which is one loop delay from now.
+        if let Transmit::Datagram { message, .. } = &mut transmit {
+            match &mut **message {
+                Message::Probe(it) if it.baseline => it.sent_at += self.loop_delay,
+                Message::Reply(it) if it.baseline => it.turnaround += self.loop_delay,
+                _ => {}
             }
         }
+        let packet = Packet::carrying(Notification::Daemon(transmit.into()));
+        self.delay(hosts, Effect::Send(header, packet));
     }
 
     /// A daemon dates a packet by its arrival, and answers it one loop delay later.

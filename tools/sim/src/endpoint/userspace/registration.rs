@@ -4,7 +4,7 @@ use super::packets::{address, arrival_of};
 use super::{Flow, Userspace};
 use crate::network::{Connection, Hosts, QpId};
 use rocecc_core::control::FlowId;
-use rocecc_core::host::{Arrival, HEARTBEAT_INTERVAL, PathState, Registration, Traits};
+use rocecc_core::host::{Arrival, HEARTBEAT_INTERVAL, Registration, Traits};
 use rocecc_core::pacer::{self, Progress};
 use rocecc_core::paths::Mode;
 use rocecc_core::units::{Bytes, Span};
@@ -50,7 +50,7 @@ impl Userspace {
         let key = self.libraries[src as usize].scheduler.add(qp, config);
 
         let flow_label = flow_label_for(connection.tuple.src_port);
-        let mut register = |(own, peer): (NodeId, NodeId), path| {
+        let mut register = |(own, peer): (NodeId, NodeId)| {
             let (daemon, gid, peer_gid) = (&mut self.daemons[own as usize], gid(own), gid(peer));
             let qp = Registration {
                 port: 1,
@@ -64,26 +64,18 @@ impl Userspace {
             };
             let (owner, now) =
                 ((daemon.processes[&connection.job], qpn), daemon.clock.read(hosts.now()));
-            let id = daemon.host.register(
-                owner,
-                (qp, Traits { path, ..Traits::default() }),
-                Some(0),
-                false,
-                now,
-            );
+            let id = daemon.host.register(owner, (qp, Traits::default()), Some(0), false, now);
             id.expect("a simulated host has no limit on flows") as u32
         };
-        let is_placed = limits.paths.mode != Mode::Off;
-        self.flows[qp].at_receiver = register((dst, src), PathState::Own);
-        let id = register((src, dst), if is_placed { PathState::Placing } else { PathState::Own });
+        self.flows[qp].at_receiver = register((dst, src));
+        let id = register((src, dst));
+        let only_writes = connection.job >= self.send_sizes.len();
+        self.flows[qp].may_have_lanes =
+            is_preloaded && only_writes && !self.has_begun && limits.paths.mode == Mode::Move;
         self.flows[qp].paced = Some((key, id));
         self.hand_over(hosts, qp, limits.starting_grant);
         self.drain_outputs(hosts, dst as usize);
         self.drain_outputs(hosts, src as usize);
-        // Its library waits for the path before it connects.
-        while self.daemons[src as usize].host.flow(id as FlowId).traits.path == PathState::Placing {
-            self.run_timers(hosts, src as usize);
-        }
     }
 
     pub(super) fn deregister(&mut self, hosts: &mut Hosts, qp: QpId) {
@@ -94,7 +86,6 @@ impl Userspace {
         let library = &mut self.libraries[src as usize];
         library.scheduler.remove(key);
         library.grants.retain(|&(to, ..)| to != qp);
-        library.moves.retain(|it| it.qp != qp);
         for (host, id) in [(src, id), (dst, self.flows[qp].at_receiver)] {
             self.daemons[host as usize].host.deregister(id as FlowId);
             self.drain_outputs(hosts, host as usize);

@@ -79,10 +79,6 @@ fn receive(rig: &Rig, arrival: Wc) -> (u32, u32) {
     (seen.immediate, seen.len)
 }
 
-fn confirm(rig: &Rig) {
-    rig.device.with(|device| device.nic.qps[QP.handle].queue().immediates.confirm());
-}
-
 #[test]
 fn a_size_is_never_changed_in_either_byte_order() {
     for is_big_endian in [false, true] {
@@ -101,44 +97,6 @@ fn an_immediate_that_cannot_be_a_size_ends_the_splitting() {
     let pieces = |immediate: u32, length| send(&rig, immediate.to_be(), length).0;
     assert_eq!([pieces(0, 32), pieces(5000, 5000)], [1, 5], "a list of sizes is no contradiction");
     assert_eq!([pieces(7, 5000), pieces(5000, 5000)], [1, 1]);
-}
-
-#[test]
-fn ids_are_rewritten_only_for_a_peer_that_has_confirmed() {
-    let rig = Rig::new(Bytes::MAX, Immediates::IDS);
-    let (pieces, arrival) = send(&rig, 1u32.to_be(), 5000);
-    assert_eq!((pieces, u32::from_be(arrival.immediate), arrival.len), (1, 1, 5000));
-    confirm(&rig);
-    // The last three have the bits that the encoding uses.
-    for (id, length) in
-        [(2, 5000), (70_001, 3000), (1 << 30, 100), (3 << 30, 100), (u32::MAX, 5000)]
-    {
-        let (pieces, arrival) = send(&rig, u32::to_be(id), length);
-        let (immediate, seen) = receive(&rig, arrival);
-        assert_eq!((u32::from_be(immediate) % 256, seen), (id % 256, length));
-        assert_eq!(pieces as u32, length.div_ceil(1024));
-    }
-}
-
-#[test]
-fn sizes_are_not_rewritten_where_ids_were_expected() {
-    let rig = Rig::new(Bytes::MAX, Immediates::IDS);
-    confirm(&rig);
-    let (pieces, arrival) = send(&rig, 5000u32.to_be(), 5000);
-    assert_eq!((pieces, u32::from_be(arrival.immediate)), (1, 5000));
-}
-
-#[test]
-fn the_high_ids_of_a_sender_that_does_not_encode_are_not_decoded() {
-    let rig = Rig::new(Bytes::MAX, Immediates::IDS);
-    for id in [5, 1 << 30, (1 << 31) + 70_000, 9u32] {
-        let (pieces, arrival) = send(&rig, id.to_be(), 5000);
-        assert_eq!((pieces, receive(&rig, arrival)), (1, (id.to_be(), 5000)));
-        if id == 1 << 30 {
-            // Too late: its peer has seen an id that was not encoded.
-            confirm(&rig);
-        }
-    }
 }
 
 #[test]

@@ -109,12 +109,8 @@ impl Rig {
         let promise = Promise { depth: DEPTH, max_sges: 2, max_inline: 16, signal_all: false };
         device.add_qp(Qp::new(QP, raw_qp, promise, 120, (CQ, None)));
         let flow = FlowId { slot: 0, generation: 1 };
-        device.nic.qps[QP.handle].connection = Some(Connection {
-            flow,
-            mtu: MTU,
-            asked: Default::default(),
-            traits: Default::default(),
-        });
+        device.nic.qps[QP.handle].connection =
+            Some(Connection::new(flow, MTU, Default::default(), false));
         let (key, now) = (device.begin_pacing(QP.handle, 2).unwrap(), device.now());
         let grant = Grant { window, chunk: MTU, ..Grant::unlimited(Rate::gbps(1e6)) };
         device.scheduler.set_grant(key, grant, now, &mut device.nic);

@@ -1,0 +1,69 @@
+//! What a sender knows of one of a connection's QPs.
+
+use super::MAX_PROBES;
+use crate::units::{Bytes, Span, Time};
+
+/// An idle lane's RTT counts half after so many times itself, so that a bad path is tried again.
+const FORGETTING: f32 = 32.0;
+/// A lane with no answer is probed after so many of its RTTs, but not sooner than this.
+const PATIENCE: (u64, Span) = (4, Span::micros(100));
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(super) enum State {
+    #[default]
+    Untried,
+    /// It carries nothing until it has answered a probe, so a dead path costs nothing.
+    Probing,
+    Working,
+    Failed,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Lane {
+    pub state: State,
+    pub in_flight: Bytes,
+    pub posts: u8,
+    /// Probes since its last answer.
+    pub probes: u8,
+    pub rtt: Span,
+    /// When it last answered, or began to wait for an answer.
+    pub since: Time,
+}
+
+impl Lane {
+    #[inline]
+    pub fn post(&mut self, len: Bytes, now: Time) {
+        if self.posts == 0 {
+            self.since = now;
+        }
+        self.posts += 1;
+        self.in_flight += len;
+    }
+
+    #[inline]
+    pub fn answer(&mut self, rtt: Span, now: Time) {
+        // A path that has turned bad is left at once, and one that has recovered is trusted gradually.
+        self.rtt = if rtt > self.rtt { rtt } else { (self.rtt + rtt) / 2 };
+        (self.since, self.probes) = (now, 0);
+    }
+
+    /// Its RTT as it may be now, in ticks.
+    #[inline]
+    pub fn expected_rtt(&self, least: Span, now: Time) -> f32 {
+        let (rtt, silence) = (self.rtt.ticks() as f32, (now - self.since).ticks() as f32);
+        match self.posts {
+            0 => (rtt / (1.0 + silence / (rtt * FORGETTING + 1.0))).max(least.ticks() as f32),
+            _ => rtt.max(silence),
+        }
+    }
+
+    /// When it is probed, unless it answers. Each probe doubles the wait.
+    pub fn probe_at(&self) -> Time {
+        let awaits =
+            self.state == State::Probing || (self.posts > 0 && self.state != State::Failed);
+        match awaits && self.probes < MAX_PROBES && !self.rtt.is_zero() {
+            true => self.since + (self.rtt * PATIENCE.0).max(PATIENCE.1) * (1 << self.probes),
+            false => Time::NEVER,
+        }
+    }
+}

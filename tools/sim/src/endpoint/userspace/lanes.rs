@@ -1,0 +1,244 @@
+//! The library's [`Sender`] over simulated QPs. Every message is a WRITE with immediate, to a receiver
+//! that polls, as NCCL's and most collective libraries' are.
+
+use super::library::Verbs;
+use super::{Flow, Userspace};
+use crate::endpoint::{Wakeup, place};
+use crate::network::{Alarm, Happening, Hosts, QpId};
+use rocecc_core::pacer::Chunk;
+use rocecc_core::paths::{Action, Immediate, Label, LaneId, Post, Sender, Shape, Verb, lanes_for};
+use rocecc_core::units::{Bytes, Span, Time};
+use rocecc_model::fabric::{NodeId, Tuple};
+use std::collections::VecDeque;
+
+/// The payloads of a mark and of a descriptor.
+const MARK: Bytes = Bytes::new(4);
+const DESCRIPTOR: Bytes = Bytes::new(12);
+/// A token is a post's id, or this and a lane.
+const PROBE: u64 = 1 << 32;
+
+pub struct Multipath {
+    pub sender: Sender,
+    /// The program's QP, and then its lanes.
+    qps: Vec<QpId>,
+    /// From the oldest unfinished one, which is the sender's request `first`.
+    messages: VecDeque<Message>,
+    first: u32,
+    /// How many of them the scheduler has released in full, and how many have arrived.
+    released: usize,
+    arrived: usize,
+    next_address: u64,
+    timer: Wakeup,
+}
+
+struct Message {
+    token: u64,
+    shape: Shape,
+    /// Its posts on their way, and one more until the last has been made.
+    travelling: u32,
+    unacknowledged: Bytes,
+}
+
+/// What a host's thread has yet to see of a connection with lanes.
+pub enum News {
+    Completion(u64, Time),
+    Timer,
+}
+
+impl Multipath {
+    pub fn add_message(&mut self, size: Bytes, token: u64) {
+        let start = self.next_address;
+        self.next_address += size.get();
+        let (destination, immediate) = ((start, self.next_address), Immediate::Withheld);
+        let shape = Shape { verb: Verb::Write, size, destination, immediate, is_fenced: false };
+        self.messages.push_back(Message { token, shape, travelling: 1, unacknowledged: size });
+    }
+
+    pub fn push(&mut self, chunk: Chunk, now: Time) {
+        self.sender.push(&self.messages[self.released].shape, chunk, now);
+        self.released += usize::from(chunk.last);
+    }
+
+    fn message_of(&mut self, post: &Post) -> &mut Message {
+        &mut self.messages[post.request.wrapping_sub(self.first) as usize]
+    }
+
+    /// Does all that the sender asks.
+    pub fn flush(&mut self, hosts: &mut Hosts, moves: &mut VecDeque<(Time, QpId)>) {
+        let host = hosts.qps[self.qps[0]].header.tuple.src;
+        let mut last_lane = None;
+        while let Some(action) = self.sender.pop_action() {
+            let (lane, sizes, token): (LaneId, _, _) = match action {
+                Action::Post(post) => {
+                    self.message_of(&post).travelling += u32::from(!post.chunk.last);
+                    let [descriptor, mark] =
+                        [post.descriptor.map(|_| DESCRIPTOR), post.mark.map(|_| MARK)];
+                    (post.lane, [descriptor, Some(post.chunk.len), mark], post.id.into())
+                }
+                Action::Probe(lane, _) => {
+                    (lane, [Some(Bytes::new(1)), None, None], PROBE | lane as u64)
+                }
+                Action::Move(lane) => {
+                    let done_at = hosts.now() + hosts.model.move_delay;
+                    moves.push_back((done_at, self.qps[lane]));
+                    hosts.set_alarm(done_at, Alarm::Move, 0);
+                    continue;
+                }
+                Action::Finish => {
+                    let message = self.messages.pop_front().expect("a request has its message");
+                    self.first = self.first.wrapping_add(1);
+                    (self.released, self.arrived) = (self.released - 1, self.arrived - 1);
+                    hosts.tell(host, Happening::Acknowledged(message.token));
+                    continue;
+                }
+            };
+            let qp = self.qps[lane];
+            sizes.iter().flatten().for_each(|&size| hosts.qps[qp].sender.post(size, false));
+            hosts.expect_message(qp, sizes.into_iter().flatten().sum(), token);
+            if last_lane.replace(lane) != Some(lane) {
+                hosts.ring_doorbell(host);
+            }
+            hosts.transmit(qp);
+        }
+        self.timer.request(hosts, self.sender.deadline(), Alarm::Lanes, self.qps[0]);
+    }
+
+    fn on_arrival(&mut self, hosts: &mut Hosts, id: u32) {
+        let post = *self.sender.find(id).expect("a post arrives before it completes");
+        self.message_of(&post).travelling -= 1;
+        while let Some(message) = self.messages.get(self.arrived).filter(|it| it.travelling == 0) {
+            self.arrived += 1;
+            hosts.tell(hosts.qps[self.qps[0]].header.tuple.dst, Happening::Arrived(message.token));
+        }
+    }
+
+    /// Returns the payload that is acknowledged. A tail may repeat some of its body.
+    fn on_acknowledgement(&mut self, id: u32) -> Bytes {
+        let post = *self.sender.find(id).expect("a post completes once");
+        let message = self.message_of(&post);
+        let payload = post.chunk.len.min(message.unacknowledged);
+        message.unacknowledged -= payload;
+        payload
+    }
+}
+
+impl Userspace {
+    /// For an idle connection's first large message. Setting lanes up takes real hosts some tens of
+    /// milliseconds, once. So a job's lasting connections get them at once, and no other does.
+    pub(super) fn open_lanes(&mut self, hosts: &mut Hosts, qp: QpId) {
+        let (tuple, priority) = (hosts.qps[qp].header.tuple, hosts.qps[qp].header.priority);
+        let ends = [tuple.src, tuple.dst].map(|host| host as usize);
+        let count = lanes_for(self.libraries[ends[0]].lanes.max(self.libraries[ends[1]].lanes));
+        ends.iter().for_each(|&host| self.libraries[host].lanes += count);
+        self.flows[qp].may_have_lanes = false;
+        let (Some((key, _)), 1..) = (self.flows[qp].paced, count) else { return };
+        let mut qps = vec![qp];
+        for _ in 0..count {
+            let src_port = Label::draw(&mut self.random).source_port();
+            let lane = *qps.push_mut(hosts.open(Tuple { src_port, ..tuple }, priority));
+            place(&mut self.flows, lane, Flow::default());
+        }
+        qps.iter().for_each(|&lane| hosts.qps[lane].owner = Some(qp as u32));
+        let scheduler = &mut self.libraries[ends[0]].scheduler;
+        scheduler.set_spread(key, true);
+        self.flows[qp].multipath = Some(Box::new(Multipath {
+            sender: Sender::new(count, scheduler.grant(key).link_rate),
+            qps,
+            messages: VecDeque::new(),
+            first: 0,
+            released: 0,
+            arrived: 0,
+            next_address: 0,
+            timer: Wakeup::UNSET,
+        }));
+    }
+
+    pub(super) fn hear_from_lanes(&mut self, hosts: &mut Hosts, qp: QpId) -> Bytes {
+        let (mut payload, now) = (Bytes::ZERO, hosts.now());
+        while let Some(happening) = hosts.lane_happenings.pop_front()
+            && let Some(multipath) = &mut self.flows[qp].multipath
+        {
+            match happening {
+                Happening::Arrived(token @ ..PROBE) => multipath.on_arrival(hosts, token as u32),
+                Happening::Acknowledged(token) => {
+                    if token < PROBE {
+                        payload += multipath.on_acknowledgement(token as u32);
+                    }
+                    self.tell_thread(hosts, qp, News::Completion(token, now));
+                }
+                _ => {}
+            }
+        }
+        payload
+    }
+
+    pub(super) fn ring_lanes(&mut self, hosts: &mut Hosts, qp: QpId) {
+        if self.flows[qp].multipath.as_mut().is_some_and(|it| it.timer.rang(hosts.now())) {
+            self.tell_thread(hosts, qp, News::Timer);
+        }
+    }
+
+    fn tell_thread(&mut self, hosts: &mut Hosts, qp: QpId, news: News) {
+        let host = hosts.qps[qp].header.tuple.src;
+        self.libraries[host as usize].lane_news.push((qp, news));
+        hosts.unseen += 1;
+        match hosts.have_threads() {
+            true => hosts.wake_thread(host, hosts.now()),
+            false => self.run_round(hosts, host, Span::ZERO),
+        }
+    }
+
+    /// The part of a thread's round that comes before the scheduler's. Returns the connections.
+    pub(super) fn poll_lanes(
+        &mut self,
+        hosts: &mut Hosts,
+        host: NodeId,
+        unwatched: Span,
+    ) -> Vec<QpId> {
+        let (library, now) = (&mut self.libraries[host as usize], hosts.now());
+        let mut touched = Vec::new();
+        hosts.unseen -= library.lane_news.len();
+        for (qp, news) in library.lane_news.drain(..) {
+            let Flow { multipath: Some(multipath), paced: Some((key, _)), .. } =
+                &mut self.flows[qp]
+            else {
+                continue;
+            };
+            match news {
+                News::Completion(token @ PROBE.., _) => {
+                    multipath.sender.complete_probe((token - PROBE) as LaneId, false, now);
+                }
+                News::Completion(id, at) if multipath.sender.complete(id as u32, false, now) => {
+                    let (at, unwatched) = hosts.date(at, unwatched);
+                    library.scheduler.complete(*key, at, unwatched);
+                }
+                _ => {}
+            }
+            touched.extend((!touched.contains(&qp)).then_some(qp));
+        }
+        for &qp in &touched {
+            if let Some(multipath) = &mut self.flows[qp].multipath {
+                if multipath.sender.deadline() <= now {
+                    multipath.sender.on_timer(now);
+                }
+                multipath.flush(hosts, &mut self.outbox.moves);
+            }
+        }
+        touched
+    }
+
+    /// Both ends take their new source port at the same moment.
+    pub(super) fn end_moves(&mut self, hosts: &mut Hosts) {
+        while let Some((_, qp)) = self.outbox.moves.pop_front_if(|(at, _)| *at <= hosts.now()) {
+            hosts.qps[qp].header.tuple.src_port = Label::draw(&mut self.random).source_port();
+            self.moves += 1;
+        }
+    }
+}
+
+impl Verbs<'_> {
+    #[inline]
+    pub fn multipath(&mut self, qp: QpId) -> Option<&mut Multipath> {
+        self.flows[qp].multipath.as_deref_mut()
+    }
+}
