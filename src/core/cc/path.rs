@@ -76,11 +76,11 @@ impl Context {
 pub struct Surroundings {
     /// How long a decision takes to come into force, beyond the round trip.
     pub loop_delay: Span,
-    /// While the device's link is full: the rate from which a flow waits only for its other flows.
-    pub link_bound: Option<Rate>,
-    /// How many of the device's flows have work.
+    /// How long its latest sample may have waited in its own NIC. That is no part of the sample.
+    pub nic_wait: Span,
+    /// How many of the device's flows have lately had work at once.
     pub own_flows: u32,
-    /// About how many send to the receiver. Zero if they are few or it has not said.
+    /// About how many hosts are connected to the receiver. Zero if it has not said.
     pub receiver_flows: u32,
 }
 

@@ -9,10 +9,7 @@
 //! NIC, which has no host or daemon to allow for, `adaptive` only reclaims an empty path faster.
 
 mod adaptive;
-mod claim;
-mod contest;
 mod gauge;
-mod target;
 
 use super::parameter::given_or;
 use super::{
@@ -25,8 +22,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// The target RTT of a large window. Default: `1.25T` (published law: `1.5T`) plus half a
-    /// chunk's time.
+    /// The target RTT of a large window. Default: `1.5T` plus half a chunk's time.
     pub target: Option<Positive<Span>>,
     /// The most that small windows add to the target. Default: no limit (published law: `T` plus
     /// half a chunk's time).

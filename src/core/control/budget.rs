@@ -2,30 +2,29 @@
 //!
 //! Until its first acknowledgement a sender knows nothing of the others, so a wide incast overruns
 //! a port within one round trip. The receiver knows who is connected. It divides a few times its
-//! link rate among its connections, and each sender starts with the window of that rate.
+//! link rate among those hosts, and each of their flows starts with the window of that rate.
 
 use super::FlowId;
 use crate::units::Rate;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-/// So many connections may start at line rate together. Their first windows then queue for three
-/// round trips, and a host with few peers is not slowed at all.
-const FULL_STARTS: usize = 4;
+/// So many hosts may start at line rate together. Their first windows then queue for seven round
+/// trips, and a host with few peers is not slowed at all.
+const FULL_STARTS: f64 = 8.0;
 /// Budgets that are kept for peers with no flow, since one may come before its flow registers.
 const MOST_UNCLAIMED: usize = 4_096;
 
-/// How many connections a receiver that gave this budget has planned for, if more than a few.
+/// How many hosts a receiver that gave this budget has planned for.
 #[inline]
-pub(super) fn connections_behind(budget: Rate, link_rate: Rate) -> f64 {
-    if budget < link_rate { link_rate / budget * FULL_STARTS as f64 } else { 0.0 }
+pub(super) fn hosts_behind(budget: Rate, link_rate: Rate) -> u32 {
+    (link_rate / budget * FULL_STARTS).round() as u32
 }
 
 /// The receiving side: which peers are connected, and which of them must be told.
 #[derive(Debug, Default)]
 pub(super) struct Offer {
     connections: BTreeMap<IpAddr, u32>,
-    total: usize,
     /// The count that the budget is worked out for: a power of two, so that it seldom changes.
     planned: usize,
     untold: BTreeSet<IpAddr>,
@@ -35,11 +34,10 @@ impl Offer {
     pub fn connect(&mut self, peer: IpAddr) {
         let count = self.connections.entry(peer).or_default();
         *count += 1;
-        self.total += 1;
-        if *count == 1 && self.planned > FULL_STARTS {
+        if *count == 1 && self.planned > 1 {
             self.untold.insert(peer);
         }
-        if self.total > self.planned.max(FULL_STARTS) {
+        if self.connections.len() > self.planned.max(1) {
             self.replan();
         }
     }
@@ -49,23 +47,22 @@ impl Offer {
             return;
         };
         *count -= 1;
-        self.total -= 1;
         if *count == 0 {
             self.connections.remove(&peer);
             self.untold.remove(&peer);
         }
-        if self.planned > FULL_STARTS && self.total * 4 <= self.planned {
+        if self.planned > 1 && self.connections.len() * 4 <= self.planned {
             self.replan();
         }
     }
 
     fn replan(&mut self) {
-        self.planned = self.total.next_power_of_two();
+        self.planned = self.connections.len().next_power_of_two();
         self.untold = self.connections.keys().copied().collect();
     }
 
     pub fn budget(&self, link_rate: Rate) -> Rate {
-        link_rate * (FULL_STARTS as f64 / self.planned.max(FULL_STARTS) as f64)
+        link_rate * (FULL_STARTS / self.planned.max(1) as f64)
     }
 
     #[inline]

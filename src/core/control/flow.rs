@@ -1,6 +1,6 @@
 //! One flow: its algorithm, the path as that algorithm sees it, and its fallback.
 
-use super::budget::connections_behind;
+use super::budget::hosts_behind;
 use super::caps::Usage;
 use super::condition::{Assessment, Condition};
 use super::headers::HeaderShare;
@@ -238,13 +238,9 @@ impl Flow {
         }
     }
 
-    /// The receiver cannot tell which of its connections are idle. They are taken to be as busy as
-    /// this device's, which has `connected` flows.
     #[inline]
-    pub fn set_surroundings(&mut self, of_device: Surroundings, connected: usize) {
-        let connections = connections_behind(self.budget, self.path.link_rate);
-        let receiver_flows =
-            (connections * f64::from(of_device.own_flows) / connected as f64) as u32;
+    pub fn set_surroundings(&mut self, of_device: Surroundings) {
+        let receiver_flows = hosts_behind(self.budget, self.path.link_rate);
         let surroundings = Surroundings { receiver_flows, ..of_device };
         if std::mem::replace(&mut self.surroundings, surroundings) != surroundings {
             self.algorithm.set_surroundings(surroundings);

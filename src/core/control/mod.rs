@@ -176,7 +176,7 @@ impl Controller {
             self.jobs.detach(flow.spec.job, id, flow.outstanding());
             self.offer.disconnect(flow.spec.peer);
             self.allowances.detach(flow.spec.peer, id);
-            self.load.remove_flow(flow.is_busy());
+            self.load.change_flow(flow.outstanding() >= flow.spec.mtu, false);
             self.caps.forget(id);
             self.timers.set(id, Time::NEVER);
             self.free.push(id);
@@ -228,7 +228,6 @@ impl Controller {
     /// flow gets only its last grant, from the [`Controller::settle`] that must follow.
     #[inline]
     pub fn take_progress(&mut self, id: FlowId, progress: &Progress, now: Time) {
-        let connected = self.flows.len() - self.free.len();
         let Some(Some(flow)) = self.flows.get_mut(id) else {
             return;
         };
@@ -239,21 +238,23 @@ impl Controller {
         let least = self.peers.base_rtt(flow.peer).unwrap_or(traffic.base_rtt);
         let rtt = traffic.rtt.map(|rtt| (rtt - progress.nic_wait).max(least.min(rtt)));
         traffic.rtt = rtt;
-        self.load.change_flow(!traffic.outstanding_before.is_zero(), flow.is_busy(), now);
+        // A QP that carries only small messages, such as clear-to-sends, takes no share of the link.
+        let mtu = flow.spec.mtu;
+        self.load.change_flow(traffic.outstanding_before >= mtu, traffic.outstanding >= mtu);
         flow.assess(now);
         flow.waits.count(&traffic, least, self.settings.link_rate, now);
         self.port_loop.count(traffic.acked);
         flow.boost.phase_progress =
             self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
         if !traffic.acked.is_zero() {
-            self.load.count(traffic.acked, &self.settings, now);
+            self.load.count(traffic.acked, self.settings.chunk);
             let of_device = Surroundings {
                 loop_delay: self.loop_delay,
-                link_bound: self.load.link_bound(&self.settings, now),
-                own_flows: self.load.busy() as u32,
+                nic_wait: progress.sample.zip(rtt).map_or(Span::ZERO, |(raw, rtt)| raw.rtt - rtt),
+                own_flows: self.load.lately_busy() as u32,
                 receiver_flows: 0,
             };
-            flow.set_surroundings(of_device, connected);
+            flow.set_surroundings(of_device);
             flow.acknowledge(rtt, now);
         }
         self.peers.keep_fresh(flow.peer, now);

@@ -8,6 +8,8 @@ pub struct Cap {
     paid_at: Time,
     /// When the link will have sent it.
     pub(super) link_free_at: Time,
+    /// When the NIC's window has room again.
+    pub(super) link_room_at: Time,
 }
 
 impl Default for Cap {
@@ -18,7 +20,7 @@ impl Default for Cap {
 
 impl Cap {
     pub fn new(rate: Rate) -> Self {
-        Self { rate, paid_at: Time::ZERO, link_free_at: Time::ZERO }
+        Self { rate, paid_at: Time::ZERO, link_free_at: Time::ZERO, link_room_at: Time::ZERO }
     }
 
     pub fn rate(&self) -> Rate {
@@ -36,7 +38,7 @@ impl Cap {
 
     #[inline]
     pub(super) fn paid_at(&self) -> Time {
-        self.paid_at
+        self.paid_at.max(self.link_room_at)
     }
 
     /// A driver that comes up to `forgiven` late loses none of its rate.

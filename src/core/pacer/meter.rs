@@ -63,6 +63,9 @@ const MAX_NIC_WAIT: Span = Span::millis(1);
 const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
 /// Larger chunks would leave too few to share out among lanes.
 const LANE_CHUNK: Bytes = Bytes::kib(64);
+/// Flows with lanes keep this much work in their NIC, all together. A NIC serves its QPs in turn, so
+/// with more, messages would overtake each other, and a chunk's lane would be chosen on old news.
+const NIC_WINDOW: Span = Span::micros(10);
 
 #[derive(Debug)]
 pub(super) struct Meter {
@@ -304,6 +307,10 @@ impl Meter {
         self.paced_until = self.paced_from + self.price.paced;
         let departs_at = self.latest.departs_at.max(now) + self.price.on_link;
         cap.link_free_at = cap.link_free_at.max(now) + self.price.on_link;
+        if self.is_spread && self.grant.window < Bytes::MAX {
+            cap.link_room_at =
+                cap.link_free_at - NIC_WINDOW.max(self.price.on_link * 2).max(self.lead * 2);
+        }
         self.latest = Post {
             size,
             sent: self.latest.sent + size,
@@ -359,8 +366,12 @@ impl Meter {
         // A NIC serves its QPs in turn, so later posts of other flows may have gone first as well.
         let others = cap.link_free_at - self.latest.departs_at.max(at);
         self.nic_wait = post.nic_wait.max(others).min(MAX_NIC_WAIT);
-        if self.awaited.is_empty() || rtt.is_zero() {
+        if self.awaited.is_empty() {
             cap.link_free_at = cap.link_free_at.min(at + MAX_NIC_WAIT);
+        }
+        // The link is faster than its stated rate, so the estimate must not be what limits it.
+        if rtt.is_zero() {
+            (cap.link_free_at, cap.link_room_at) = (cap.link_free_at.min(at), Time::ZERO);
         }
         if rtt.is_zero() {
             // The link is faster than its stated rate, so later estimates are ahead as well.

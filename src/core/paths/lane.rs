@@ -42,8 +42,7 @@ impl Lane {
 
     #[inline]
     pub fn answer(&mut self, rtt: Span, now: Time) {
-        // A path that has turned bad is left at once, and one that has recovered is trusted gradually.
-        self.rtt = if rtt > self.rtt { rtt } else { (self.rtt + rtt) / 2 };
+        self.rtt = if self.rtt.is_zero() { rtt } else { (self.rtt * 3 + rtt) / 4 };
         (self.since, self.probes) = (now, 0);
     }
 

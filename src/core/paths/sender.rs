@@ -22,6 +22,8 @@ use std::collections::VecDeque;
 const PROBES_BEFORE_MOVING: u8 = 3;
 /// After so many small posts in a row it runs empty, so that its driver can bypass it.
 const SMALL_STREAK: u32 = 64;
+/// One more lane than a request needs is taken only if it is so many times as fast.
+const WORTH_WIDENING: u64 = 2;
 /// A lane with so many times the best one's RTT counts as avoided.
 const AVOIDED: u64 = 3;
 
@@ -104,6 +106,7 @@ struct Entry {
     post: Post,
     role: Role,
     verb: Verb,
+    size: Bytes,
     destination: (u64, u64),
     stage: Stage,
     sent_at: Time,
@@ -386,6 +389,7 @@ impl Sender {
             post: Post { id, lane: OWN, request, chunk, descriptor, mark: None },
             role,
             verb: shape.verb,
+            size: shape.size,
             destination: shape.destination_of(chunk),
             stage: Stage::Waiting,
             sent_at: now,
@@ -438,20 +442,31 @@ impl Sender {
                 }
             }
         }
-        Some(only.unwrap_or_else(|| self.fastest(entry.post.chunk.len, now)))
+        Some(only.unwrap_or_else(|| self.fastest(entry, now)))
     }
 
     /// The lane with the least bytes in flight, these included, times its RTT.
+    ///
+    /// A NIC serves its QPs in turn, so requests on different lanes all end together, and a program
+    /// that waits for the first gains nothing. So unless more waits in the scheduler, a request takes
+    /// only as many lanes as it has chunks, and follows the one before it on those.
     #[inline]
-    fn fastest(&self, len: Bytes, now: Time) -> LaneId {
+    fn fastest(&self, entry: &Entry, now: Time) -> LaneId {
+        let Chunk { len, next, .. } = entry.post.chunk;
+        let is_usable = |lane: &Lane| lane.state == State::Working && lane.probes == 0;
+        let busy = self.lanes[1..].iter().filter(|lane| lane.posts > 0 && is_usable(lane));
+        let (count, load) = busy.fold((0, Bytes::ZERO), |(n, sum), it| (n + 1, sum + it.in_flight));
+        let is_backlogged = next.is_some() && entry.size > LARGE;
+        let is_wide = !is_backlogged && count > 0 && (len + TAIL) * count >= entry.size;
         let mut best = (f32::INFINITY, OWN);
-        if self.lanes[OWN].state == State::Working {
-            for (id, lane) in self.lanes.iter().enumerate().skip(1) {
-                let cost =
-                    (lane.in_flight + len).get() as f32 * lane.expected_rtt(self.least_rtt, now);
-                if cost < best.0 && lane.state == State::Working && lane.probes == 0 {
-                    best = (cost, id);
-                }
+        for (id, lane) in self.lanes.iter().enumerate().skip(1) {
+            let bytes = match is_wide && lane.posts == 0 {
+                true => (load / count + len) * WORTH_WIDENING,
+                false => lane.in_flight + len,
+            };
+            let cost = bytes.get() as f32 * lane.expected_rtt(self.least_rtt, now);
+            if cost < best.0 && is_usable(lane) && self.lanes[OWN].state == State::Working {
+                best = (cost, id);
             }
         }
         best.1

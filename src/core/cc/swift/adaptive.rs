@@ -1,65 +1,47 @@
-//! The default law. It keeps Swift's idea, a delay target that rises as a flow's share falls, and
-//! steers to the target in proportion where Swift saws around it.
+//! The default law. A flow that delivers `1/n` of its link, per unit of weight, steers its window so
+//! that the queue is `unit * sqrt(n)`. The flows at a bottleneck all see one queue, so they settle at
+//! rates in proportion to their weights. With no queue, the window grows until it limits nothing.
+//!
+//! Traffic that does not yield would starve such a flow. So when a queue stays longer than all the
+//! known senders would keep it, the flow *falls back* for a while: it keeps its part of half the link.
 
 use super::Params;
-use super::contest::Contest;
 use super::gauge::{Gauge, Reading};
-use super::target::Target;
 use crate::cc::parameter::given_or;
 use crate::cc::{Algorithm, Context, Feedback, Limits, Path, Surroundings};
 use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span, Time};
 
-/// A queue under this share of the target's unit is none: acknowledgements that wait behind the
-/// other direction's chunks make about half as much.
-const EMPTY_QUEUE: f64 = 0.75;
-/// The growth per round trip once a whole window met no queue.
+/// Shorter paths take this for their base RTT, so that the flows of one cluster agree on a target.
+const COMMON_RTT: Span = Span::micros(10);
+/// The queue that a flow at line rate aims at, as a share of that RTT.
+const UNIT_QUEUE: f64 = 0.5;
+/// Below a full window, the growth per round trip once a whole window has met no queue.
 const FAST_GROWTH: f64 = 0.5;
-/// In full windows: what a flow may have in flight whatever its host does.
-const ORDINARY_WINDOW: f64 = 2.0;
-/// A flow that meets no queue comes to keep so much time's work in its NIC, which then goes on
-/// sending while the program's thread is away.
+/// A window is at most two full ones, and so much time's work for the NIC while the program is away.
 const STALL_COVER: Span = Span::micros(100);
-/// Behind twice its target, a window is cut at once to this many times what its rate needs.
-const MOST_EXCESS: f64 = 1.1;
 /// The rate only spreads a window over its round trip, and must not be what limits the flow.
 const PACING_GAIN: f64 = 1.25;
-
-/// What follows from the path, which changes far more rarely than completions come.
-struct Scale {
-    path: Path,
-    target: Target,
-    empty: Span,
-    full_window: f64,
-    least_rate: Rate,
-    least_window: Bytes,
-}
-
-impl Scale {
-    #[cold]
-    fn new(params: &Params, path: &Path) -> Self {
-        let (target, least_rate) =
-            (Target::new(params, path), path.bound(Rate::ZERO, params.min_rate));
-        Self {
-            path: *path,
-            target,
-            empty: target.unit.scale(EMPTY_QUEUE),
-            full_window: path.full_window().as_f64(),
-            least_rate,
-            least_window: path.window_at(least_rate),
-        }
-    }
-}
+/// A queue is long at the first multiple of what the known senders keep, or the second number of
+/// senders, since a flow cannot know of those in the core.
+const LONG_QUEUE: (f64, u32) = (1.5, 4);
+/// It falls back after so many round trips behind a long queue, and for so many times that long.
+const PATIENCE: u64 = 8;
+const FALLBACK_LASTS: u64 = 32;
+/// More in flight than this is past a switch's pause threshold, and gains nothing.
+const MOST_IN_FALLBACK: Bytes = Bytes::mib(4);
 
 pub(super) struct Adaptive {
     params: Params,
-    scale: Scale,
-    /// In bytes. Whole numbers would erase the increase of a large window.
-    window: f64,
     surroundings: Surroundings,
     gauge: Gauge,
+    /// In bytes. Whole numbers would erase the increase of a large window.
+    window: f64,
     /// Bytes acknowledged in a row with no queue.
     unqueued: Bytes,
-    contest: Contest,
+    /// For how long the queue has been long.
+    borne: Span,
+    /// The rate that it keeps, and for how much longer.
+    fallback: Option<(Rate, Span)>,
     /// When the flow, if it stays idle, gives up its cover against stalls.
     cover_ends: Time,
 }
@@ -69,98 +51,107 @@ impl Adaptive {
         let rate = path.bound(rate, params.min_rate);
         Self {
             params,
-            scale: Scale::new(&params, path),
-            window: path.window_at(rate).as_f64(),
             surroundings: Surroundings::default(),
-            gauge: Gauge::new(path, rate),
+            gauge: Gauge::new(rate),
+            window: path.window_at(rate).as_f64(),
             unqueued: Bytes::ZERO,
-            contest: Contest::default(),
+            borne: Span::ZERO,
+            fallback: None,
             cover_ends: Time::NEVER,
         }
     }
 
+    /// The queue that so many flows of weight 1 keep.
     #[inline]
-    fn window_in_force(&self) -> f64 {
-        self.contest.claim().map_or(self.window, |claim| claim.window.max(self.window))
-    }
-
-    /// The share by which the window changes in a round trip that shows `queue` throughout.
-    #[inline]
-    fn step(&self, path: &Path, queue: Span, target: Span) -> f64 {
-        let is_path_free = self.unqueued.as_f64() > self.window.max(path.mtu.as_f64() * 3.0);
-        if is_path_free && self.window < self.scale.full_window {
-            return FAST_GROWTH;
-        }
-        let error = (target.as_secs_f64() - queue.as_secs_f64())
-            / (path.base_rtt + self.gauge.queue.max(target)).as_secs_f64();
-        let most = given_or(self.params.ai, Bytes::MAX).as_f64() / self.window;
-        (error * *self.params.beta / 2.0).min(most).max(-*self.params.max_mdf)
+    fn target(&self, path: &Path, sharers: f64) -> Span {
+        let Params { target, fs_max, fs_range, .. } = self.params;
+        let unit = match target {
+            Some(target) => (*target - path.base_rtt).max(path.mtu / path.link_rate),
+            None => path.base_rtt.max(COMMON_RTT).scale(UNIT_QUEUE) + path.chunk / 2 / path.link_rate,
+        };
+        let sharers = fs_max.map_or(sharers, |fs_max| sharers * (*fs_max / path.full_window()));
+        unit.scale(sharers.max(1.0).sqrt()).min(fs_range.map_or(Span::MAX, |range| unit + range))
     }
 
     #[inline]
-    fn steer(&mut self, flow: &Context, reading: &Reading, target: Span) {
-        let (path, in_flight) = (&flow.path, reading.in_flight.as_f64());
-        let part = (reading.acked.as_f64() / self.window.max(in_flight)).min(1.0);
-        // A decision shows in the samples a round trip and a loop delay later. Acting for less in
-        // the meantime keeps the loop steady however slow the daemon is.
-        let damping = reading.spacing / (reading.spacing + self.surroundings.loop_delay);
-        let step = self.step(path, reading.queue, target) * part * damping;
-        // A window that the program does not fill says nothing of the path.
-        if step < 0.0 || in_flight * 2.0 >= self.window || self.window < self.scale.full_window {
-            self.window *= 1.0 + step;
-        }
-        if reading.queue.min(self.gauge.queue) > target * 2 {
-            let needed = reading.rate * (path.base_rtt + target);
-            self.window = self.window.min(needed.as_f64() * MOST_EXCESS);
-        }
-    }
-
-    fn on_ack(&mut self, flow: &Context, sample: Option<Span>) {
-        let (path, window) = (&flow.path, self.window_in_force());
-        if *path != self.scale.path {
-            self.scale = Scale::new(&self.params, path);
-        }
-        let Scale { target, empty, full_window, least_rate, least_window, .. } = self.scale;
-        let mut reading = self.gauge.read(flow, sample, window, self.surroundings.link_bound);
-        reading.rate = reading.rate.max(least_rate);
-        let is_empty = reading.queue < empty;
+    fn steer(&mut self, flow: &Context, reading: &Reading, rate: Rate) {
+        let (path, Surroundings { loop_delay, nic_wait, .. }) = (&flow.path, self.surroundings);
+        let (target, full) = (self.target(path, flow.weight * (path.link_rate / rate)), path.full_window());
+        let is_empty = reading.queue * 2 < self.target(path, 1.0);
         self.unqueued = if is_empty { self.unqueued + reading.acked } else { Bytes::ZERO };
-        let smoothed = Reading { queue: self.gauge.queue, ..reading };
-        self.contest.update(flow, &smoothed, target, &self.surroundings);
-        let sharers = flow.weight * (path.link_rate / reading.rate);
-        self.steer(flow, &reading, target.among(sharers));
+        let window = Bytes::from_f64(self.window);
+        let step = if window < full && self.unqueued > window.max(path.mtu * 3) {
+            FAST_GROWTH
+        } else {
+            let error = (target.as_secs_f64() - reading.queue.as_secs_f64())
+                / (path.base_rtt + self.gauge.queue.max(target)).as_secs_f64();
+            let most = given_or(self.params.ai, Bytes::MAX).as_f64() / self.window;
+            (error * *self.params.beta / 2.0).min(most).max(-*self.params.max_mdf)
+        };
+        // A window that the program does not fill says nothing of the path.
+        if step < 0.0 || reading.in_flight * 2 >= window || window < full {
+            // A decision shows a round trip and a loop delay later. Acting for less in the meantime
+            // keeps the loop steady however slow the daemon is.
+            self.window *= 1.0 + step * reading.part * (reading.spacing / (reading.spacing + loop_delay));
+        }
+        let most = match reading.queue.min(self.gauge.queue) > target * 2 {
+            true => rate * PACING_GAIN * (path.base_rtt + target + nic_wait),
+            false => full * 2 + rate * STALL_COVER,
+        };
+        // Behind a long queue, fewer samples than one a round trip would only put off the fallback.
+        let least = match self.borne.is_zero() {
+            true => path.window_at(path.bound(Rate::ZERO, self.params.min_rate)),
+            false => path.mtu,
+        };
+        self.window = self.window.min(most.as_f64()).max(least.as_f64());
+    }
 
-        let cover = reading.rate * STALL_COVER.max(self.gauge.stall);
-        let most = full_window * ORDINARY_WINDOW + cover.as_f64();
-        let least = match self.contest.claim() {
-            Some(claim) => path.window_at(claim.rate.min(reading.rate)),
-            // Fewer samples than one a round trip would only put off the verdict.
-            None if self.contest.is_near() => reading.acked.min(path.chunk).max(path.mtu),
-            None => least_window,
-        };
-        self.window = self.window.min(most).max(least.as_f64());
-        self.cover_ends = match flow.in_flight().is_zero() {
-            true => flow.now + STALL_COVER + reading.spacing * 8,
-            false => Time::NEVER,
-        };
+    #[inline]
+    fn weigh_fallback(&mut self, flow: &Context, elapsed: Span, rate: Rate) {
+        let (path, queue) = (&flow.path, self.gauge.queue);
+        let Surroundings { own_flows, receiver_flows, loop_delay, .. } = self.surroundings;
+        let crowd = f64::from((own_flows + receiver_flows).max(LONG_QUEUE.1)) * flow.weight.max(1.0);
+        let is_long = queue > self.target(path, crowd).scale(LONG_QUEUE.0);
+        let patience = (path.base_rtt.max(COMMON_RTT) + loop_delay) * PATIENCE + queue * 3;
+        // These add up to half a link, so a queue that only such flows make still drains.
+        let senders = f64::from(own_flows.max(receiver_flows).max(1));
+        let fair = path.link_rate * (flow.weight / (flow.weight + 1.0) / senders);
+        if let Some((_, left)) = self.fallback {
+            let left = left - elapsed * if is_long { 1 } else { FALLBACK_LASTS / 2 };
+            self.fallback = (!left.is_zero()).then_some((fair, left));
+        } else if is_long && rate < fair {
+            // A flow in a wide crowd samples seldom, and one sample must not decide.
+            self.borne += elapsed.min(patience / 3);
+            if self.borne > patience {
+                (self.fallback, self.borne) = (Some((fair, patience * FALLBACK_LASTS)), patience / 2);
+            }
+        } else {
+            self.borne = self.borne - elapsed * 4;
+        }
     }
 }
 
 impl Algorithm for Adaptive {
     fn on_feedback(&mut self, flow: &Context, feedback: Feedback<'_>) {
-        if let Feedback::Ack { rtt } = feedback {
-            self.on_ack(flow, rtt);
-        }
+        let Feedback::Ack { rtt } = feedback else { return };
+        let reading = self.gauge.read(flow, rtt, self.window, self.surroundings.nic_wait);
+        let rate = flow.path.bound(reading.rate, self.params.min_rate);
+        self.weigh_fallback(flow, reading.elapsed, rate);
+        self.steer(flow, &reading, rate);
+        self.cover_ends = match flow.in_flight().is_zero() {
+            true => flow.now + STALL_COVER + reading.spacing * 8,
+            false => Time::NEVER,
+        };
     }
 
     fn limits(&self, path: &Path) -> Limits {
-        let spread =
-            Bytes::from_f64(self.window * PACING_GAIN) / (path.base_rtt + self.gauge.queue);
-        let rate = self.contest.claim().map_or(spread, |claim| claim.rate.max(spread));
+        let (window, rtt) = (Bytes::from_f64(self.window), path.base_rtt + self.gauge.queue);
+        let kept = self.fallback.map_or(Rate::ZERO, |(rate, _)| rate);
         let headers = (path.mtu + PACKET_OVERHEAD) / path.mtu;
         Limits {
-            rate: path.bound(rate * headers, self.params.min_rate),
-            window: Bytes::from_f64(self.window_in_force()).max(Bytes::new(1)),
+            rate: path.bound((window / rtt * PACING_GAIN).max(kept) * headers, self.params.min_rate),
+            // Then the rate paces it, and the window leaves room for a queue that varies.
+            window: window.max((kept * rtt * 2).min(MOST_IN_FALLBACK)).max(Bytes::new(1)),
         }
     }
 
@@ -173,7 +164,7 @@ impl Algorithm for Adaptive {
         if flow.now >= self.cover_ends {
             self.cover_ends = Time::NEVER;
             if flow.in_flight().is_zero() {
-                self.window = self.window.min(self.scale.full_window * ORDINARY_WINDOW);
+                self.window = self.window.min((flow.path.full_window() * 2).as_f64());
             }
         }
     }
@@ -183,7 +174,7 @@ impl Algorithm for Adaptive {
     }
 
     fn is_competing(&self) -> Option<bool> {
-        Some(self.contest.has_rival())
+        Some(self.fallback.is_some())
     }
 
     fn is_window_enough(&self) -> bool {

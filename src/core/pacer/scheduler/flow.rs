@@ -95,13 +95,14 @@ impl<R> Flow<R> {
         }
     }
 
-    /// Posts the chunks that may go now, with one doorbell.
+    /// Posts the chunks that may go now, with one doorbell. If others wait, its turn `is_one` chunk.
     #[inline]
-    pub fn release(&mut self, now: Time, cap: &mut Cap, driver: &mut impl Driver<R>) {
+    pub fn release(&mut self, now: Time, is_one: bool, cap: &mut Cap, driver: &mut impl Driver<R>) {
         let mut uncapped = Cap::default();
         let cap = if self.is_exempt { &mut uncapped } else { cap };
         let (qp, mut has_posted) = (self.qp, false);
-        while driver.has_room(qp)
+        while !(is_one && has_posted)
+            && driver.has_room(qp)
             && (self.pacer)
                 .release_chunk(now, cap, |request, chunk| driver.post(qp, request, chunk))
                 .is_continue()

@@ -86,7 +86,7 @@ pub struct Scheduler<R> {
     /// Which of them has its grant read next.
     rotation: usize,
     timers: Timers,
-    /// Those that only the cap holds back. With timers, the same one would always win.
+    /// Those that only the cap or the NIC's window holds back. With timers, the same one would always win.
     cap_queue: VecDeque<FlowKey>,
     /// No timer is due before this.
     timers_due_at: Time,
@@ -246,7 +246,7 @@ impl<R> Scheduler<R> {
         let flow = &mut self.flows[key.index()];
         flow.read_grant(now, driver);
         if self.cap_queue.is_empty() || flow.is_exempt {
-            flow.release(now, &mut self.cap, driver);
+            flow.release(now, false, &mut self.cap, driver);
         }
         self.schedule(key, now, driver);
     }
@@ -400,7 +400,7 @@ impl<R> Scheduler<R> {
             let flow = &mut self.flows[key.index()];
             flow.is_in_cap_queue = false;
             flow.read_grant(now, driver);
-            flow.release(now, &mut self.cap, driver);
+            flow.release(now, !self.cap_queue.is_empty(), &mut self.cap, driver);
             self.schedule(key, now, driver);
         }
         self.timers_due_at = self.timers.earliest();
