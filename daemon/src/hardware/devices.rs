@@ -11,6 +11,7 @@ use nix::sys::socket::{
     self, AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType,
 };
 use rocecc_client::verbs::{Port, Sysfs};
+use rocecc_core::units::Rate;
 
 /// Changes when a device is replaced, or a port changes state or speed.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -74,9 +75,18 @@ pub fn roce_ports(sysfs: &Sysfs, device: &str) -> Vec<Port> {
     let mut ports: Vec<Port> = children(&device_folder(sysfs, device).join("ports"))
         .filter_map(|port| sysfs.port(device, port.file_name()?.to_str()?.parse().ok()?))
         .filter(Port::is_roce)
+        .map(|port| Port { rate: bonded_rate(sysfs, &port).or(port.rate), ..port })
         .collect();
     ports.sort_by_key(|port| port.number);
     ports
+}
+
+/// A bond's RDMA port may report the rate of one link. Its interface has that of all that send.
+fn bonded_rate(sysfs: &Sysfs, port: &Port) -> Option<Rate> {
+    let interface = port.gids.iter().find_map(|gid| gid.interface.as_ref())?;
+    let speed = read(&sysfs.root().join("class/net").join(interface).join("speed"))?;
+    let rate = Rate::bps(f64::from(speed.parse::<u32>().ok()?) * 1e6);
+    (physical_interfaces(sysfs, port).len() > 1 && port.rate < Some(rate)).then_some(rate)
 }
 
 /// The physical interfaces that carry a port: those below any VLAN or bond that its GIDs name.

@@ -109,11 +109,13 @@ fn the_firmwares_state_is_read_through_a_vlan_on_a_bond() {
          class/infiniband/mlx5_bond_0/ports/1/gid_attrs/ndevs/3: bond0.7
          class/infiniband/mlx5_bond_0/ports/1/hw_counters/rp_cnp_handled: 0
          class/infiniband/mlx5_bond_0/ports/1/hw_counters/rp_cnp_ignored: 12
+         class/net/bond0.7/speed: 400000
          class/net/bond0.7/lower_bond0: link
          class/net/bond0/lower_eth0: link
          class/net/bond0/lower_eth1: link",
     );
     let port = &devices::roce_ports(&sysfs, "mlx5_bond_0")[0];
+    assert_eq!(port.rate, Some(rocecc_core::units::Rate::gbps(400.0)));
     assert_eq!(devices::physical_interfaces(&sysfs, port), ["eth0", "eth1"]);
     assert!(firmware::describe(&sysfs, port).contains("seems off"));
     for priority in 0..8 {

@@ -80,7 +80,7 @@ fn layered_saved_settings_apply() {
     assert_includes(&status["settings"], json!({ "cc": "timely", "max_rate": "30Gbps" }));
     assert!(status["reverts_in_s"].as_u64() > Some(0), "{status:#}");
     assert!(status["overrides"].to_string().contains("40Gbps"), "{status:#}");
-    assert_includes(&status, json!({ "default_traffic_class": 106, "paths": "place" }));
+    assert_includes(&status, json!({ "default_traffic_class": 106, "paths": "move" }));
     assert_has_rule(&status, checkpoint_rule());
     assert_has_rule(&status, json!({ "traffic_class": 162, "weight": 3.0 }));
     assert_has_rule(&status, json!({ "job": "checkpoint*", "priority": "background" }));

@@ -22,7 +22,8 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Params {
-    /// The target RTT of a large window. Default: `1.5T` plus half a chunk's time.
+    /// The target RTT of a large window. Default: `1.25T` (published law: `1.5T`) plus half a
+    /// chunk's time, for which the default law takes at least 2.5 us.
     pub target: Option<Positive<Span>>,
     /// The most that small windows add to the target. Default: no limit (published law: `T` plus
     /// half a chunk's time).

@@ -9,9 +9,9 @@ use crate::units::Rate;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-/// So many hosts may start at line rate together. Their first windows then queue for seven round
+/// So many hosts may start at line rate together. Their first windows then queue for three round
 /// trips, and a host with few peers is not slowed at all.
-const FULL_STARTS: f64 = 8.0;
+const FULL_STARTS: f64 = 4.0;
 /// Budgets that are kept for peers with no flow, since one may come before its flow registers.
 const MOST_UNCLAIMED: usize = 4_096;
 

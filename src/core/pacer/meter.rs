@@ -63,9 +63,6 @@ const MAX_NIC_WAIT: Span = Span::millis(1);
 const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
 /// Larger chunks would leave too few to share out among lanes.
 const LANE_CHUNK: Bytes = Bytes::kib(64);
-/// Flows with lanes keep this much work in their NIC, all together. A NIC serves its QPs in turn, so
-/// with more, messages would overtake each other, and a chunk's lane would be chosen on old news.
-const NIC_WINDOW: Span = Span::micros(10);
 
 #[derive(Debug)]
 pub(super) struct Meter {
@@ -308,8 +305,7 @@ impl Meter {
         let departs_at = self.latest.departs_at.max(now) + self.price.on_link;
         cap.link_free_at = cap.link_free_at.max(now) + self.price.on_link;
         if self.is_spread && self.grant.window < Bytes::MAX {
-            cap.link_room_at =
-                cap.link_free_at - NIC_WINDOW.max(self.price.on_link * 2).max(self.lead * 2);
+            cap.fill_nic_window(self.price.on_link.max(self.lead) * 2, now);
         }
         self.latest = Post {
             size,

@@ -1,12 +1,14 @@
 //! What a sender knows of one of a connection's QPs.
 
-use super::MAX_PROBES;
 use crate::units::{Bytes, Span, Time};
 
 /// An idle lane's RTT counts half after so many times itself, so that a bad path is tried again.
 const FORGETTING: f32 = 32.0;
 /// A lane with no answer is probed after so many of its RTTs, but not sooner than this.
 const PATIENCE: (u64, Span) = (4, Span::micros(100));
+/// The wait doubles so many times. After so many attempts, it is left to the QP's own retries.
+pub(super) const DOUBLINGS: u8 = 8;
+const MAX_ATTEMPTS: u8 = 32;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum State {
@@ -23,7 +25,7 @@ pub(super) struct Lane {
     pub state: State,
     pub in_flight: Bytes,
     pub posts: u8,
-    /// Probes since its last answer.
+    /// Probes and moves since its last answer.
     pub probes: u8,
     pub rtt: Span,
     /// When it last answered, or began to wait for an answer.
@@ -56,12 +58,14 @@ impl Lane {
         }
     }
 
-    /// When it is probed, unless it answers. Each probe doubles the wait.
+    /// When it is probed or moved, unless it answers.
     pub fn probe_at(&self) -> Time {
         let awaits =
             self.state == State::Probing || (self.posts > 0 && self.state != State::Failed);
-        match awaits && self.probes < MAX_PROBES && !self.rtt.is_zero() {
-            true => self.since + (self.rtt * PATIENCE.0).max(PATIENCE.1) * (1 << self.probes),
+        let doublings = self.probes.min(DOUBLINGS);
+        let patiences = u64::from(1 + self.probes - doublings) << doublings;
+        match awaits && self.probes < MAX_ATTEMPTS && !self.rtt.is_zero() {
+            true => self.since + (self.rtt * PATIENCE.0).max(PATIENCE.1) * patiences,
             false => Time::NEVER,
         }
     }

@@ -12,8 +12,8 @@
 //! What fails on a lane is sent again on the program's QP. A bad key then fails there just as it
 //! would have, and a lane that has lost its path costs no data.
 
-use super::lane::{Lane, State};
-use super::{Descriptor, LARGE, LaneId, MAX_LANES, MAX_POSTS, OWN, TAIL};
+use super::lane::{DOUBLINGS, Lane, State};
+use super::{Descriptor, LARGE, LaneId, MAX_LANES, MAX_POSTS, MAX_PROBES, OWN, TAIL};
 use crate::pacer::Chunk;
 use crate::units::{Bytes, Rate, Span, Time};
 use std::collections::VecDeque;
@@ -334,7 +334,9 @@ impl Sender {
             if let Some(verb @ (Verb::Write | Verb::Read)) = stalled {
                 // The probe that follows a move has to find both ends moved.
                 let is_due = lane.probes > PROBES_BEFORE_MOVING && lane.probes.is_multiple_of(2);
-                let moves = is_due && answered_at > lane.since;
+                // If no other has answered either, the fabric may only be paused.
+                let is_alone = answered_at > lane.since || lane.probes > DOUBLINGS;
+                let moves = (is_due && is_alone) || lane.probes > MAX_PROBES;
                 self.actions.push_back(if moves {
                     Action::Move(id)
                 } else {

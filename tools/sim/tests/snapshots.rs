@@ -134,7 +134,7 @@ fn an_incast_stays_full_and_fair_with_a_short_queue() {
 #[test]
 fn control_costs_a_lone_ring_little() {
     let mut table = Table::new(Source::Shipped("ring.toml"));
-    let settings = "job.train.iterations=3";
+    let settings = "job.train.iterations=3; control.transport=rxe";
     let unpaced = table.run("", Name::None, settings);
     for cc in algorithms() {
         let run = table.run("", cc, settings);

@@ -13,8 +13,8 @@ use crate::units::{Bytes, PACKET_OVERHEAD, Rate, Span, Time};
 
 /// Shorter paths take this for their base RTT, so that the flows of one cluster agree on a target.
 const COMMON_RTT: Span = Span::micros(10);
-/// The queue that a flow at line rate aims at, as a share of that RTT.
-const UNIT_QUEUE: f64 = 0.5;
+/// The queue that a flow at line rate aims at, as a share of that RTT. It adds room for bursts.
+const UNIT_QUEUE: f64 = 0.25;
 /// Below a full window, the growth per round trip once a whole window has met no queue.
 const FAST_GROWTH: f64 = 0.5;
 /// A window is at most two full ones, and so much time's work for the NIC while the program is away.
@@ -67,7 +67,7 @@ impl Adaptive {
         let Params { target, fs_max, fs_range, .. } = self.params;
         let unit = match target {
             Some(target) => (*target - path.base_rtt).max(path.mtu / path.link_rate),
-            None => path.base_rtt.max(COMMON_RTT).scale(UNIT_QUEUE) + path.chunk / 2 / path.link_rate,
+            None => (path.base_rtt.max(COMMON_RTT) + COMMON_RTT).scale(UNIT_QUEUE) + path.chunk / 2 / path.link_rate,
         };
         let sharers = fs_max.map_or(sharers, |fs_max| sharers * (*fs_max / path.full_window()));
         unit.scale(sharers.max(1.0).sqrt()).min(fs_range.map_or(Span::MAX, |range| unit + range))

@@ -31,6 +31,9 @@ pub(super) struct Gauge {
     acked: Option<Bytes>,
     acked_at: Time,
     had_work: bool,
+    /// A time in which nothing completed, and the last byte that was in flight during it. A queue
+    /// delays completions but keeps them coming, so it is no part of the queue.
+    silence: (Span, Bytes),
     /// What was acknowledged since the rate was last worked out, and when that was.
     counted: (Bytes, Time),
 }
@@ -64,8 +67,13 @@ impl Gauge {
             self.counted.0 += acked;
         }
 
+        if had_work && gap > (spacing + nic_wait) * 2 {
+            self.silence = (self.silence.0.max(gap - spacing), flow.sent);
+        } else if flow.acked > self.silence.1 {
+            self.silence.0 = Span::ZERO;
+        }
         // A completion that was seen too late to give a sample shows no queue that this would not hide.
-        let queue = sample.map_or(self.queue / 2, |rtt| rtt - path.base_rtt);
+        let queue = sample.map_or(self.queue / 2, |rtt| rtt - path.base_rtt - self.silence.0);
         let part = (acked.as_f64() / window.max(in_flight.as_f64())).min(1.0);
         let fresh = if before.is_none() { 1.0 } else { (part.max(elapsed / rtt) * 2.0).min(1.0) };
         self.queue = self.queue.scale(1.0 - fresh) + queue.scale(fresh);

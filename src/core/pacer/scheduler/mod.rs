@@ -394,6 +394,9 @@ impl<R> Scheduler<R> {
         while let Some(index) = self.timers.pop_due(now) {
             self.reconsider(FlowKey(index as u32), now, driver);
         }
+        if !self.cap_queue.is_empty() {
+            self.cap.note_visit(now);
+        }
         while self.cap.paid_at() <= now
             && let Some(key) = self.cap_queue.pop_front()
         {

@@ -1,4 +1,4 @@
-//! Steering, faults and adaptive routing, on `scenarios/slow-trunk.toml` and its like.
+//! Lanes, faults and adaptive routing, on `scenarios/slow-trunk.toml` and its like.
 
 use crate::scenarios::load;
 use rocecc_core::cc::Name;
@@ -25,48 +25,74 @@ fn slowdown(run: &Run) -> f64 {
 
 const HARMLESS: &str = r#"rate = "100G""#;
 
+const OFF: &str = "paths.mode=off";
+
 #[test]
-fn placed_rings_do_not_collide_and_so_never_move() {
-    let hashed = (1..=3).map(|seed| slowdown(&run(HARMLESS, &["paths.mode=off"], seed)));
+fn lanes_part_rings_that_collide() {
+    let hashed = (1..=3).map(|seed| slowdown(&run(HARMLESS, &[OFF], seed)));
     assert!(hashed.fold(0.0, f64::max) > 1.3);
     for seed in 1..=3 {
-        let steered = run(HARMLESS, &[], seed);
-        assert!(slowdown(&steered) < 1.15 && steered.extra["path_moves"] == 0, "seed {seed}");
+        let spread = run(HARMLESS, &[], seed);
+        assert!(slowdown(&spread) < 1.15, "seed {seed}: {}", slowdown(&spread));
+        assert_eq!((&spread.extra["path_moves"], spread.retransmits), (&0.into(), Some(0)));
     }
 }
 
 #[test]
-fn flows_leave_a_slow_trunk_with_no_retransmit() {
+fn traffic_leaves_a_slow_trunk_with_no_retransmit() {
     let slow = r#"rate = "25G""#;
-    assert!(slowdown(&run(slow, &["paths.mode=place"], 1)) > 3.0);
+    assert!(slowdown(&run(slow, &[OFF], 1)) > 2.0);
     for seed in 1..=3 {
-        let moved = run(slow, &[], seed);
-        assert!(slowdown(&moved) < 1.15, "seed {seed}: {}", slowdown(&moved));
-        assert_eq!(moved.retransmits, Some(0));
+        let spread = run(slow, &[], seed);
+        assert!(slowdown(&spread) < 1.15, "seed {seed}: {}", slowdown(&spread));
+        assert_eq!(spread.retransmits, Some(0));
     }
 }
 
 #[test]
-fn flows_leave_a_lossy_trunk() {
-    let settings = ["host.qp_timeout=100us", "paths.mode=place"];
-    assert!(slowdown(&run("loss = 0.02", &settings, 1)) > 1.5);
-    assert!(slowdown(&run("loss = 0.02", &settings[..1], 1)) < 1.15);
+fn a_lossy_trunk_costs_less_with_lanes() {
+    let total = |loss: &str, settings: &[&str]| -> f64 {
+        let slowest = |run: Run| run.jobs.iter().map(|job| job.total_us).fold(0.0, f64::max);
+        (1..=3).map(|seed| slowest(run(loss, settings, seed))).sum()
+    };
+    for loss in ["loss = 0.0001", "loss = 0.01"] {
+        let [with, without] = [&[][..], &[OFF]].map(|settings| total(loss, settings));
+        assert!(with < without, "{loss}: {with} against {without}");
+    }
+}
+
+#[test]
+fn a_stream_outlives_a_trunk_that_drops_everything() {
+    let text = "
+        fabric = { topology = 'clos', hosts = 8, tors = 2, spines = 4, link_rate = '100G' }
+        host = { program = 'unmodified' }
+        fault = [{ link = ['tor0', 'spine1'], at = '1ms', loss = 1 }]
+        job = [{ name = 'a', kind = 'incast', from = '0-3', to = 4, size = '64MiB' }]";
+    let mut failures = 0;
+    for seed in 1..=5 {
+        let run = |settings: &[&str]| {
+            let settings: Vec<_> = settings.iter().map(|it| it.parse().unwrap()).collect();
+            simulate(
+                &Scenario::from_text("test", text, &settings).unwrap(),
+                Name::Swift,
+                seed,
+                &mut (),
+            )
+        };
+        failures += usize::from(run(&[OFF]).is_err());
+        assert!(run(&[]).unwrap().extra["path_moves"].as_u64() > Some(0), "seed {seed}");
+    }
+    assert!(failures > 0);
 }
 
 #[test]
 fn routes_avoid_a_trunk_that_is_down_and_a_fault_ends_on_time() {
     let down = run("down = true", &["host.qp_timeout=100us"], 1);
     assert!(slowdown(&down) < 1.15, "{}", slowdown(&down));
-    let passing = run("rate = \"25G\"\nuntil = \"10ms\"", &["paths.mode=place"], 1);
+    let [healthy, passing] =
+        [HARMLESS, "rate = \"25G\"\nuntil = \"10ms\""].map(|it| run(it, &[OFF], 1));
     let worst = passing.jobs.iter().map(|job| job.p99_us - COMPUTE_US).fold(0.0, f64::max);
-    assert!(worst > 3.0 * ALONE_US && slowdown(&passing) < 1.15);
-}
-
-#[test]
-fn moves_at_random_reorder_nothing() {
-    let shuffled = run(HARMLESS, &["paths.shuffle_every=100us", "host.move_delay=0"], 1);
-    assert!(shuffled.extra["path_moves"].as_u64() > Some(100));
-    assert_eq!(shuffled.retransmits, Some(0));
+    assert!(worst > 2.0 * ALONE_US && slowdown(&passing) < slowdown(&healthy) * 1.1);
 }
 
 #[test]

@@ -15,7 +15,8 @@ fn it_competes_with_an_unpaced_sender_and_stops_when_that_leaves() {
         &["job.b.paced=false", "job.a.size=48MiB"],
         &[],
     );
-    assert!(samples.longest_rtt(2_000..8_000) > Span::micros(150));
+    let beside_it = samples.longest_rtt(2_000..8_000);
+    assert!(beside_it > Span::micros(150), "{beside_it}");
     assert!(samples.longest_rtt(13_000..16_000) < Span::micros(25));
 }
 
@@ -55,6 +56,7 @@ fn sends_get_like_shares_whatever_their_size() {
 fn qps_that_fill_their_own_nic_keep_windows_for_large_chunks() {
     let text = "
         fabric = { hosts = 2, link_rate = '400G' }
+        paths = { mode = 'off' }
         host = { program = 'unmodified', poll_interval = '3us', post_cost = '100ns' }
         job = [{ name = 'a', kind = 'alltoall', size = '128MiB', qps = 8 }]";
     let (result, samples) = run(text, &[], &[]);
