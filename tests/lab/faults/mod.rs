@@ -35,12 +35,6 @@ fn one_fault_of_each_kind() {
     campaign(FABRIC);
 }
 
-#[test]
-#[ignore = "slow"]
-fn one_fault_of_each_kind_while_paths_move_at_random() {
-    campaign(&format!("{FABRIC} --set paths.mode=move --set paths.shuffle_every=50ms"));
-}
-
 fn campaign(fabric: &str) {
     let count = std::env::var("ROCECC_FAULTS").map_or(Fault::ALL.len(), |it| it.parse().unwrap());
     let seed = std::env::var("ROCECC_FAULT_SEED").map_or(1, |seed| seed.parse().unwrap());

@@ -16,11 +16,6 @@ fn perftest_obeys_a_cap() {
 }
 
 #[test]
-fn a_qp_that_has_long_been_sending_can_be_moved() {
-    figure(&["moved"]);
-}
-
-#[test]
 fn split_writes_with_immediate_leave_a_short_queue() {
     Lab::new(&[]).with_program("loader", &[]).run("figures.sh", &["immediate"]);
 }

@@ -130,19 +130,3 @@ fn a_cancel_an_exit_or_closed_descriptors_hang_nothing() {
     let (posts, said) = outcome(paced(&host, "linked", &["close_all"]).envs(link));
     assert!(posts > 1 && said.contains("has closed the library's descriptors"), "{said}");
 }
-
-#[test]
-fn mlx5_moves_a_drained_qp_or_is_found_once_to_be_unable() {
-    let host = Host::start("moves", "[paths]\nmode = 'move'\nshuffle_every = '1ms'");
-    build_user(&host, "linked", &host.libraries);
-    let device = |variables: &[(&str, &str)]| {
-        let mut command = paced(&host, "linked", &["moves"]);
-        command.envs([("MOCK_GBPS", "400"), ("MOCK_RTT_NS", "100000")]).envs(variables.to_vec());
-        serde_json::from_str::<serde_json::Value>(&outcome(&mut command).1).unwrap()["devices"][0]
-            .take()
-    };
-    let able = device(&[("MOCK_MOVES", "1")]);
-    let health = able["health"].as_object().unwrap().values().next().unwrap();
-    assert!(health["moves"].as_u64() >= Some(2) && able["only_places"] == false, "{able}");
-    assert_eq!(device(&[])["only_places"], true);
-}

@@ -95,14 +95,41 @@ fn fi_pingpong_is_paced_and_shown() {
     is_paced_and_shown("fi_pingpong");
 }
 
+fn paths(arguments: &[&str]) {
+    Lab::new(&[]).with_nccl().run("paths.sh", arguments);
+}
+
 #[test]
-#[ignore = "slow"]
-fn nccls_connections_between_two_racks_take_different_spines() {
-    Lab::new(&[]).with_nccl().run("paths.sh", &["collisions", "12", "1", "2", "3", "4", "5"]);
+fn nccls_connections_between_two_racks_fill_four_spines() {
+    paths(&["collisions", "12", "1", "1"]);
 }
 
 #[test]
 #[ignore = "slow"]
-fn nccl_is_moved_off_a_slow_trunk() {
-    Lab::new(&[]).with_nccl().run("paths.sh", &["fault", "40"]);
+fn they_do_so_in_five_seeds_beside_nccl_with_more_qps() {
+    paths(&["collisions", "24", "1,4,8", "1", "2", "3", "4", "5"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn nccl_avoids_a_slow_trunk() {
+    paths(&["slow", "24"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn nccl_outlives_a_trunk_that_is_silent_from_the_start() {
+    paths(&["silent", "24", "0s", "1", "2", "3"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn nccl_outlives_a_trunk_that_falls_silent() {
+    paths(&["silent", "24", "3s", "1", "2", "3"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn perftest_gains_from_lanes() {
+    Lab::new(&[]).run("paths.sh", &["perftest", "1"]);
 }

@@ -56,6 +56,17 @@ fn many_random_requests_end_as_without_the_library() {
 }
 
 #[test]
+fn large_requests_keep_their_promises_on_trunks_of_unequal_rates() {
+    in_lab("lanes-unequal", &["lanes"], "lanes.sh", &["unequal"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn large_requests_keep_their_promises_on_lossy_trunks() {
+    in_lab("lanes-lossy", &["lanes"], "lanes.sh", &["lossy"]);
+}
+
+#[test]
 fn events_threads_and_forks_work_as_without_the_library() {
     in_lab("habits", &["habits"], "habits.sh", &[]);
 }

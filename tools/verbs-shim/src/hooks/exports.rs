@@ -3,7 +3,7 @@
 //! One that is linked to libibverbs or libmlx5 finds these symbols first, because the library is
 //! preloaded. One that opens either with `dlopen`, as NCCL does, is handed a [`stand_in`].
 
-use super::{channel, context, cq, mlx5, process, qp, stand_in};
+use super::{async_event, channel, context, cq, mlx5, process, qp, stand_in};
 use crate::provider::{Dlopen, real_dlopen};
 use ibverbs_sys::{ibv_comp_channel, ibv_context, ibv_cq};
 use std::arch::{global_asm, naked_asm};
@@ -38,7 +38,7 @@ macro_rules! export {
 export! {
     "IBVERBS_1.0": channel::ibv_create_comp_channel, channel::ibv_destroy_comp_channel;
     "IBVERBS_1.1": context::ibv_open_device, context::ibv_close_device, channel::ibv_get_cq_event,
-        self::ibv_create_cq, cq::ibv_resize_cq, cq::ibv_destroy_cq,
+        async_event::ibv_get_async_event, self::ibv_create_cq, cq::ibv_resize_cq, cq::ibv_destroy_cq,
         qp::ibv_create_qp, qp::ibv_modify_qp, qp::ibv_query_qp, qp::ibv_destroy_qp;
     "IBVERBS_1.10": context::ibv_import_device;
     "MLX5_1.1": mlx5::mlx5dv_create_cq;

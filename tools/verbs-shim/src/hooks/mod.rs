@@ -5,6 +5,7 @@
 //! cannot be entered, as from a signal handler, the call goes straight to the provider.
 #![allow(unsafe_code)]
 
+mod async_event;
 mod caller;
 mod channel;
 mod context;

@@ -15,6 +15,13 @@ const LANE_DEPTH: u32 = 2 * MAX_POSTS as u32 + MAX_PROBES as u32 + 1;
 /// For the lanes of a QP that only receives: 1 s, and the most retries.
 const TIMEOUT_AND_RETRIES: (u8, u8) = (18, 7);
 
+/// Its address is the `qp_context` of every lane.
+static LANE: u8 = 0;
+
+pub fn is_lane(qp: &ffi::ibv_qp) -> bool {
+    std::ptr::addr_eq(qp.qp_context, &raw const LANE)
+}
+
 /// It is freed only by [`RawMailbox::free`], since a program may close its device first.
 pub struct RawMailbox {
     memory: *mut AtomicU32,
@@ -94,9 +101,9 @@ impl RawQp {
         // SAFETY: the QP is live, and so are its protection domain and its CQ. The lane is
         // destroyed before it.
         let lane = unsafe {
-            let ffi::ibv_qp { pd, send_cq, qp_context, .. } = *self.qp;
+            let ffi::ibv_qp { pd, send_cq, .. } = *self.qp;
             let mut init = ffi::ibv_qp_init_attr {
-                qp_context,
+                qp_context: (&raw const LANE).cast_mut().cast(),
                 send_cq,
                 recv_cq: send_cq,
                 srq: null_mut(),

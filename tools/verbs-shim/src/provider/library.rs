@@ -159,6 +159,10 @@ functions! {
         channel: *mut ibv_comp_channel, cq: *mut *mut ibv_cq, user: *mut *mut c_void
     ) -> c_int;
     "IBVERBS_1.1" fn ibv_ack_cq_events(cq: *mut ibv_cq, count: u32) -> ();
+    "IBVERBS_1.1" fn ibv_get_async_event(
+        context: *mut ibv_context, event: *mut ffi::ibv_async_event
+    ) -> c_int;
+    "IBVERBS_1.1" fn ibv_ack_async_event(event: *mut ffi::ibv_async_event) -> ();
     "IBVERBS_1.1" fn ibv_create_cq(
         context: *mut ibv_context, size: c_int, user: *mut c_void,
         channel: *mut ibv_comp_channel, vector: c_int

@@ -12,7 +12,7 @@ mod qp;
 
 pub use channel::{CommandFile, Event, RawChannel};
 pub use cq::{ExtendedPoll, RawCq};
-pub use lanes::RawMailbox;
+pub use lanes::{RawMailbox, is_lane};
 #[cfg(not(test))]
 pub use library::Dlopen;
 pub use library::{Object, Verbs, real_dlopen};

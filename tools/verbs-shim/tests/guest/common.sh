@@ -25,8 +25,16 @@ counter() { rocecc-lab counters | jq "$1"; }
 # metric HOST NAME: the value of a metric that has one series.
 metric() { curl -s "http://10.77.0.$(($1 + 1)):14791/metrics" | awk "/^rocecc_$2/ { print \$2 }"; }
 
-# moves HOST: how many QPs its daemon has moved.
-moves() { metric "$1" path_moves_total; }
+# racks SEED [TABLES [FLAG...]]: two racks of four hosts, joined by four spines. Host 4 begins the second.
+link_mbps=20
+racks() {
+    printf '[fabric]\ntopology = "clos"\nhosts = 8\ntors = 2\nspines = 4\nlink_rate = "%sMbps"\nlink_delay = "500us"\n%s\n' \
+        "$link_mbps" "${2-}" >"$scratch/racks.toml"
+    rocecc-lab up --scenario "$scratch/racks.toml" --dilation 1 --cc swift --seed "$1" "${@:3}" >"$scratch/up" 2>&1 || fail "$(<"$scratch/up")"
+}
+
+# trunk SPINE LINE...: a fault of the first rack's trunk to that spine, as a table for `racks`.
+trunk() { printf '%s\n' '[[fault]]' "link = [\"tor0\", \"spine$1\"]" "${@:2}"; }
 
 # await_listener PORT: perftest's and the ping-pongs' servers listen on TCP.
 await_listener() {

@@ -3,9 +3,10 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
+# compare WHAT [large]
 compare() {
     echo "$1"
-    timeout 600 rocecc run -- differential 1 "$seeds" >"$scratch/with" 2>"$scratch/notes" || fail "$(<"$scratch/notes")"
+    timeout 600 rocecc run -- differential 1 "$seeds" "${@:2}" >"$scratch/with" 2>"$scratch/notes" || fail "$(<"$scratch/notes")"
     diff -U4 "$scratch/without" "$scratch/with" || fail "the outcomes differ"
 }
 
@@ -29,10 +30,17 @@ rocecc set --reset >/dev/null
 compare 'under swift'
 ROCECC_RUN_DIR=$scratch compare 'with no daemon'
 
-rocecc-lab up --set paths.mode=move --set paths.shuffle_every=2ms &>/dev/null
-compare 'moved at random'
-holds 'QPs were moved' "$(moves 1) > 0"
-
 # On a slowed clock the posts come close enough together to go on credit.
 rocecc-lab up --dilation 1000 --set fabric.link_rate=25Gbps --set fabric.link_delay=1us &>/dev/null
 ROCECC_DILATION=1000 compare 'on credit'
+
+# Hosts 0 and 1 are in different racks.
+racks 1 '' --set fabric.hosts=2
+timeout 600 differential 1 "$seeds" large >"$scratch/without"
+racks 1 "$(trunk 0 'rate = "8Mbps"' && trunk 1 'loss = 0.01')" --set fabric.hosts=2
+compare 'on lanes, with a slow trunk and a lossy one' large &
+until (($(metric 1 lanes | grep . || echo 0) > 0)); do
+    kill -0 $! || fail 'no lanes were seen'
+    sleep 0.2
+done
+wait $!

@@ -40,14 +40,6 @@ cap() {
     expect 'ib_write_bw within 5% of 10Mbps' "($(bandwidth 1) / 10 - 1) ^ 2 <= 0.05 ^ 2"
 }
 
-# Its send queue goes many times round its ring.
-moved() {
-    rocecc-lab up --set paths.mode=move --set paths.shuffle_every=20ms &>/dev/null
-    start "timeout 20 $paced ib_write_bw -s 1024 -t 16 -n 1000"
-    finish
-    expect 'it is moved throughout, and sends nothing twice' "$(moves 1) >= 10 && $(counter .retransmits) == 0"
-}
-
 # lone PROGRAM CAP...: on the real-time clock the host is late by milliseconds, which is no congestion.
 lone() {
     local program=$1 cap cc

@@ -6,7 +6,5 @@ source "$(dirname "$0")/common.sh"
 timeout 60 habits
 timeout 60 rocecc run -- habits
 timeout 60 rocecc run -- habits real-time
-rocecc-lab up --set paths.mode=move --set paths.shuffle_every=20ms &>/dev/null
 rocecc set --max-rate 5Mbps >/dev/null
 timeout 60 rocecc run -- habits
-holds 'QPs were moved' "$(moves 1) > 0"

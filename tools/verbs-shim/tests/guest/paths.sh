@@ -1,50 +1,84 @@
 #!/bin/bash
-# paths.sh CHECK [ARGUMENT...]: real NCCL between two racks of four hosts, with four spines.
+# paths.sh CHECK [ARGUMENT...]: real programs between two racks of four hosts, with four spines.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/expect.sh"
 
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_GID_INDEX=1 NCCL_IB_TIMEOUT=22
-link_mbps=20
+paced='rocecc run --'
+four=(rxe0:rxe4 rxe1:rxe5 rxe2:rxe6 rxe3:rxe7)
 
-# racks SEED MODE [TABLE]
-racks() {
-    printf '[fabric]\ntopology = "clos"\nhosts = 8\ntors = 2\nspines = 4\nlink_rate = "%sMbps"\nlink_delay = "500us"\n%b' \
-        "$link_mbps" "${3-}" >"$scratch/racks.toml"
-    rocecc-lab up --scenario "$scratch/racks.toml" --dilation 1 --cc swift --seed "$1" --set "paths.mode=$2" &>/dev/null
-}
-
-# send MESSAGES CONNECTION...: prints the share of their links that they reach.
+# send LAUNCHER MESSAGES CONNECTION...: prints how many links' worth they carry. NCCL's driver checks every byte.
 send() {
     local result
-    result=$(timeout 60 rocecc run -- nccl -s 524288 -n "$@") || fail 'NCCL failed or hung'
-    holds 'nothing is sent twice' "$(counter .retransmits) == 0" >&2
-    calculate "$(jq .mbps <<<"$result") / ($# - 1) / $link_mbps"
+    # shellcheck disable=SC2086 # the words of a command
+    result=$(timeout 120 $1 nccl -s 524288 -n "${@:2}") || fail 'NCCL failed or hung'
+    calculate "$(jq .mbps <<<"$result") / $link_mbps"
 }
 
-# collisions MESSAGES SEED...
+# collisions MESSAGES QPS SEED...: beside NCCL alone with each of QPS, a list such as 1,4, for a connection.
 collisions() {
-    local messages=$1 seed share shares
-    shift
-    for seed; do
-        shares=()
-        for mode in off move; do
-            racks "$seed" $mode
-            share=$(send "$messages" rxe0:rxe4 rxe1:rxe5 rxe2:rxe6 rxe3:rxe7)
-            shares+=("$share")
+    local seed qps links alone
+    for seed in "${@:3}"; do
+        alone=''
+        for qps in ${2//,/ }; do
+            racks "$seed"
+            # Its QPs keep their paths, so a shorter run gives the same rate.
+            links=$(NCCL_IB_QPS_PER_CONNECTION=$qps send '' 4 "${four[@]}")
+            alone+=", $(calculate "$links / 4") with $qps"
         done
-        expect "seed $seed: 85% of four links, against ${shares[0]} with paths off" "${shares[1]} >= 0.85"
+        racks "$seed"
+        links=$(send "$paced" "$1" "${four[@]}")
+        expect "seed $seed: 90% of four links (by QPs a connection, NCCL alone has ${alone#, })" "$links / 4 >= 0.9"
+        expect 'nothing is sent twice' "$(counter .retransmits) == 0"
     done
 }
 
-# Host 0 is placed on spine 1, whose trunk then slows to a quarter.
-fault() {
-    local placed moved slow='[[fault]]\nlink = ["tor0", "spine1"]\nrate = "5Mbps"\n'
-    racks 1 place "$slow"
-    placed=$(send 2 rxe0:rxe4)
-    racks 1 move "$slow"
-    moved=$(send "$1" rxe0:rxe4)
-    expect 'a placed flow stays on the slow trunk' "$placed < 0.3"
-    expect 'a moved one leaves it' "$moved > 0.5 && $(moves 0) >= 1"
+# slow MESSAGES: each trunk in turn has a quarter of its rate, so one of them is under the program's QP.
+slow() {
+    local spine links
+    for spine in 0 1 2 3; do
+        racks 1 "$(trunk $spine 'rate = "5Mbps"')"
+        links=$(send "$paced" "$1" rxe0:rxe4)
+        expect "trunk $spine is slow: 80% of a link" "$links >= 0.8"
+    done
+}
+
+# silent MESSAGES FROM SEED...: one trunk drops everything, from so long after the lab comes up.
+silent() {
+    local seed links
+    export NCCL_IB_RETRY_CNT=6 NCCL_IB_TIMEOUT=20
+    for seed in "${@:3}"; do
+        racks "$seed" "$(trunk 1 'loss = 1' "at = \"$2\"")"
+        links=$(send "$paced" "$1" "${four[@]}") || links=0
+        expect "seed $seed: 80% of the other three trunks" "$links / 3 >= 0.8"
+        expect 'the trunk dropped packets' "$(counter .lost) > 0"
+    done
+}
+
+# write_bw LAUNCHER: prints how many links' worth four pairs of ib_write_bw carry, by the slowest.
+write_bw() {
+    local host pids=() command="timeout 120 $1 ib_write_bw -x 1 -F -N -u 22 --report_gbits -s 1048576 -n 6"
+    for host in 0 1 2 3; do
+        $command -d "rxe$((host + 4))" -p $((18515 + host)) >/dev/null &
+        pids+=($!)
+        await_listener $((18515 + host))
+    done
+    for host in 0 1 2 3; do
+        $command -d "rxe$host" -p $((18515 + host)) 127.0.0.1 >"$scratch/bw$host" &
+        pids+=($!)
+    done
+    for pid in "${pids[@]}"; do wait "$pid" || fail 'ib_write_bw failed'; done
+    # Its column of messages a second has more digits than that of Gb/s.
+    awk '$1 ~ /^[0-9]+$/ { print 4 * $5 * $1 * 8 / '"$link_mbps"' }' "$scratch"/bw? | sort -g | head -n 1
+}
+
+perftest() {
+    local alone with
+    racks "$1"
+    alone=$(write_bw '')
+    racks "$1"
+    with=$(write_bw "$paced")
+    expect 'ib_write_bw gains a fifth, in links' "$with >= 1.2 * $alone"
 }
 
 "$@"

@@ -3,7 +3,6 @@
  *
  * MOCK_GBPS, MOCK_RTT_NS  QPs take turns on such a link; without them, posts complete at once
  * MOCK_ONE_QUEUE          posts leave in the order in which they came, whatever their QP
- * MOCK_MOVES              its firmware can change a connected QP's source port
  * MOCK_STAMPS             it stamps completions; with "no-lid", it refuses InfiniBand's fields, and
  *                         with "no-qp" every QP on a CQ that has stamps
  *
@@ -151,16 +150,6 @@ struct ibv_context *mlx5dv_open_device(struct ibv_device *device, struct mlx5dv_
 struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init, struct mlx5dv_qp_init_attr *vendors)
 {
     return provider_of(context->device)->create_qp(context, (struct ibv_qp_init_attr *)init);
-}
-
-/* It aborts where a packet could overtake another. The QP's rq_psn counts the calls. */
-int mlx5dv_modify_qp_udp_sport(struct ibv_qp *qp, uint16_t port)
-{
-    struct cq *cq = (struct cq *)qp->send_cq;
-    ((struct qp *)qp)->attr.rq_psn++;
-    if (cq->consumed != cq->produced || link_free_at + rtt > now() || port <= 0xc000)
-        abort();
-    return qp->qp_type == IBV_QPT_RC && qp->state == IBV_QPS_RTS && getenv("MOCK_MOVES") ? 0 : EOPNOTSUPP;
 }
 
 int mlx5dv_init_obj(struct mlx5dv_obj *objects, uint64_t mask) { return 0; }

@@ -133,19 +133,6 @@ static void late_polls(void)
     show_status();
 }
 
-/* Writes until the mock has been asked to move the QP a few times, or has refused for good. */
-static void moves(void)
-{
-    unsigned wanted = getenv("MOCK_MOVES") ? 5 : 1;
-    for (plain(); attributes().rq_psn < wanted;)
-        post(0, MIB), post(0, MIB), await(), await();
-    for (int i = 0; i < 50; i++)
-        write_a_mib();
-    CHECK(wanted > 1 || attributes().rq_psn == 1);
-    CHECK(!attributes().ah_attr.grh.flow_label);
-    show_status();
-}
-
 static void *post_with_a_cancel_pending(void *unused)
 {
     pthread_cancel(pthread_self());
@@ -229,7 +216,7 @@ int main(int words, char **word)
     device = VERBS(ibv_get_device_list)(NULL)[0];
     make_cq(VERBS(ibv_open_device)(device));
     CASE(plain), CASE(looped), CASE(vendors_device), CASE(out_of_order), CASE(vendors_operations), CASE(crowd);
-    CASE(devx_qp), CASE(devx_key), CASE(raw_queues), CASE(late_polls), CASE(moves);
+    CASE(devx_qp), CASE(devx_key), CASE(raw_queues), CASE(late_polls);
     CASE(pending_cancel), CASE(exit_in_a_handler), CASE(close_all);
     printf("%u\n", posts());
 }

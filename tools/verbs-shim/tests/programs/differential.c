@@ -1,10 +1,11 @@
-/* differential FIRST LAST: posts each seed's random requests, and prints all that verbs promises
- * of the outcome. The output must be the same with the library as without. */
+/* differential FIRST LAST [large]: posts each seed's random requests, and prints all that verbs
+ * promises of the outcome. The output must be the same with the library as without. Large requests
+ * are long enough for lanes, and follow enough traffic to bring those up. */
 #include "pair.h"
 #include <poll.h>
 #include <stdbool.h>
 
-enum { QPS = 2, ROUNDS = 4, MAX_LIST = 40, MAX_SGES = 3, MAX_INLINE = 64, MAX_LENGTH = 40 * KIB };
+enum { QPS = 2, ROUNDS = 4, MAX_LIST = 40, MAX_SGES = 3, MAX_INLINE = 64, SHORT = 40 * KIB, LONG = 168 * KIB };
 /* Each QP has its own part of memory, since nothing orders two QPs. A part's first half is read by
  * the sender and written at the receiver. */
 enum { PART = MEMORY / QPS, HALF = PART / 2, RECEIVES = 2 * MAX_LIST };
@@ -12,6 +13,7 @@ static const uint64_t END_OF_ROUND = ~0ull;
 
 static struct host sender, receiver;
 static uint64_t state;
+static uint32_t max_length = SHORT;
 
 static uint32_t below(uint32_t limit)
 {
@@ -38,7 +40,7 @@ static unsigned char inline_data[MAX_LIST][MAX_SGES * MAX_INLINE];
 
 static void post_receive(int q)
 {
-    struct ibv_sge sge = span(&receiver, q * PART + HALF + below(HALF - MAX_LENGTH), MAX_LENGTH);
+    struct ibv_sge sge = span(&receiver, q * PART + HALF + below(HALF - max_length), max_length);
     struct ibv_recv_wr wr = {.wr_id = below(1000), .sg_list = &sge, .num_sge = 1}, *bad;
     CHECK(!(run.srq ? ibv_post_srq_recv(run.srqs[q], &wr, &bad) : ibv_post_recv(run.far[q], &wr, &bad)));
 }
@@ -106,17 +108,17 @@ static void invent(int q, int i, bool *has_read)
         wr->send_flags |= IBV_SEND_FENCE;
     *has_read = wr->opcode == IBV_WR_RDMA_READ;
     /* rxe's own ibv_wr_set_sge_list miscounts entries of unequal length. */
-    uint32_t most = is_inline ? MAX_INLINE / MAX_SGES : below(2) ? MAX_LENGTH / MAX_SGES : 2 * KIB, each = 1 + below(most);
+    uint32_t most = is_inline ? MAX_INLINE / MAX_SGES : below(max_length == LONG ? 4 : 2) ? max_length / MAX_SGES : 2 * KIB, each = 1 + below(most);
     wr->num_sge = is_atomic || (is_inline && run.new_post) ? 1 : !below(12) ? 0 : 1 + below(MAX_SGES);
     for (int s = 0; s < wr->num_sge; s++) {
         uint32_t length = is_atomic ? 8 : run.new_post ? each : 1 + below(most);
-        sges[i][s] = span(&sender, q * PART + fetches * HALF + below(HALF - MAX_LENGTH), length);
+        sges[i][s] = span(&sender, q * PART + fetches * HALF + below(HALF - max_length), length);
         if (is_inline) {
             memcpy(inline_data[i] + s * MAX_INLINE, (void *)(uintptr_t)sges[i][s].addr, length);
             sges[i][s].addr = (uintptr_t)inline_data[i] + s * MAX_INLINE;
         }
     }
-    uint64_t remote = (uintptr_t)receiver.memory + q * PART + below(2 * MAX_LENGTH);
+    uint64_t remote = (uintptr_t)receiver.memory + q * PART + below(2 * max_length);
     if (is_atomic)
         wr->wr.atomic = (typeof(wr->wr.atomic)){remote & ~7ull, below(256), below(256), receiver.mr->rkey};
     else
@@ -174,7 +176,7 @@ static bool post_list(int q)
         victim->send_flags &= ~IBV_SEND_INLINE;
         victim->num_sge = run.cap.max_send_sge + 1, taken = victim - wrs;
     } else if (fault == 3) {
-        sges[victim - wrs][0] = span(&sender, q * PART, MAX_LENGTH);
+        sges[victim - wrs][0] = span(&sender, q * PART, max_length);
         victim->opcode = IBV_WR_RDMA_WRITE, victim->num_sge = 1, victim->wr.rdma.rkey = 0x7fffff00;
         victim->send_flags = (victim->send_flags & IBV_SEND_SIGNALED) | IBV_SEND_FENCE;
         run.broken[q] = true;
@@ -293,9 +295,22 @@ static void play_round(void)
     }
 }
 
+static void bring_up_lanes(void)
+{
+    for (int i = 0; i < 4 * QPS; i++) {
+        struct ibv_sge sge = span(&sender, 0, LONG);
+        struct ibv_send_wr wr = {.wr_id = END_OF_ROUND, .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,
+                                 .send_flags = IBV_SEND_SIGNALED, .wr.rdma = {(uintptr_t)receiver.memory, receiver.mr->rkey}};
+        CHECK(!ibv_poll_cq(run.far_cq, 1, &(struct ibv_wc){0}));
+        CHECK(!ibv_post_send(run.near[i % QPS], &wr, &(struct ibv_send_wr *){0}));
+        run.arms_first ? await_in_event_loop(1) : await(1);
+    }
+}
+
 int main(int count, char **arguments)
 {
-    CHECK(count == 3);
+    CHECK(count >= 3);
+    max_length = count > 3 ? LONG : SHORT;
     sender = open_host("rxe1"), receiver = open_host("rxe0");
     for (size_t i = 0; i < MEMORY / 4; i++)
         ((uint32_t *)sender.memory)[i] = below(~0u), ((uint32_t *)receiver.memory)[i] = below(~0u);
@@ -303,6 +318,8 @@ int main(int count, char **arguments)
         printf("seed %d: ", seed);
         state = seed * 0x9e3779b97f4a7c15ull;
         set_up();
+        if (max_length == LONG)
+            bring_up_lanes();
         for (int round = 0; round < ROUNDS; round++)
             play_round();
         tear_down();

@@ -325,7 +325,6 @@ static void a_reset_qp_starts_afresh(void)
     CHECK(!memcmp(sender.memory, receiver.memory, LONG));
 }
 
-/* Under the library its QP may be moved meanwhile, which the kernel reports as a drained queue. */
 static void a_busy_qp_raises_no_event_and_keeps_its_attributes(void)
 {
     struct ibv_qp_attr attr;
