@@ -39,7 +39,7 @@ impl Device {
         // The lanes stay the parent's, and the child has no copy of a mailbox.
         self.nic.qps.values().for_each(|qp| qp.multipath = None);
         self.nic.cqs.values().for_each(|cq| cq.withholding.clear());
-        (self.nic.busy, self.paired, self.lanes) = Default::default();
+        (self.nic.busy, self.lanes) = Default::default();
         self.discard_held();
         self.end_pacing("the device was opened before a fork");
     }

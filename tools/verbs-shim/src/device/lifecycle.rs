@@ -133,7 +133,10 @@ impl Device {
             );
             return None;
         }
-        let queue = SendQueue::new(handle, qp.promise, cq.immediates, max_rd_atomic);
+        let mut queue = SendQueue::new(handle, qp.promise, cq.immediates, max_rd_atomic);
+        if qp.connection.is_some_and(|it| it.may_have_lanes(self.nic.daemon.as_ref())) {
+            queue.signal_next();
+        }
         let key = self.add_flow(handle);
         self.nic.qps[handle].stage = Stage::Paced(key, queue);
         Some(key)

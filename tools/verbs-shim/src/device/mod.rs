@@ -18,6 +18,7 @@ mod polling;
 mod posting;
 mod qp;
 mod receiving;
+mod rescue;
 mod sending;
 mod table;
 #[cfg(test)]
@@ -65,8 +66,7 @@ pub struct Device {
     /// Why nothing is paced any more.
     ended: Option<&'static str>,
     has_refused: bool,
-    /// How many of its QPs have a mailbox, and how many lanes they have together.
-    paired: usize,
+    /// How many lanes its QPs have together.
     lanes: usize,
     pairings_due_at: Time,
     cannot_move: bool,
@@ -88,7 +88,6 @@ impl Device {
             thread: None,
             ended: None,
             has_refused: false,
-            paired: 0,
             lanes: 0,
             pairings_due_at: Time::ZERO,
             cannot_move: false,

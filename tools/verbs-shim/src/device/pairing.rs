@@ -137,7 +137,7 @@ impl Job {
 }
 
 impl Connection {
-    fn may_have_lanes(&self, daemon: Option<&Client>) -> bool {
+    pub(super) fn may_have_lanes(&self, daemon: Option<&Client>) -> bool {
         let paths = daemon.and_then(Client::paths).filter(|paths| paths.mode == Mode::Move);
         !self.is_local && paths.is_some_and(|it| it.replace_labels || self.asked.flow_label == 0)
     }
@@ -212,7 +212,7 @@ impl Device {
                 self.nic.qps.values().find(|qp| qp.connection.is_some_and(|it| it.flow == flow));
             self.nic.tasks.extend(qp.map(|qp| (qp.id, Task::Hear(offer))));
         }
-        if now < self.pairings_due_at || self.paired == 0 {
+        if now < self.pairings_due_at {
             return;
         }
         let clock = self.ticker.clock();
@@ -227,7 +227,7 @@ impl Device {
             } else if !multipath.handshake.is_connected()
                 && let Some(unused) = qp.multipath.take()
             {
-                (self.paired, self.lanes) = (self.paired - 1, self.lanes - unused.numbers.len());
+                self.lanes -= unused.numbers.len();
                 unused.lanes.into_iter().for_each(RawQp::destroy_lane);
                 unused.mailbox.free();
                 connection.attempts = (connection.attempts + 1).min(8);
@@ -238,6 +238,7 @@ impl Device {
                 daemon.describe(connection.flow, connection.traits);
             }
         }
+        self.rescue_stalled();
     }
 
     /// [`Device::end_job`] must follow.
@@ -291,7 +292,7 @@ impl Device {
             Outcome::Failed => return None,
             Outcome::Ready(None) => {}
             Outcome::Ready(Some(opened)) => {
-                (self.paired, self.lanes) = (self.paired + 1, self.lanes + opened.numbers.len());
+                self.lanes += opened.numbers.len();
                 qp.multipath = Some(opened);
             }
             Outcome::Moved(moved) => {
@@ -343,7 +344,7 @@ impl Device {
         self.nic.tasks.retain(|(id, _)| id.handle != handle);
         self.nic.busy.retain(|&other| other != handle);
         let Some(multipath) = qp.multipath.take() else { return };
-        (self.paired, self.lanes) = (self.paired - 1, self.lanes - multipath.numbers.len());
+        self.lanes -= multipath.numbers.len();
         if let (Some(sending), cq) = (&multipath.sending, &mut self.nic.cqs[qp.send_cq]) {
             cq.held = cq.held.saturating_sub(sending.requests());
             cq.room.hidden -= sending.hidden;

@@ -1,6 +1,7 @@
 //! What the library keeps of an RC QP.
 
 use super::pairing::Multipath;
+use super::rescue::Stall;
 use super::sending::Sending;
 use super::table::Table;
 use crate::provider::RawQp;
@@ -63,13 +64,14 @@ pub(super) struct Connection {
     /// How often its peer was asked for lanes in vain, and when it may be asked again.
     pub attempts: u8,
     pub next_attempt: Time,
+    pub stall: Stall,
 }
 
 impl Connection {
     pub fn new(flow: FlowId, mtu: Bytes, asked: Asked, is_local: bool) -> Self {
         let traits = client::Traits::new(asked.service_level, false);
-        let (tails, carried, attempts, next_attempt) = Default::default();
-        Self { flow, mtu, asked, traits, is_local, tails, carried, attempts, next_attempt }
+        let (tails, carried, attempts, next_attempt, stall) = Default::default();
+        Self { flow, mtu, asked, traits, is_local, tails, carried, attempts, next_attempt, stall }
     }
 }
 

@@ -242,7 +242,7 @@ impl Nic {
 
     /// The standard has no key checked for an empty request.
     #[cold]
-    fn probe(&mut self, handle: u32, lane: LaneId, verb: Verb) -> Option<()> {
+    pub(super) fn probe(&mut self, handle: u32, lane: LaneId, verb: Verb) -> Option<()> {
         let qp = &mut self.qps[handle];
         let room = &self.cqs[qp.send_cq].room;
         let peer = &qp.sending().filter(|_| room.hidden < room.spare)?.peer;

@@ -20,8 +20,8 @@ pub unsafe extern "C-unwind" fn ibv_get_async_event(
             let names_qp = result == 0
                 && matches!(
                     (*event).event_type,
-                    ffi::IBV_EVENT_QP_FATAL..=ffi::IBV_EVENT_PATH_MIG_ERR
-                        | ffi::IBV_EVENT_QP_LAST_WQE_REACHED
+                    ffi::IBV_EVENT_QP_FATAL
+                        ..=ffi::IBV_EVENT_PATH_MIG_ERR | ffi::IBV_EVENT_QP_LAST_WQE_REACHED
                 );
             if !(names_qp && is_lane(&*(*event).element.qp)) {
                 return result;

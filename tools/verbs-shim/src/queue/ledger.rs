@@ -142,6 +142,11 @@ impl Ledger {
         pending
     }
 
+    pub fn oldest_awaited(&self) -> Option<u32> {
+        let entry = |position: u32| &self.entries[position as usize & (self.entries.len() - 1)];
+        self.oldest(self.len()).map(entry).any(|it| it.wanted || it.hidden).then_some(self.first)
+    }
+
     /// Ends every post up to the one that `wc` completes, and makes `wc` the program's.
     #[inline]
     pub fn retire(&mut self, wc: &mut Wc) -> Retired {

@@ -55,6 +55,7 @@ pub struct SendQueue {
     unsignalled: u32,
     /// How many WRITEs with immediate of a tail's length it has posted.
     tails: u32,
+    has_written: bool,
 }
 
 impl SendQueue {
@@ -67,6 +68,7 @@ impl SendQueue {
             outstanding: 0,
             unsignalled: 0,
             tails: 0,
+            has_written: false,
         }
     }
 
@@ -163,6 +165,7 @@ impl SendQueue {
     /// Call it for the last piece of every request. Returns its number if it counts as a tail.
     #[inline(always)]
     pub fn count_tail(&mut self, wr: &Wr, len: u64) -> Option<u32> {
+        self.has_written |= wr.opcode <= opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
         (wr.opcode == opcode::IBV_WR_RDMA_WRITE_WITH_IMM && len == TAIL.get()).then(|| {
             self.tails = self.tails.wrapping_add(1);
             self.tails.wrapping_sub(1)
@@ -173,6 +176,21 @@ impl SendQueue {
     #[inline]
     pub fn posts(&self) -> u32 {
         self.ledger.len()
+    }
+
+    /// If so, the peer allows WRITEs.
+    pub fn has_written(&self) -> bool {
+        self.has_written
+    }
+
+    /// The position of its oldest post, if a completion is to come for that or a later one.
+    pub fn oldest_awaited(&self) -> Option<u32> {
+        self.ledger.oldest_awaited()
+    }
+
+    /// The next request is to complete, whether the program asks for that or not.
+    pub fn signal_next(&mut self) {
+        self.unsignalled = self.promise.depth;
     }
 
     /// A later post that went past the ledger has completed, and so have all that it has.
@@ -271,7 +289,7 @@ impl SendQueue {
         self.outstanding -= retired.requests;
         self.tails = self.tails.wrapping_sub(retired.tails);
         // A signal may have gone with them.
-        self.unsignalled = self.promise.depth;
+        self.signal_next();
         retired
     }
 
