@@ -139,12 +139,15 @@ fn a_sender_keeps_the_order_of_verbs_whichever_lanes_are_slow_or_fail() {
         let mut wire = Wire { shapes, ..Wire::default() };
         let mut sender = Sender::new(LANES, Rate::gbps(100.0));
         let (mut now, mut request, mut offset, mut signals) = (Time::ZERO, 0, Bytes::ZERO, 0);
+        let window = 1 << random.random_range(1..7);
         while wire.finished < REQUESTS {
             now += Span::micros(random.random_range(0..20));
             assert!(now < Time::ZERO + Span::micros(1_000_000), "seed {seed} hangs");
             let lane = random.random_range(0..=LANES);
-            wire.has_failed[lane] |= lane != OWN && random.random_ratio(1, 300);
-            if request < REQUESTS && sender.has_room(2 * MAX_POSTS) && random.random() {
+            let is_busy = lane != OWN && !wire.queues[lane].is_empty();
+            wire.has_failed[lane] |= is_busy && random.random_ratio(1, 30);
+            let has_room = wire.pieces.len() < window && sender.has_room(2 * MAX_POSTS);
+            if request < REQUESTS && has_room && random.random() {
                 let shape = wire.shapes[request];
                 let chunk = draw_chunk(&shape, offset, &mut random);
                 let end = offset + chunk.len;

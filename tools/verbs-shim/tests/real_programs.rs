@@ -130,6 +130,12 @@ fn nccl_outlives_a_trunk_that_falls_silent() {
 
 #[test]
 #[ignore = "slow"]
+fn lanes_outlive_their_daemons_and_changes_of_settings() {
+    paths(&["upsets"]);
+}
+
+#[test]
+#[ignore = "slow"]
 fn perftest_gains_from_lanes() {
     Lab::new(&[]).run("paths.sh", &["perftest", "1"]);
 }

@@ -92,7 +92,7 @@ impl Nic {
         if !sending.is_unreleased {
             let needs_length = shape.immediate != Immediate::Untouched && !chunk.last;
             let is_needed = needs_length || sending.sender.spreads(&shape);
-            if !chunk.offset.is_zero() || !(is_needed || !sending.requests.is_empty()) {
+            if !chunk.offset.is_zero() || (!is_needed && sending.requests.is_empty()) {
                 return false;
             }
             sending

@@ -55,6 +55,30 @@ silent() {
     done
 }
 
+await_lanes() {
+    until (($(metric 0 lanes | grep . || echo 0) > 0)); do
+        kill -0 "$1" || fail 'it ended with no lanes'
+        sleep 0.05
+    done
+}
+
+# upsets: a job with lanes keeps its data right while daemons die and return, and settings change.
+upsets() {
+    local job step
+    racks 1 "$(trunk 0 'rate = "8Mbps"')"
+    timeout 120 rocecc run -- nccl -n 100000 -d 4 -s 524288,300007 rxe0:rxe4 rxe5:rxe1 >/dev/null &
+    job=$!
+    await_lanes $job
+    for step in 'rocecc-lab daemon '{0,4}' '{kill,start} 'rocecc set '{'--paths '{off,move},'--observe-only '{true,false}} \
+        'rocecc-lab faults'{' --no-feedback',}; do
+        $step >/dev/null
+        sleep 0.4
+    done
+    await_lanes $job
+    kill -USR1 "$(pgrep -P $job)"
+    wait $job || fail 'NCCL failed or hung'
+}
+
 # write_bw LAUNCHER: prints how many links' worth four pairs of ib_write_bw carry, by the slowest.
 write_bw() {
     local host pids=() command="timeout 120 $1 ib_write_bw -x 1 -F -N -u 22 --report_gbits -s 1048576 -n 6"
