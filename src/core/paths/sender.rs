@@ -208,7 +208,7 @@ impl Sender {
         self.small_streak =
             if is_spread || self.log.is_empty() { 0 } else { self.small_streak + 1 };
         if is_spread && self.lanes[1].state == State::Untried {
-            self.try_lanes(shape.verb, now);
+            self.try_lanes(shape.verb, State::Untried, now);
         }
         let is_early = shape.immediate == Immediate::Withheld;
         let is_awaited = chunk.next.map_or(!is_early, |next| next < LARGE);
@@ -307,6 +307,24 @@ impl Sender {
         self.log.get(id.wrapping_sub(self.first) as usize).map(|entry| &entry.post)
     }
 
+    /// The oldest unfinished post.
+    pub fn oldest(&self) -> Option<&Post> {
+        self.find(self.first)
+    }
+
+    /// The QP has a new path. The time that its posts lost on the old one is no RTT, and the idle
+    /// lanes may share that path, so they must answer a probe before they carry more.
+    #[cold]
+    pub fn note_move(&mut self, id: LaneId, now: Time) {
+        let mut verb = Verb::Other;
+        for entry in self.log.iter_mut().filter(|entry| entry.post.lane == id) {
+            (entry.sent_at, verb) = (now, entry.verb);
+        }
+        if verb != Verb::Other {
+            self.try_lanes(verb, State::Working, now);
+        }
+    }
+
     /// When [`Sender::on_timer`] next has work, or earlier.
     #[inline]
     pub fn deadline(&self) -> Time {
@@ -364,8 +382,9 @@ impl Sender {
     }
 
     #[cold]
-    fn try_lanes(&mut self, verb: Verb, now: Time) {
-        for (id, lane) in self.lanes.iter_mut().enumerate().skip(1) {
+    fn try_lanes(&mut self, verb: Verb, state: State, now: Time) {
+        let lanes = self.lanes.iter_mut().enumerate().skip(1);
+        for (id, lane) in lanes.filter(|(_, lane)| lane.state == state && lane.posts == 0) {
             (lane.state, lane.since) = (State::Probing, now);
             self.deadline = self.deadline.min(lane.probe_at());
             self.actions.push_back(Action::Probe(id, verb));

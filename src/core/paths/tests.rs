@@ -58,12 +58,12 @@ fn draw_chunk(shape: &Shape, offset: Bytes, random: &mut Pcg32) -> Chunk {
 }
 
 impl Wire {
-    fn take_actions(&mut self, sender: &mut Sender) {
+    fn take_actions(&mut self, sender: &mut Sender, now: Time) {
         while let Some(action) = sender.pop_action() {
             match action {
                 Action::Post(post) => self.post(post),
                 Action::Probe(lane, _) => self.queues[lane].push_back(None),
-                Action::Move(_) => {}
+                Action::Move(lane) => sender.note_move(lane, now),
                 Action::Finish => {
                     assert!(self.pieces.iter().all(|piece| piece.request > self.finished));
                     self.finished += 1;
@@ -162,7 +162,7 @@ fn a_sender_keeps_the_order_of_verbs_whichever_lanes_are_slow_or_fail() {
             if sender.deadline() <= now {
                 sender.on_timer(now);
             }
-            wire.take_actions(&mut sender);
+            wire.take_actions(&mut sender, now);
             assert!(wire.finished <= request && wire.pieces.len() <= MAX_POSTS);
             assert_eq!(sender.awaited(), signals);
         }

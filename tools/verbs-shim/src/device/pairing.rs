@@ -286,6 +286,7 @@ impl Device {
     }
 
     pub(super) fn end_job(&mut self, Job { id, task, .. }: &Job, outcome: Outcome) -> Option<()> {
+        let now = self.now();
         let qp = self.nic.qps.identify(*id)?;
         let (connection, daemon) = (qp.connection.as_mut()?, &mut self.nic.daemon);
         match outcome {
@@ -318,6 +319,10 @@ impl Device {
             .zip(daemon.as_mut())
             .into_iter()
             .for_each(|(offer, daemon)| daemon.send_offer(connection.flow, offer));
+        if let (Task::Move { lane, .. }, Some(sending)) = (*task, qp.sending()) {
+            sending.sender.note_move(lane, now);
+            return self.nic.carry_out(id.handle);
+        }
         // What it holds already may use the lanes.
         let is_holding = qp.key().is_some_and(|key| self.scheduler.is_holding(key));
         self.prepare_sender(id.handle, is_holding).map(drop)

@@ -194,7 +194,7 @@ impl Nic {
         }
     }
 
-    fn carry_out(&mut self, handle: u32) -> Option<()> {
+    pub(super) fn carry_out(&mut self, handle: u32) -> Option<()> {
         while let Some(action) = self.qps.find(handle)?.sending()?.sender.pop_action() {
             match action {
                 Action::Post(post) => self.post_on_lane(handle, post),
