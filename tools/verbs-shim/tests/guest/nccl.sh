@@ -44,8 +44,7 @@ sizes() {
     shift
     (($# == 0)) || export "${@?}"
     echo 'enforcing'
-    # Each size twice: a message whose immediate is not its size goes whole until the two libraries have agreed.
-    holds 'the version' "int($(paced -n 24 "${all[@]:2}" | jq .version) / 100) >= $version"
+    holds 'the version' "int($(paced "${all[@]}" | jq .version) / 100) >= $version"
     holds 'messages were split' "$(metric 1 reports_total) > 100"
     echo 'the sender alone' && apart paced nccl "${all[@]}"
     echo 'the receiver alone' && apart nccl paced "${all[@]}"
