@@ -137,7 +137,7 @@ impl Job {
 }
 
 impl Connection {
-    fn may_have_lanes(&self, daemon: Option<&Client>) -> bool {
+    pub(super) fn may_have_lanes(&self, daemon: Option<&Client>) -> bool {
         let paths = daemon.and_then(Client::paths).filter(|paths| paths.mode == Mode::Move);
         !self.is_local && paths.is_some_and(|it| it.replace_labels || self.asked.flow_label == 0)
     }
@@ -212,7 +212,7 @@ impl Device {
                 self.nic.qps.values().find(|qp| qp.connection.is_some_and(|it| it.flow == flow));
             self.nic.tasks.extend(qp.map(|qp| (qp.id, Task::Hear(offer))));
         }
-        if now < self.pairings_due_at || self.paired == 0 {
+        if now < self.pairings_due_at {
             return;
         }
         let clock = self.ticker.clock();
@@ -227,7 +227,7 @@ impl Device {
             } else if !multipath.handshake.is_connected()
                 && let Some(unused) = qp.multipath.take()
             {
-                (self.paired, self.lanes) = (self.paired - 1, self.lanes - unused.numbers.len());
+                self.lanes -= unused.numbers.len();
                 unused.lanes.into_iter().for_each(RawQp::destroy_lane);
                 unused.mailbox.free();
                 connection.attempts = (connection.attempts + 1).min(8);
@@ -238,6 +238,7 @@ impl Device {
                 daemon.describe(connection.flow, connection.traits);
             }
         }
+        self.rescue_stalled();
     }
 
     /// [`Device::end_job`] must follow.
@@ -285,13 +286,14 @@ impl Device {
     }
 
     pub(super) fn end_job(&mut self, Job { id, task, .. }: &Job, outcome: Outcome) -> Option<()> {
+        let now = self.now();
         let qp = self.nic.qps.identify(*id)?;
         let (connection, daemon) = (qp.connection.as_mut()?, &mut self.nic.daemon);
         match outcome {
             Outcome::Failed => return None,
             Outcome::Ready(None) => {}
             Outcome::Ready(Some(opened)) => {
-                (self.paired, self.lanes) = (self.paired + 1, self.lanes + opened.numbers.len());
+                self.lanes += opened.numbers.len();
                 qp.multipath = Some(opened);
             }
             Outcome::Moved(moved) => {
@@ -317,6 +319,10 @@ impl Device {
             .zip(daemon.as_mut())
             .into_iter()
             .for_each(|(offer, daemon)| daemon.send_offer(connection.flow, offer));
+        if let (Task::Move { lane, .. }, Some(sending)) = (*task, qp.sending()) {
+            sending.sender.note_move(lane, now);
+            return self.nic.carry_out(id.handle);
+        }
         // What it holds already may use the lanes.
         let is_holding = qp.key().is_some_and(|key| self.scheduler.is_holding(key));
         self.prepare_sender(id.handle, is_holding).map(drop)
@@ -343,7 +349,7 @@ impl Device {
         self.nic.tasks.retain(|(id, _)| id.handle != handle);
         self.nic.busy.retain(|&other| other != handle);
         let Some(multipath) = qp.multipath.take() else { return };
-        (self.paired, self.lanes) = (self.paired - 1, self.lanes - multipath.numbers.len());
+        self.lanes -= multipath.numbers.len();
         if let (Some(sending), cq) = (&multipath.sending, &mut self.nic.cqs[qp.send_cq]) {
             cq.held = cq.held.saturating_sub(sending.requests());
             cq.room.hidden -= sending.hidden;

@@ -92,7 +92,7 @@ impl Nic {
         if !sending.is_unreleased {
             let needs_length = shape.immediate != Immediate::Untouched && !chunk.last;
             let is_needed = needs_length || sending.sender.spreads(&shape);
-            if !chunk.offset.is_zero() || !(is_needed || !sending.requests.is_empty()) {
+            if !chunk.offset.is_zero() || (!is_needed && sending.requests.is_empty()) {
                 return false;
             }
             sending
@@ -194,7 +194,7 @@ impl Nic {
         }
     }
 
-    fn carry_out(&mut self, handle: u32) -> Option<()> {
+    pub(super) fn carry_out(&mut self, handle: u32) -> Option<()> {
         while let Some(action) = self.qps.find(handle)?.sending()?.sender.pop_action() {
             match action {
                 Action::Post(post) => self.post_on_lane(handle, post),
@@ -242,7 +242,7 @@ impl Nic {
 
     /// The standard has no key checked for an empty request.
     #[cold]
-    fn probe(&mut self, handle: u32, lane: LaneId, verb: Verb) -> Option<()> {
+    pub(super) fn probe(&mut self, handle: u32, lane: LaneId, verb: Verb) -> Option<()> {
         let qp = &mut self.qps[handle];
         let room = &self.cqs[qp.send_cq].room;
         let peer = &qp.sending().filter(|_| room.hidden < room.spare)?.peer;
