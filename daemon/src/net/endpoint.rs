@@ -55,8 +55,8 @@ pub struct Endpoint {
     mtu: usize,
     is_soft_roce: bool,
     control: UdpSocket,
-    /// What messages to other daemons leave from. `None` without `CAP_NET_BIND_SERVICE`.
-    privileged: Option<UdpSocket>,
+    /// What messages to other daemons leave from. Empty without `CAP_NET_BIND_SERVICE`.
+    privileged: Vec<UdpSocket>,
     /// The queue pair that peers know, which sends in the control class.
     datagrams: Datagrams,
     /// A queue pair sends in order, so a probe that PFC holds up must not be ahead of a reply.
@@ -92,7 +92,7 @@ impl Endpoint {
             mtu: device.mtu().get(),
             is_soft_roce: port.is_soft_roce(),
             control,
-            privileged: privileged_socket(gid),
+            privileged: privileged_sockets(gid),
             datagrams: queue_pair(QUEUE_DEPTH)?,
             data_datagrams: queue_pair(DATA_QUEUE_DEPTH)?,
             packets,
@@ -113,7 +113,7 @@ impl Endpoint {
             qpn: self.datagrams.number(),
             mtu: self.mtu as u16,
             sees_packets: self.packets.is_ok(),
-            is_privileged: self.privileged.is_some(),
+            is_privileged: !self.privileged.is_empty(),
         }
     }
 
@@ -133,9 +133,13 @@ impl Endpoint {
     pub fn send(&mut self, transmit: &Transmit) -> io::Result<()> {
         match *transmit {
             Transmit::Udp { peer, port, ref message } => {
+                // An offer may be about a dead trunk, so each takes another path than the last.
+                if matches!(**message, Message::Pairing(_)) && !self.privileged.is_empty() {
+                    self.privileged.rotate_left(1);
+                }
                 // Anything but a daemon is answered from the port that it wrote to.
                 let socket =
-                    self.privileged.as_ref().filter(|_| port.is_none()).unwrap_or(&self.control);
+                    self.privileged.first().filter(|_| port.is_none()).unwrap_or(&self.control);
                 let to = scoped(peer, port.unwrap_or(CONTROL_PORT), self.scope);
                 socket.send_to(&message.to_bytes(), to).map(drop)
             }
@@ -290,12 +294,15 @@ pub fn control_socket(gid: &GidEntry, port: u16) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-/// The highest privileged port that is free, since services take the low ones.
-fn privileged_socket(gid: &GidEntry) -> Option<UdpSocket> {
-    let mut attempts = PRIVILEGED_PORTS.rev().map(|port| control_socket(gid, port));
+/// The highest privileged ports that are free, since services take the low ones.
+fn privileged_sockets(gid: &GidEntry) -> Vec<UdpSocket> {
+    const PORTS: usize = 5;
+    let attempts = PRIVILEGED_PORTS.rev().map(|port| control_socket(gid, port));
     attempts
-        .find(|it| !it.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse))?
-        .ok()
+        .filter(|it| !it.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse))
+        .map_while(Result::ok)
+        .take(PORTS)
+        .collect()
 }
 
 fn scoped(address: IpAddr, port: u16, scope: u32) -> SocketAddr {

@@ -6,6 +6,8 @@ use crate::units::{Bytes, Span, Time};
 const FORGETTING: f32 = 32.0;
 /// A lane with no answer is probed after so many of its RTTs, but not sooner than this.
 const PATIENCE: (u64, Span) = (4, Span::micros(100));
+/// A sample counts for no more than so many times the RTT so far, since it may hold a timeout.
+const MOST_GROWTH: u64 = 4;
 /// The wait doubles so many times. After so many attempts, it is left to the QP's own retries.
 pub(super) const DOUBLINGS: u8 = 8;
 const MAX_ATTEMPTS: u8 = 32;
@@ -44,7 +46,11 @@ impl Lane {
 
     #[inline]
     pub fn answer(&mut self, rtt: Span, now: Time) {
-        self.rtt = if self.rtt.is_zero() { rtt } else { (self.rtt * 3 + rtt) / 4 };
+        self.rtt = if self.rtt.is_zero() {
+            rtt
+        } else {
+            (self.rtt * 3 + rtt.min(self.rtt * MOST_GROWTH)) / 4
+        };
         (self.since, self.probes) = (now, 0);
     }
 

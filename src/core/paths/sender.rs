@@ -270,7 +270,7 @@ impl Sender {
             self.waiting += 1;
         }
         if !has_failed {
-            self.note_answer(rtt, now);
+            self.note_answer(rtt.min(self.lanes[id].rtt), now);
         }
         while let Some(entry) = self.log.pop_front_if(|entry| entry.stage == Stage::Done) {
             self.first = self.first.wrapping_add(1);

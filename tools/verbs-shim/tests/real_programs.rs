@@ -100,7 +100,7 @@ fn paths(arguments: &[&str]) {
 }
 
 #[test]
-fn nccls_connections_between_two_racks_fill_four_spines() {
+fn nccls_connections_between_two_racks_gain_from_four_spines() {
     paths(&["collisions", "12", "1", "1"]);
 }
 

@@ -67,7 +67,10 @@ impl Adaptive {
         let Params { target, fs_max, fs_range, .. } = self.params;
         let unit = match target {
             Some(target) => (*target - path.base_rtt).max(path.mtu / path.link_rate),
-            None => (path.base_rtt.max(COMMON_RTT) + COMMON_RTT).scale(UNIT_QUEUE) + path.chunk / 2 / path.link_rate,
+            None => {
+                let bursts = (path.chunk / 2 / path.link_rate).max(COMMON_RTT.scale(UNIT_QUEUE));
+                path.base_rtt.max(COMMON_RTT).scale(UNIT_QUEUE) + bursts
+            }
         };
         let sharers = fs_max.map_or(sharers, |fs_max| sharers * (*fs_max / path.full_window()));
         unit.scale(sharers.max(1.0).sqrt()).min(fs_range.map_or(Span::MAX, |range| unit + range))

@@ -309,9 +309,14 @@ impl<'a, E: Endpoint> Network<'a, E> {
         Ok(())
     }
 
-    fn check_retries(&self, qp: QpId) -> Result<(), Stuck> {
-        let (qp, now) = (&self.hosts.qps[qp], self.now());
-        if qp.timer.retries > RETRY_COUNT && self.outages.iter().any(|it| it.contains(&now)) {
+    fn check_retries(&self, id: QpId) -> Result<(), Stuck> {
+        let (qp, now) = (&self.hosts.qps[id], self.now());
+        // What fails on a lane is sent again on the program's QP.
+        let is_lane = qp.owner.is_some_and(|owner| owner as QpId != id);
+        if qp.timer.retries > RETRY_COUNT
+            && !is_lane
+            && self.outages.iter().any(|it| it.contains(&now))
+        {
             let Tuple { src: from, dst: to, .. } = qp.header.tuple;
             return Err(Stuck::RetriesExceeded { at: now.since_zero(), from, to });
         }

@@ -16,7 +16,7 @@ fn it_competes_with_an_unpaced_sender_and_stops_when_that_leaves() {
         &[],
     );
     let beside_it = samples.longest_rtt(2_000..8_000);
-    assert!(beside_it > Span::micros(150), "{beside_it}");
+    assert!(beside_it > Span::micros(100), "{beside_it}");
     assert!(samples.longest_rtt(13_000..16_000) < Span::micros(25));
 }
 

@@ -66,7 +66,7 @@ immediate() {
             "utilisation $(counter .utilisation), p99 queue $(counter .queue_p99_bytes)"
         queue+=("$(counter .queue_p99_bytes)")
     done
-    expect '--split-imm cuts the p99 queue of 1 MiB writes with immediate' "${queue[2]} * 4 <= ${queue[1]}"
+    expect '--split-imm cuts the p99 queue of 1 MiB writes with immediate' "${queue[2]} * 4 <= ${queue[0]}"
 }
 
 "$@"

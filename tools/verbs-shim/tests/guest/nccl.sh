@@ -40,12 +40,17 @@ apart() {
 
 # sizes VERSION [VARIABLE=VALUE...]: every size is reported exactly, wherever the library is.
 sizes() {
-    local version=$1 all=(-n 12 -d 4 -s '1,3,128,4095,4096,4224,65536,262144,300000,1048576,1048577,4194304' rxe1:rxe0)
+    local version=$1 reports all=(-n 12 -d 4 -s '1,3,128,4095,4096,4224,65536,262144,300000,1048576,1048577,4194304' rxe1:rxe0)
     shift
     (($# == 0)) || export "${@?}"
     echo 'enforcing'
     holds 'the version' "int($(paced "${all[@]}" | jq .version) / 100) >= $version"
-    holds 'messages were split' "$(metric 1 reports_total) > 100"
+    # With lanes there are too few reports to tell by. The second round comes after the handshake.
+    rocecc set --paths off >/dev/null
+    reports=$(metric 1 reports_total)
+    paced "${all[@]:0:1}" 24 "${all[@]:2}" >/dev/null
+    holds 'messages were split' "$(metric 1 reports_total) - $reports > 72"
+    rocecc set --reset >/dev/null
     echo 'the sender alone' && apart paced nccl "${all[@]}"
     echo 'the receiver alone' && apart nccl paced "${all[@]}"
     echo 'no daemon' && ROCECC_RUN_DIR=$scratch rocecc run -- nccl "${all[@]}"

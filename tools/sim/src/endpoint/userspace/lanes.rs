@@ -232,6 +232,13 @@ impl Userspace {
         while let Some((_, qp)) = self.outbox.moves.pop_front_if(|(at, _)| *at <= hosts.now()) {
             hosts.qps[qp].header.tuple.src_port = Label::draw(&mut self.random).source_port();
             self.moves += 1;
+            let owner = hosts.qps[qp].owner.map_or(qp, |owner| owner as QpId);
+            if let Some(multipath) = &mut self.flows[owner].multipath
+                && let Some(lane) = multipath.qps.iter().position(|&it| it == qp)
+            {
+                multipath.sender.note_move(lane, hosts.now());
+                multipath.flush(hosts, &mut self.outbox.moves);
+            }
         }
     }
 }
