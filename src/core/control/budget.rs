@@ -12,6 +12,8 @@ use std::net::IpAddr;
 /// So many hosts may start at line rate together. Their first windows then queue for three round
 /// trips, and a host with few peers is not slowed at all.
 const FULL_STARTS: f64 = 4.0;
+/// A host with so few peers, as in a ring, tells them nothing.
+const UNTOLD: usize = 2;
 /// Budgets that are kept for peers with no flow, since one may come before its flow registers.
 const MOST_UNCLAIMED: usize = 4_096;
 
@@ -34,10 +36,10 @@ impl Offer {
     pub fn connect(&mut self, peer: IpAddr) {
         let count = self.connections.entry(peer).or_default();
         *count += 1;
-        if *count == 1 && self.planned > 1 {
+        if *count == 1 && self.planned > UNTOLD {
             self.untold.insert(peer);
         }
-        if self.connections.len() > self.planned.max(1) {
+        if self.connections.len() > self.planned.max(UNTOLD) {
             self.replan();
         }
     }
@@ -51,7 +53,7 @@ impl Offer {
             self.connections.remove(&peer);
             self.untold.remove(&peer);
         }
-        if self.planned > 1 && self.connections.len() * 4 <= self.planned {
+        if self.planned > UNTOLD && self.connections.len() * 4 <= self.planned {
             self.replan();
         }
     }

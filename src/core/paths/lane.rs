@@ -6,7 +6,7 @@ use crate::units::{Bytes, Span, Time};
 const FORGETTING: f32 = 32.0;
 /// A lane with no answer is probed after so many of its RTTs, but not sooner than this.
 const PATIENCE: (u64, Span) = (4, Span::micros(100));
-/// A sample counts for no more than so many times the RTT so far, since it may hold a timeout.
+/// A post that needed a probe may have waited for a timeout. It counts for at most so many RTTs.
 const MOST_GROWTH: u64 = 4;
 /// The wait doubles so many times. After so many attempts, it is left to the QP's own retries.
 pub(super) const DOUBLINGS: u8 = 8;
@@ -29,6 +29,7 @@ pub(super) struct Lane {
     pub posts: u8,
     /// Probes and moves since its last answer.
     pub probes: u8,
+    pub probed_at: Time,
     pub rtt: Span,
     /// When it last answered, or began to wait for an answer.
     pub since: Time,
@@ -46,11 +47,9 @@ impl Lane {
 
     #[inline]
     pub fn answer(&mut self, rtt: Span, now: Time) {
-        self.rtt = if self.rtt.is_zero() {
-            rtt
-        } else {
-            (self.rtt * 3 + rtt.min(self.rtt * MOST_GROWTH)) / 4
-        };
+        let was_stalled = now - rtt < self.probed_at && !self.rtt.is_zero();
+        let rtt = if was_stalled { rtt.min(self.rtt * MOST_GROWTH) } else { rtt };
+        self.rtt = if self.rtt.is_zero() { rtt } else { (self.rtt * 3 + rtt) / 4 };
         (self.since, self.probes) = (now, 0);
     }
 

@@ -348,7 +348,7 @@ impl Sender {
             // The peer may allow only what the program does.
             let is_own = |entry: &&Entry| entry.stage == Stage::Sent && entry.post.lane == id;
             let stalled = self.log.iter().find(is_own).or(self.log.front()).map(|it| it.verb);
-            lane.probes += 1;
+            (lane.probes, lane.probed_at) = (lane.probes + 1, now);
             if let Some(verb @ (Verb::Write | Verb::Read)) = stalled {
                 // The probe that follows a move has to find both ends moved.
                 let is_due = lane.probes > PROBES_BEFORE_MOVING && lane.probes.is_multiple_of(2);

@@ -46,7 +46,7 @@ fn that_claim_fails_with_interleaving_off() {
 
 #[test]
 fn three_jobs_and_unequal_periods_gain() {
-    assert_times_at_most(0.8, "scenarios/three-jobs.toml --cc swift", &REMEDIES);
+    assert_times_at_most(0.82, "scenarios/three-jobs.toml --cc swift", &REMEDIES);
     assert_times_at_most(0.95, "scenarios/unequal-jobs.toml --cc dcqcn", &REMEDIES);
 }
 

@@ -26,6 +26,8 @@ pub(super) struct Reading {
 
 #[derive(Default)]
 pub(super) struct Gauge {
+    /// The smoothed RTT, whatever its causes, and the part of it that is the fabric's queue.
+    rtt: Span,
     pub queue: Span,
     rate: Rate,
     acked: Option<Bytes>,
@@ -48,9 +50,9 @@ impl Gauge {
         let (path, now) = (&flow.path, flow.now);
         let before = self.acked.replace(flow.acked);
         let acked = before.map_or(path.mtu, |before| flow.acked - before);
-        let (in_flight, rtt) = (flow.in_flight() + acked, path.base_rtt + self.queue);
+        let (in_flight, rtt) = (flow.in_flight() + acked, self.rtt.max(path.base_rtt));
         // With a window under one post, so many round trips pass between two completions.
-        let spacing = rtt.scale((acked.min(path.chunk).as_f64() / window).max(1.0));
+        let spacing = rtt.scale((acked.min(path.chunk).max(path.mtu).as_f64() / window).max(1.0));
         let gap = now - std::mem::replace(&mut self.acked_at, now);
         let had_work = std::mem::replace(&mut self.had_work, !flow.in_flight().is_zero());
         let is_resuming = before.is_none() || gap > spacing * 4 + LEAST_PAUSE;
@@ -77,8 +79,9 @@ impl Gauge {
         let part = (acked.as_f64() / window.max(in_flight.as_f64())).min(1.0);
         let fresh = if before.is_none() { 1.0 } else { (part.max(elapsed / rtt) * 2.0).min(1.0) };
         self.queue = self.queue.scale(1.0 - fresh) + queue.scale(fresh);
+        self.rtt = rtt.scale(1.0 - fresh) + sample.unwrap_or(path.base_rtt + queue).scale(fresh);
         let used = Bytes::from_f64(window.min(in_flight.as_f64()) * LEAST_USE);
-        let rate = self.rate.max(used / (path.base_rtt + self.queue + nic_wait));
+        let rate = self.rate.max(used / (self.rtt.max(path.base_rtt) + nic_wait));
         Reading { acked, in_flight, part, queue, elapsed, spacing, rate }
     }
 }

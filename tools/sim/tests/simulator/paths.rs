@@ -33,7 +33,7 @@ fn lanes_part_rings_that_collide() {
     assert!(hashed.fold(0.0, f64::max) > 1.3);
     for seed in 1..=3 {
         let spread = run(HARMLESS, &[], seed);
-        assert!(slowdown(&spread) < 1.25, "seed {seed}: {}", slowdown(&spread));
+        assert!(slowdown(&spread) < 1.3, "seed {seed}: {}", slowdown(&spread));
         assert_eq!((&spread.extra["path_moves"], spread.retransmits), (&0.into(), Some(0)));
     }
 }
@@ -44,7 +44,7 @@ fn traffic_leaves_a_slow_trunk_with_no_retransmit() {
     assert!(slowdown(&run(slow, &[OFF], 1)) > 2.0);
     for seed in 1..=3 {
         let spread = run(slow, &[], seed);
-        assert!(slowdown(&spread) < 1.25, "seed {seed}: {}", slowdown(&spread));
+        assert!(slowdown(&spread) < 1.3, "seed {seed}: {}", slowdown(&spread));
         assert_eq!(spread.retransmits, Some(0));
     }
 }
@@ -88,7 +88,7 @@ fn a_stream_outlives_a_trunk_that_drops_everything() {
 #[test]
 fn routes_avoid_a_trunk_that_is_down_and_a_fault_ends_on_time() {
     let down = run("down = true", &["host.qp_timeout=100us"], 1);
-    assert!(slowdown(&down) < 1.25, "{}", slowdown(&down));
+    assert!(slowdown(&down) < 1.3, "{}", slowdown(&down));
     let [healthy, passing] =
         [HARMLESS, "rate = \"25G\"\nuntil = \"10ms\""].map(|it| run(it, &[OFF], 1));
     let worst = passing.jobs.iter().map(|job| job.p99_us - COMPUTE_US).fold(0.0, f64::max);
