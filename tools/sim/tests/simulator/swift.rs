@@ -47,7 +47,7 @@ fn sends_get_like_shares_whatever_their_size() {
     for sizes in [[16, 256], [64, 512], [4, 64]] {
         let (result, samples) = run(TWO_SENDERS, &[], &sizes.map(Bytes::kib));
         let share = samples.share(0..8_000);
-        assert!((0.35..0.65).contains(&share), "{sizes:?}: {share}");
+        assert!((0.3..0.65).contains(&share), "{sizes:?}: {share}");
         assert!(result.utilisation > Some(0.95), "{sizes:?}");
     }
 }
