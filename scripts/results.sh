@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 seeds=${SEEDS:-1}
-clusters=${CLUSTERS:-1-35}
+clusters=${CLUSTERS:-1-14}
 scenarios=${STUDY:-scenarios/cluster}
 page=${PAGE:-docs/performance-results.md}
 profile=${PROFILE:-release}

@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use nix::unistd::{Gid, Uid, setegid, seteuid, setgroups};
 use rocecc_client::settings::Change;
 use rocecc_client::verbs::Gid as Address;
@@ -11,7 +12,7 @@ use rocecc_core::cc::Name;
 use rocecc_core::pacer::Grant;
 use rocecc_core::units::Bytes;
 use rocecc_core::wire::shares::{Claim, Entries, Priority, SharesMessage};
-use rocecc_core::wire::{CONTROL_PORT, Message};
+use rocecc_core::wire::{CONTROL_PORT, Message, TrafficClass};
 
 use super::stream::Plan;
 use super::{clock, flow, lab, pass, shares, status};
@@ -129,6 +130,8 @@ fn a_user_cannot_pose_as_the_daemon_of_a_host_that_has_none() {
         Message::Shares(SharesMessage { lifetime: Duration::from_secs(600), entries }).to_bytes();
     let share_after_claims_from = |port: u16| {
         let socket = UdpSocket::bind(("10.77.0.4", port)).unwrap();
+        // In a lower class it would wait for ever behind the stream.
+        setsockopt(&socket, sockopt::Ipv4Tos, &TrafficClass::CONTROL.0.into()).unwrap();
         socket.send_to(&forged, ("10.77.0.2", CONTROL_PORT)).unwrap();
         pass(1000);
         shares(&streams, 500)[0]

@@ -79,7 +79,8 @@ impl Adaptive {
     #[inline]
     fn steer(&mut self, flow: &Context, reading: &Reading, rate: Rate) {
         let (path, Surroundings { loop_delay, nic_wait, .. }) = (&flow.path, self.surroundings);
-        let (target, full) = (self.target(path, flow.weight * (path.link_rate / rate)), path.full_window());
+        let (target, full) =
+            (self.target(path, flow.weight * (path.link_rate / rate)), path.full_window());
         let is_empty = reading.queue * 2 < self.target(path, 1.0);
         self.unqueued = if is_empty { self.unqueued + reading.acked } else { Bytes::ZERO };
         let window = Bytes::from_f64(self.window);
@@ -95,7 +96,8 @@ impl Adaptive {
         if step < 0.0 || reading.in_flight * 2 >= window || window < full {
             // A decision shows a round trip and a loop delay later. Acting for less in the meantime
             // keeps the loop steady however slow the daemon is.
-            self.window *= 1.0 + step * reading.part * (reading.spacing / (reading.spacing + loop_delay));
+            self.window *=
+                1.0 + step * reading.part * (reading.spacing / (reading.spacing + loop_delay));
         }
         let most = match reading.queue.min(self.gauge.queue) > target * 2 {
             true => rate * PACING_GAIN * (path.base_rtt + target + nic_wait),
@@ -113,7 +115,8 @@ impl Adaptive {
     fn weigh_fallback(&mut self, flow: &Context, elapsed: Span, rate: Rate) {
         let (path, queue) = (&flow.path, self.gauge.queue);
         let Surroundings { own_flows, receiver_flows, loop_delay, .. } = self.surroundings;
-        let crowd = f64::from((own_flows + receiver_flows).max(LONG_QUEUE.1)) * flow.weight.max(1.0);
+        let crowd =
+            f64::from((own_flows + receiver_flows).max(LONG_QUEUE.1)) * flow.weight.max(1.0);
         let is_long = queue > self.target(path, crowd).scale(LONG_QUEUE.0);
         let patience = (path.base_rtt.max(COMMON_RTT) + loop_delay) * PATIENCE + queue * 3;
         // These add up to half a link, so a queue that only such flows make still drains.
@@ -126,10 +129,11 @@ impl Adaptive {
             // A flow in a wide crowd samples seldom, and one sample must not decide.
             self.borne += elapsed.min(patience / 3);
             if self.borne > patience {
-                (self.fallback, self.borne) = (Some((fair, patience * FALLBACK_LASTS)), patience / 2);
+                (self.fallback, self.borne) =
+                    (Some((fair, patience * FALLBACK_LASTS)), patience / 2);
             }
         } else {
-            self.borne = self.borne - elapsed * 4;
+            self.borne -= elapsed * 4;
         }
     }
 }
@@ -152,7 +156,8 @@ impl Algorithm for Adaptive {
         let kept = self.fallback.map_or(Rate::ZERO, |(rate, _)| rate);
         let headers = (path.mtu + PACKET_OVERHEAD) / path.mtu;
         Limits {
-            rate: path.bound((window / rtt * PACING_GAIN).max(kept) * headers, self.params.min_rate),
+            rate: path
+                .bound((window / rtt * PACING_GAIN).max(kept) * headers, self.params.min_rate),
             // Then the rate paces it, and the window leaves room for a queue that varies.
             window: window.max((kept * rtt * 2).min(MOST_IN_FALLBACK)).max(Bytes::new(1)),
         }

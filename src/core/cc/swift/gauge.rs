@@ -46,7 +46,13 @@ impl Gauge {
     }
 
     #[inline]
-    pub fn read(&mut self, flow: &Context, sample: Option<Span>, window: f64, nic_wait: Span) -> Reading {
+    pub fn read(
+        &mut self,
+        flow: &Context,
+        sample: Option<Span>,
+        window: f64,
+        nic_wait: Span,
+    ) -> Reading {
         let (path, now) = (&flow.path, flow.now);
         let before = self.acked.replace(flow.acked);
         let acked = before.map_or(path.mtu, |before| flow.acked - before);
