@@ -5,7 +5,7 @@ use rocecc_model::fabric::{self, Topology};
 use rocecc_model::scenario::{Arrivals, Endpoint, Job, Kind, Scenario};
 
 /// Both ends, the flow's congestion state, and the message and packets that it has under way.
-const CONNECTION: Bytes = Bytes::new(2800);
+const CONNECTION: Bytes = Bytes::new(5500);
 /// The same with no pacer and no daemon.
 const CONNECTION_IN_NIC: Bytes = Bytes::new(800);
 /// What is planned and recorded of a flow, whose connection lives only while it runs.
