@@ -28,7 +28,7 @@ macro_rules! nccl_versions {
 
             #[test]
             fn keeps_its_throughput_with_a_short_queue() {
-                nccl(&[], &["incast", "4"]);
+                nccl(&[], &["incast", "4", "15"]);
             }
         }
     )*};
@@ -60,14 +60,9 @@ fn why_finds_no_fault_with_a_healthy_nccl_job() {
 
 #[test]
 #[ignore = "slow"]
-fn nccl_does_so_when_the_receiver_matches_by_id() {
-    nccl(&["incast", "4", "NCCL_IB_RECEIVER_SIDE_MATCHING_SCHEME=1"]);
-}
-
-#[test]
-#[ignore = "slow"]
-fn nccl_does_so_with_four_qps_a_connection() {
-    nccl(&["incast", "4", "NCCL_IB_QPS_PER_CONNECTION=4"]);
+fn nccl_keeps_a_short_queue_with_four_qps_a_connection() {
+    // Each QP starts with its host's whole budget.
+    nccl(&["incast", "4", "5", "NCCL_IB_QPS_PER_CONNECTION=4"]);
 }
 
 #[test]

@@ -12,10 +12,10 @@ paced() {
     ! grep 'not paced' "$scratch/said" >&2 || fail 'it was said to be unpaced'
 }
 
-# incast MESSAGES [VARIABLE=VALUE...]: three senders to one, without the library and with it.
+# incast MESSAGES TIMES_SHORTER [VARIABLE=VALUE...]: three senders to one, without the library and with it.
 incast() {
-    local messages=$1 launcher result mbps=() queue=()
-    shift
+    local messages=$1 times=$2 launcher result mbps=() queue=()
+    shift 2
     (($# == 0)) || export "${@?}"
     for launcher in nccl paced; do
         rocecc-lab up &>/dev/null
@@ -25,7 +25,7 @@ incast() {
         holds "$launcher: nothing is sent twice" "$(counter .retransmits) == 0"
     done
     expect '97% of the throughput, in Mb/s' "${mbps[1]} >= 0.97 * ${mbps[0]}"
-    expect 'a p99 queue 15 times shorter, in bytes' "${queue[1]} * 15 <= ${queue[0]}"
+    expect "a p99 queue $times times shorter, in bytes" "${queue[1]} * $times <= ${queue[0]}"
 }
 
 # apart SENDERS_LAUNCHER RECEIVERS_LAUNCHER ARGUMENT...: each end in a process of its own.

@@ -82,19 +82,20 @@ upsets() {
 
 # write_bw LAUNCHER: prints how many links' worth four pairs of ib_write_bw carry, by the slowest.
 write_bw() {
-    local host pids=() command="timeout 120 $1 ib_write_bw -x 1 -F -N -u 22 --report_gbits -s 1048576 -n 6"
+    local host began pids=() command="timeout 120 $1 ib_write_bw -x 1 -F -N -u 22 --report_gbits -s 1048576 -n 6"
     for host in 0 1 2 3; do
         $command -d "rxe$((host + 4))" -p $((18515 + host)) >/dev/null &
         pids+=($!)
         await_listener $((18515 + host))
     done
+    began=$EPOCHREALTIME
     for host in 0 1 2 3; do
-        $command -d "rxe$host" -p $((18515 + host)) 127.0.0.1 >"$scratch/bw$host" &
+        $command -d "rxe$host" -p $((18515 + host)) 127.0.0.1 >/dev/null &
         pids+=($!)
     done
     for pid in "${pids[@]}"; do wait "$pid" || fail 'ib_write_bw failed'; done
-    # Its column of messages a second has more digits than that of Gb/s.
-    awk '$1 ~ /^[0-9]+$/ { print 4 * $5 * $1 * 8 / '"$link_mbps"' }' "$scratch"/bw? | sort -g | head -n 1
+    # Its own figures have too few digits for links this slow.
+    calculate "4 * 6 * 1.048576 * 8 / ($EPOCHREALTIME - $began) / $link_mbps"
 }
 
 perftest() {
