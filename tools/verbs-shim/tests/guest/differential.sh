@@ -34,11 +34,12 @@ ROCECC_RUN_DIR=$scratch compare 'with no daemon'
 rocecc-lab up --dilation 1000 --set fabric.link_rate=25Gbps --set fabric.link_delay=1us &>/dev/null
 ROCECC_DILATION=1000 compare 'on credit'
 
-# Hosts 0 and 1 are in different racks.
+# Hosts 0 and 1 are in different racks. No trunk loses packets, since these requests can then fail
+# without the library too. lanes.sh has loss.
 racks 1 '' --set fabric.hosts=2
 timeout 600 differential 1 "$seeds" large >"$scratch/without"
-racks 1 "$(trunk 0 'rate = "8Mbps"' && trunk 1 'loss = 0.01')" --set fabric.hosts=2
-compare 'on lanes, with a slow trunk and a lossy one' large &
+racks 1 "$(trunk 0 'rate = "8Mbps"')" --set fabric.hosts=2
+compare 'on lanes, with a slow trunk' large &
 until (($(metric 1 lanes | grep . || echo 0) > 0)); do
     kill -0 $! || fail 'no lanes were seen'
     sleep 0.2
