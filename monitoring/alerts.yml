@@ -104,6 +104,14 @@ groups:
             are slowed by their own host
           action: "Give the thread that polls for completions a CPU of its own, near the NIC."
 
+      - alert: RoceccTrialHarm
+        expr: count by (workload) (rocecc_trial{state="harm"}) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Enforcing slowed job {{ $labels.workload }}, so its trial has left it only observed"
+          action: "`rocecc trial JOB --hosts HOSTS` gives the figures. Look for a cap in `rocecc status`."
+
   - name: rocecc-daemon
     rules:
       # Flows fall back and recover as their traffic comes and goes.

@@ -8,23 +8,25 @@ use std::time::{Duration, SystemTime};
 use nix::unistd::{Gid, Group};
 use rocecc_client::config::Config;
 use rocecc_client::run_dir;
-use rocecc_client::settings::Change;
+use rocecc_client::settings::{Change, Rule};
 use rocecc_client::status::{DeviceStatus, PortTotals};
+use rocecc_client::topic::Topic;
 use rocecc_client::verbs::{Port, Sysfs};
-use rocecc_core::cc;
+use rocecc_core::control::rule;
 use rocecc_core::units::Rate;
+use rocecc_core::{cc, trial};
 use tokio::sync::{Mutex, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
 use crate::engine::{self, Command, Jobs, Setup, Spinners};
-use crate::hardware::firmware;
+use crate::hardware::{firmware, identity};
 use crate::overrides::Overrides;
-use crate::policy;
 use crate::port_readings::{self, PortCounters, Reading};
 use crate::saved_settings::SavedSettings;
 use crate::tenants::{Caller, Quota, Share};
+use crate::{policy, trials};
 
 /// Assumed while no port says how fast it is, as when all are down.
 const UNKNOWN_LINK_RATE: Rate = Rate::gbps(100.0);
@@ -49,6 +51,7 @@ pub struct Device {
     port_counters: Arc<Mutex<PortCounters>>,
     connections: Quota,
     user_status: Mutex<()>,
+    pub saving_trials: Mutex<()>,
     refusals: AtomicU64,
 }
 
@@ -65,6 +68,7 @@ impl Device {
         let save_error = saved.is_behind().then(|| saved.store(&overrides).err()).flatten();
         let setup = make_setup(name, config, ports, &overrides).await;
         let engine = engine::spawn(name, sysfs.clone(), setup.clone(), spinners)?;
+        engine.tell(Command::ResumeTrials(trials::load(&saved))).await;
         // The socket appears only when the engine can answer it.
         let _ = engine.ask(Command::Ping).await;
         info!("{name}: serving at {}, {}", setup.link_rate, setup.settings);
@@ -79,6 +83,7 @@ impl Device {
             port_counters: Arc::default(),
             connections: Quota::default(),
             user_status: Mutex::default(),
+            saving_trials: Mutex::default(),
             refusals: AtomicU64::default(),
         }))
     }
@@ -128,12 +133,14 @@ impl Device {
             tokio::time::sleep(USER_STATUS_GAP).await;
         }
         let signals = self.engine.ask(Command::Signals).await?;
-        let Jobs { jobs, hidden_flows, health, only_places, taken_at } =
+        let Jobs { jobs, hidden_flows, health, only_places, trials, taken_at } =
             self.engine.ask(|answer| Command::Jobs(only, answer)).await?;
         let readings = timeout(COUNTER_WAIT, self.read_ports()).await;
         let (setup, sysfs) = (self.setup(), self.sysfs.clone());
         let port = setup.main_port().cloned();
-        let firmware = spawn_blocking(move || Some(firmware::describe(&sysfs, &port?))).await;
+        let describe =
+            move || port.map(|it| (firmware::describe(&sysfs, &it), identity::identify(&it)));
+        let (firmware, nic) = spawn_blocking(describe).await.ok().flatten().unzip();
         let gids = setup.ports.iter().flat_map(|port| &port.gids).filter(|entry| entry.is_v2);
         let unsaved =
             |error| format!("the last change is in force, but a reboot loses it: {error}");
@@ -150,7 +157,7 @@ impl Device {
                 .collect(),
             signals: signals.present,
             missing_signals: signals.missing,
-            firmware: firmware.ok().flatten().unwrap_or_else(|| "unknown".into()),
+            firmware: firmware.unwrap_or_else(|| "unknown".into()),
             jobs,
             hidden_flows,
             default_traffic_class: setup.default_traffic_class,
@@ -165,7 +172,30 @@ impl Device {
             addresses: gids.map(|entry| entry.gid.ip()).collect(),
             clock_us: Some(taken_at.since_zero().as_micros_f64()),
             port: readings.map_or(PortTotals::default(), |it| port_readings::totals(&it)),
+            nic: nic.unwrap_or_default(),
+            trials,
+            trial: None,
         })
+    }
+
+    /// The status, and what is known of `topic`.
+    pub async fn read(
+        &self,
+        only: Option<u32>,
+        topic: Option<Topic>,
+    ) -> Result<DeviceStatus, String> {
+        let mut status = self.status(only).await?;
+        match topic {
+            None => {}
+            Some(Topic::Trial { job }) => {
+                let mut trials = self.engine.ask(Command::Trials).await?.into_iter();
+                let trial = trials.find(|trial| Topic::key_of(&trial.job) == job);
+                let is_shown =
+                    |trial: &trial::Trial| only.zip(trial.uid).is_none_or(|(a, b)| a == b);
+                status.trial = trial.filter(is_shown).map(|trial| trial.results);
+            }
+        }
+        Ok(status)
     }
 
     /// Either all of `request` is in force, or none of it. One that cannot be saved is refused,
@@ -179,7 +209,13 @@ impl Device {
     ) -> Result<DeviceStatus, String> {
         let mut overrides = self.overrides.lock().await;
         self.check(&request).await.map_err(|reason| self.refuse(reason))?;
-        let wanted = overrides.after(&request, SystemTime::now()).map_err(|it| self.refuse(it))?;
+        let wanted = match (overrides.after(&request, SystemTime::now()), &request.remove) {
+            // There may be only a trial to remove.
+            (Err(_), Some(Rule { job: Some(job), .. })) if self.has_trial(job).await? => {
+                overrides.clone()
+            }
+            (wanted, _) => wanted.map_err(|reason| self.refuse(reason))?,
+        };
         let gave_up = || self.refuse("the caller stopped waiting for its change".into());
         if has_left() {
             return Err(gave_up());
@@ -192,11 +228,39 @@ impl Device {
         }
         *overrides = wanted;
         self.apply(self.config(), self.setup().ports.clone(), &overrides).await;
+        self.change_trials(&request, caller).await?;
         info!("{}: user {} set {}", self.name, caller.uid, self.setup().settings);
         self.status(None).await.map_err(|reason| format!("the change is saved, but {reason}"))
     }
 
+    async fn has_trial(&self, pattern: &str) -> Result<bool, String> {
+        let Jobs { trials, .. } = self.engine.ask(|answer| Command::Jobs(None, answer)).await?;
+        Ok(trials.iter().any(|trial| rule::matches(pattern, &trial.job)))
+    }
+
+    async fn change_trials(&self, request: &Change, caller: Caller) -> Result<(), String> {
+        let mut has_changed = request.trial.is_some();
+        for pattern in request.overruled_trials() {
+            has_changed |=
+                self.engine.ask(|answer| Command::OverruleTrials(pattern.into(), answer)).await?;
+        }
+        if let Some((job, lasts)) = &request.trial {
+            if !self.engine.ask(|answer| Command::StartTrial(job.clone(), *lasts, answer)).await? {
+                return Err(self.refuse(format!(
+                    "the rest is set, but a device may have {} trials; `rocecc set --job NAME --remove` ends one",
+                    trial::MAX_TRIALS
+                )));
+            }
+            info!("{}: user {} began a trial of job {job:?}, for {lasts:?}", self.name, caller.uid);
+        }
+        if has_changed {
+            trials::save(self).await;
+        }
+        Ok(())
+    }
+
     async fn check(&self, change: &Change) -> Result<(), String> {
+        change.check_trial()?;
         // Asked even with no algorithm to check, so that a hung loop refuses the change.
         let signals = self.engine.ask(Command::Signals).await?;
         let mut algorithms = change.policy.iter().filter_map(|rule| rule.cc).chain(change.cc);

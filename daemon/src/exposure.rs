@@ -7,6 +7,7 @@ use axum::body::Bytes;
 use axum::http::StatusCode;
 use rocecc_client::config::Exposure;
 use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
+use rocecc_client::topic::Topic;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -17,9 +18,11 @@ use crate::service::Roster;
 const REUSED_FOR: Duration = Duration::from_millis(50);
 const REFUSAL: &str = "its roceccd does not expose its flows; set expose = \"flows\" in its config";
 
+type Question = (Exposure, Option<Topic>);
+
 pub struct StatusPage {
     roster: Roster,
-    latest: Mutex<Option<(Instant, Exposure, Bytes)>>,
+    latest: Mutex<Option<(Instant, Question, Bytes)>>,
 }
 
 impl StatusPage {
@@ -27,7 +30,7 @@ impl StatusPage {
         Self { roster, latest: Mutex::default() }
     }
 
-    pub async fn json(&self) -> Result<Bytes, (StatusCode, &'static str)> {
+    pub async fn json(&self, topic: Option<Topic>) -> Result<Bytes, (StatusCode, &'static str)> {
         let mut latest = self.latest.lock().await;
         let devices = self.roster.borrow().clone();
         let exposure = match devices.first().map(|device| device.config().expose) {
@@ -35,25 +38,26 @@ impl StatusPage {
             Some(Exposure::None) => return Err((StatusCode::FORBIDDEN, REFUSAL)),
             Some(exposure) => exposure,
         };
-        let is_fresh = |(made_at, under, _): &&(Instant, Exposure, Bytes)| {
-            made_at.elapsed() < REUSED_FOR && *under == exposure
+        let is_fresh = |(made_at, under, _): &&(Instant, Question, Bytes)| {
+            made_at.elapsed() < REUSED_FOR && *under == (exposure, topic)
         };
         if let Some((.., json)) = latest.as_ref().filter(is_fresh) {
             return Ok(json.clone());
         }
-        let mut host = gather(devices).await;
+        let mut host = gather(devices, topic).await;
+        host.devices.iter_mut().for_each(hide_past_jobs);
         if exposure != Exposure::All {
             host.devices.iter_mut().for_each(hide_users);
         }
         let json = Bytes::from(rocecc_client::protocol::line(&host));
-        *latest = Some((Instant::now(), exposure, json.clone()));
+        *latest = Some((Instant::now(), (exposure, topic), json.clone()));
         Ok(json)
     }
 }
 
 /// Asks all at once, so that several hung loops take no longer than one.
-async fn gather(devices: Vec<Arc<Device>>) -> HostStatus {
-    let ask = |device: Arc<Device>| async move { (device.status(None).await, device) };
+async fn gather(devices: Vec<Arc<Device>>, topic: Option<Topic>) -> HostStatus {
+    let ask = |device: Arc<Device>| async move { (device.read(None, topic).await, device) };
     let mut answers = JoinSet::from_iter(devices.into_iter().map(ask)).join_all().await;
     answers.sort_by(|a, b| a.1.name.cmp(&b.1.name));
     let mut host = HostStatus::default();
@@ -64,6 +68,10 @@ async fn gather(devices: Vec<Arc<Device>>) -> HostStatus {
         }
     }
     host
+}
+
+fn hide_past_jobs(status: &mut DeviceStatus) {
+    status.trials.retain(|trial| status.jobs.iter().any(|process| process.job == trial.job));
 }
 
 fn hide_users(status: &mut DeviceStatus) {

@@ -22,6 +22,7 @@ mod service;
 mod session;
 mod spinning;
 mod tenants;
+mod trials;
 
 use std::process::ExitCode;
 

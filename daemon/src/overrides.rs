@@ -61,7 +61,7 @@ impl Overrides {
         if request.reset && request.lasts.is_none() {
             next.layers.clear();
         }
-        let change = Change { remove: None, lasts: None, ..request.clone() };
+        let change = Change { remove: None, lasts: None, trial: None, ..request.clone() };
         next.layers.push(Layer { change, until: request.lasts.map(|lasts| now + lasts) });
         next.expire(now);
         if next.layers.iter().filter(|layer| layer.until.is_some()).count() > MAX_TEMPORARY {

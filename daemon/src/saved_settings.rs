@@ -9,6 +9,7 @@ use rocecc_client::settings::Change;
 use tracing::warn;
 
 use crate::overrides::Overrides;
+use crate::trials::TRIALS;
 
 #[derive(Clone, Debug)]
 pub struct SavedSettings {
@@ -43,6 +44,11 @@ impl SavedSettings {
         loaded
     }
 
+    /// Another of the device's lasting files.
+    pub fn beside(&self, extension: &str) -> PathBuf {
+        self.file.with_extension(extension)
+    }
+
     /// Whether the lasting file lacks the latest change.
     pub fn is_behind(&self) -> bool {
         self.fallback.exists()
@@ -65,7 +71,8 @@ impl SavedSettings {
 
     /// Makes the settings those of a device that has been renamed.
     pub fn move_to(&self, renamed: &Self) {
-        for (from, to) in [(&self.file, &renamed.file), (&self.fallback, &renamed.fallback)] {
+        let files = |it: &Self| [it.file.clone(), it.fallback.clone(), it.beside(TRIALS)];
+        for (from, to) in files(self).iter().zip(&files(renamed)) {
             if from.exists()
                 && let Err(error) = fs::rename(from, to)
             {
@@ -81,11 +88,11 @@ fn ignore(file: &Path, error: &dyn std::fmt::Display) -> Overrides {
 }
 
 /// A crash leaves either the old file or the new one.
-fn replace(file: &Path, overrides: &Overrides) -> io::Result<()> {
+pub fn replace(file: &Path, content: &impl serde::Serialize) -> io::Result<()> {
     let draft_name = file.with_extension("json.new");
     file.parent().map_or(Ok(()), fs::create_dir_all)?;
     let mut draft = fs::File::create(&draft_name)?;
-    draft.write_all(&serde_json::to_vec_pretty(overrides)?)?;
+    draft.write_all(&serde_json::to_vec_pretty(content)?)?;
     draft.sync_all()?;
     fs::rename(draft_name, file)
 }

@@ -61,10 +61,12 @@ async fn converse(stream: &mut Stream, device: &Device) -> io::Result<()> {
     timeout(PATIENCE, read_line(stream, &mut greeting)).await??;
     let socket = stream.get_ref();
     let is_operator = || caller.is_operator(socket, device.admin_group());
+    let only = || (!is_operator()).then_some(caller.uid);
     let has_left = || has_hung_up(socket);
     let outcome = match Greeting::read(&greeting) {
         Ok(Request::Join(join)) => return pace(stream, device, caller, join).await,
-        Ok(Request::Status) => device.status((!is_operator()).then_some(caller.uid)).await,
+        Ok(Request::Status) => device.status(only()).await,
+        Ok(Request::Read(topic)) => device.read(only(), Some(topic)).await,
         Ok(_) if !is_operator() => Err(device.refuse(format!(
             "only root and the group {} may change settings",
             device.config().admin_group

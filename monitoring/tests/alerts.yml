@@ -201,3 +201,21 @@ tests:
             exp_annotations:
               summary: roceccd on bad cannot be scraped
               action: If it is down, jobs run unpaced. `rocecc doctor` on that host says why.
+
+  - name: one alert for a job whose trial shows harm, however many hosts it has
+    interval: 1m
+    input_series:
+      - series: rocecc_trial{instance="bad",device="rxe0",workload="job0",state="harm"}
+        values: 1x2
+      - series: rocecc_trial{instance="bad",device="rxe1",workload="job0",state="harm"}
+        values: 1x2
+      - series: rocecc_trial{instance="good",device="rxe0",workload="job1",state="gain"}
+        values: 1x2
+    alert_rule_test:
+      - alertname: RoceccTrialHarm
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, workload: job0}
+            exp_annotations:
+              summary: Enforcing slowed job job0, so its trial has left it only observed
+              action: "`rocecc trial JOB --hosts HOSTS` gives the figures. Look for a cap in `rocecc status`."

@@ -40,7 +40,7 @@ pub fn set(run_dir: &Path, device: &str, change: &Change) -> Result<DeviceStatus
     ask(run_dir, device, Request::Set(change.clone()))
 }
 
-fn ask(run_dir: &Path, device: &str, request: Request) -> Result<DeviceStatus, Error> {
+pub fn ask(run_dir: &Path, device: &str, request: Request) -> Result<DeviceStatus, Error> {
     let socket = socket_path(run_dir, device);
     let cause = match connect_without_waiting(&socket).and_then(|to| exchange(to, request)) {
         Ok(Answer::Status(status)) => return Ok(*status),

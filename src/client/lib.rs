@@ -21,6 +21,7 @@ pub mod settings;
 pub mod status;
 #[cfg(test)]
 mod tests;
+pub mod topic;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 mod words;

@@ -43,12 +43,15 @@ pub struct Options {
     /// An algorithm for these flows, in place of the device's.
     pub cc: Option<cc::Name>,
     pub run_dir: PathBuf,
+    /// The version of the NCCL that the process has loaded, for a trial's report.
+    pub nccl: Option<u32>,
 }
 
 impl Options {
     /// With the job and the run folder that the environment names.
     pub fn new(device: impl Into<String>, clock: Clock) -> Self {
-        Self { device: device.into(), clock, job: job_name(), cc: None, run_dir: run_dir() }
+        let (job, run_dir) = (job_name(), run_dir());
+        Self { device: device.into(), clock, job, cc: None, run_dir, nccl: None }
     }
 }
 
@@ -368,11 +371,12 @@ impl Client {
     }
 
     fn dial(&mut self) -> io::Result<()> {
-        let Options { run_dir, device, job, cc, clock } = &self.options;
+        let Options { run_dir, device, job, cc, clock, nccl } = &self.options;
         let poller = self.poller().ok_or(nix::Error::EMFILE)?;
         let mut connection = Connection::open(&socket_path(run_dir, device))?;
         poller.0.add(connection.socket()?, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        let join = Join { job: clean_job_name(job), cc: *cc, dilation: clock.dilation() };
+        let join =
+            Join { job: clean_job_name(job), cc: *cc, dilation: clock.dilation(), nccl: *nccl };
         connection.queue(&Greeting::new(Request::Join(join)));
         self.connection = Some(connection);
         self.state = State::Unpaced("the daemon has not answered".into());

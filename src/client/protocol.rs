@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::settings::Change;
 use super::status::DeviceStatus;
+use super::topic::Topic;
 use rocecc_core::cc;
 pub use rocecc_core::host::{Registration, Traits};
 
@@ -67,6 +68,8 @@ pub enum Request {
     Join(Join),
     Status,
     Set(Change),
+    /// The status, with more about one job.
+    Read(Topic),
 }
 
 /// A process asks to be paced. Its user comes from the socket.
@@ -77,6 +80,9 @@ pub struct Join {
     pub cc: Option<cc::Name>,
     /// Reports carry times, so both sides must count alike.
     pub dilation: f64,
+    /// The version of the NCCL that the process has loaded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nccl: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

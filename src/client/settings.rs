@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub use rocecc_core::control::rule::{Cap, DefaultClass, MAX_RULES, Priority, Rule, Weight};
-use rocecc_core::{cc, paths};
+use rocecc_core::{cc, paths, trial};
 use serde::{Deserialize, Serialize};
 
 /// What a device runs with.
@@ -45,6 +45,9 @@ pub struct Change {
     /// The daemon takes it all back after this time.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lasts: Option<Duration>,
+    /// Begin a trial of this job, for this long.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trial: Option<(String, Duration)>,
 }
 
 impl Change {
@@ -82,6 +85,25 @@ impl Change {
             kept.retain(Rule::has_effect);
         }
         Rule::merge(&kept, &self.policy)
+    }
+
+    pub fn check_trial(&self) -> Result<(), &'static str> {
+        let Some((job, lasts)) = &self.trial else { return Ok(()) };
+        Rule { job: Some(job.clone()), observe_only: Some(true), ..Rule::default() }.check()?;
+        if job.contains('*') {
+            Err("a trial is of one job, so its name may have no `*`")
+        } else if !trial::DURATIONS.contains(lasts) {
+            Err("a trial lasts from 10s to 6h")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The patterns of the jobs whose mode it chooses, which ends their trials.
+    pub fn overruled_trials(&self) -> Vec<&str> {
+        let choices = self.policy.iter().filter(|rule| rule.observe_only.is_some());
+        let named = choices.chain(&self.remove).filter_map(|rule| rule.job.as_deref());
+        named.chain((self.reset || self.observe_only == Some(true)).then_some("*")).collect()
     }
 
     /// Whether an operator may be using it to get out of trouble.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::{Cap, DefaultClass, Rule, Settings};
 use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::Condition;
-use rocecc_core::paths;
+use rocecc_core::{paths, trial};
 
 /// Quantities are plain numbers in the unit that ends their name. Times are fabric time. A field
 /// with a default is one that another host's daemon may be too old to send.
@@ -62,6 +62,29 @@ pub struct DeviceStatus {
     pub clock_us: Option<f64>,
     #[serde(default)]
     pub port: PortTotals,
+    #[serde(default)]
+    pub nic: Nic,
+    /// The trials that decide a job's mode now. Other hosts see only those of jobs that run.
+    #[serde(default)]
+    pub trials: Vec<TrialStatus>,
+    /// The results of the trial that was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trial: Option<trial::Results>,
+}
+
+/// What sysfs says of the hardware.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Nic {
+    pub driver: Option<String>,
+    pub model: Option<String>,
+    pub firmware_version: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrialStatus {
+    pub job: String,
+    /// `None` while it runs.
+    pub verdict: Option<trial::Verdict>,
 }
 
 impl DeviceStatus {

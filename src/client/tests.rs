@@ -181,7 +181,7 @@ fn later_changes_add_to_earlier_ones_until_a_reset() {
 /// Returns how many of `count` damaged requests, and as many configs, were accepted.
 fn parse_damaged(count: usize) -> [usize; 2] {
     let change = Change { policy: config(&uncommented()).unwrap().policy, ..Change::default() };
-    let join = Join { job: "train".into(), cc: Some(Name::Swift), dilation: 1.0 };
+    let join = Join { job: "train".into(), cc: Some(Name::Swift), dilation: 1.0, nccl: None };
     let mut requests = [Request::Status, Request::Set(change), Request::Join(join)]
         .map(|request| line(&Greeting::new(request)))
         .to_vec();

@@ -16,5 +16,6 @@ pub mod paths;
 pub mod prefetch;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
+pub mod trial;
 pub mod units;
 pub mod wire;

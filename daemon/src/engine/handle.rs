@@ -10,7 +10,8 @@ use nix::unistd::{SysconfVar, sysconf};
 use rocecc_client::memory::DaemonMemory;
 use rocecc_client::protocol::{Answer, Join, Update};
 use rocecc_client::verbs::Sysfs;
-use tokio::sync::{mpsc, oneshot};
+use rocecc_core::trial::{Trial, Verdict};
+use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::{Available, Engine, Jobs, Setup, Snapshot};
 use crate::spinning;
@@ -56,6 +57,19 @@ pub enum Command {
     /// The jobs of one user or of all.
     Jobs(Option<u32>, oneshot::Sender<Jobs>),
     Snapshot(oneshot::Sender<Box<Snapshot>>),
+    /// The answer is false if the device has too many.
+    StartTrial(String, Duration, oneshot::Sender<bool>),
+    ResumeTrials(Vec<Trial>),
+    /// Of the jobs that match a pattern. The answer says whether there were any.
+    OverruleTrials(String, oneshot::Sender<bool>),
+    ShareVerdict(String, Verdict),
+    Trials(oneshot::Sender<Vec<Trial>>),
+}
+
+/// How an engine wakes the service, which so has no need to poll an idle one.
+#[derive(Default)]
+pub struct Signs {
+    pub trials_changed: Notify,
 }
 
 /// The engine stops when this is dropped.
@@ -63,6 +77,7 @@ pub struct Handle {
     commands: mpsc::Sender<Command>,
     /// After `commands`, so that the engine wakes to a closed queue.
     bell: Bell,
+    pub signs: Arc<Signs>,
 }
 
 struct Bell(Arc<EventFd>);
@@ -98,6 +113,7 @@ pub fn spawn(
     let (commands, queue) = mpsc::channel(QUEUE_LEN);
     let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
     let engine = Box::new(Engine::new(device, sysfs, setup, queue, &bell)?);
+    let signs = engine.signs.clone();
     let host = spinning::Host::new()?;
     // Closing an eventfd takes its last ring away with it.
     let kept_open = bell.clone();
@@ -105,7 +121,7 @@ pub fn spawn(
         engine.run(&host, &spinners);
         drop(kept_open);
     })?;
-    Ok(Handle { commands, bell: Bell(bell) })
+    Ok(Handle { commands, bell: Bell(bell), signs })
 }
 
 impl Handle {

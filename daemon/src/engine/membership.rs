@@ -22,6 +22,7 @@ impl Engine {
         }
         debug!("{}: job {:?} of user {} joined", self.device, join.job, caller.uid);
         let process = self.host.join(caller.uid, &join.job, join.cc, self.clock.now());
+        self.host.set_nccl_version(process, join.nccl);
         let (joined, settings) = (self.host.process(process), self.host.settings());
         let (cc, observe_only) = (joined.cc(settings), joined.is_observed(settings));
         let mut client = Client {

@@ -11,6 +11,7 @@ mod probe_time;
 mod run;
 mod setup;
 pub mod stats;
+mod trials;
 mod waiting;
 pub mod workloads;
 
@@ -29,7 +30,7 @@ use tokio::sync::mpsc;
 
 use crate::net::Addresses;
 use clients::{Clients, FlowName};
-pub use handle::{ClientId, Command, Handle, Newcomer, Spinners, spawn, spinners};
+pub use handle::{ClientId, Command, Handle, Newcomer, Signs, Spinners, spawn, spinners};
 pub use observe::{Available, Jobs, Snapshot};
 use pace::{BatchPolling, Demand, TypicalDelay};
 use probe_time::ProbeCost;
@@ -50,6 +51,7 @@ pub struct Engine {
     stats: Stats,
     waiter: Waiter,
     commands: mpsc::Receiver<Command>,
+    signs: Arc<Signs>,
     commands_wait: bool,
     is_stopped: bool,
     /// Its thread has yet to take up the new setup.
@@ -88,6 +90,7 @@ impl Engine {
             stats: Stats::default(),
             waiter: Waiter::new(bell)?,
             commands,
+            signs: Arc::default(),
             commands_wait: true,
             is_stopped: false,
             is_reconfigured: false,

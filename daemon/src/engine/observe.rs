@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rocecc_client::HEARTBEAT_INTERVAL;
-use rocecc_client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus};
+use rocecc_client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus, TrialStatus};
 use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::interleave::Rhythm;
 use rocecc_core::control::{BindingCap, Condition, FlowId};
 use rocecc_core::host::Counters;
+use rocecc_core::trial::Trial;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 
 use super::Engine;
@@ -48,6 +49,7 @@ pub struct Jobs {
     /// By QP number.
     pub health: BTreeMap<u32, FlowHealth>,
     pub only_places: bool,
+    pub trials: Vec<TrialStatus>,
     pub taken_at: Time,
 }
 
@@ -76,6 +78,7 @@ pub struct Snapshot {
     pub avoided_lanes: u32,
     pub workloads: Vec<(Workload, Activity)>,
     pub port_limit: Option<Rate>,
+    pub trials: Vec<TrialStatus>,
 }
 
 impl Engine {
@@ -132,8 +135,19 @@ impl Engine {
             hidden_flows: hidden.map(|client| client.flows().count()).sum(),
             health: health.collect(),
             only_places: self.host.counters().only_places,
+            trials: self.trials(only),
             taken_at: now,
         }
+    }
+
+    /// Those that decide their job's mode.
+    fn trials(&self, only: Option<u32>) -> Vec<TrialStatus> {
+        let shown = self.host.trials().filter(|trial| {
+            (trial.results.is_running() || trial.results.leaves_observed().is_some())
+                && (only.is_none() || only == trial.uid)
+        });
+        let verdict = |trial: &Trial| trial.results.outcome.map(|outcome| outcome.verdict);
+        shown.map(|trial| TrialStatus { job: trial.job.clone(), verdict: verdict(trial) }).collect()
     }
 
     fn condition(&self, id: FlowId, now: Time) -> Condition {
@@ -257,6 +271,7 @@ impl Engine {
                 .map(|(place, totals)| (totals, activity.remove(&place).unwrap_or_default()))
                 .collect(),
             port_limit: self.host.controller().port_limit(),
+            trials: self.trials(None),
         }
     }
 }

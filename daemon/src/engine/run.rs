@@ -173,6 +173,7 @@ impl Engine {
             self.mend_memories();
             if self.heartbeats.is_multiple_of(BEATS_PER_MENDING) {
                 self.reopen_endpoints();
+                self.read_calendar();
             }
         }
     }
@@ -231,6 +232,17 @@ impl Engine {
             }
             Command::Jobs(only, answer) => drop(answer.send(self.jobs(only))),
             Command::Snapshot(answer) => drop(answer.send(Box::new(self.snapshot()))),
+            Command::StartTrial(job, lasts, answer) => {
+                let _ = answer.send(self.start_trial(&job, lasts));
+            }
+            Command::ResumeTrials(trials) => self.resume_trials(trials),
+            Command::OverruleTrials(pattern, answer) => {
+                let _ = answer.send(self.host.overrule_trials(&pattern, self.clock.now()));
+            }
+            Command::ShareVerdict(job, verdict) => {
+                self.host.share_verdict(&job, verdict, self.clock.now())
+            }
+            Command::Trials(answer) => drop(answer.send(self.host.trials().cloned().collect())),
         }
         self.publish();
     }

@@ -4,6 +4,7 @@
 pub mod counters;
 pub mod devices;
 pub mod firmware;
+pub mod identity;
 pub mod pauses;
 #[cfg(test)]
 mod tests;

@@ -107,6 +107,11 @@ fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
             let labels = &[labels[0], labels[1], ("condition", &name)];
             page.gauge("harmed_flows", help, labels, count.count() as f64);
         }
+        if let Some(trial) = snapshot.trials.iter().find(|trial| trial.job == totals.label) {
+            let state = trial.verdict.map_or("running".into(), |verdict| verdict.to_string());
+            let help = "1 for the state of the job's trial: running, gain or harm.";
+            page.gauge("trial", help, &[labels[0], labels[1], ("state", &state)], 1.0);
+        }
         if let Some(rhythm) = activity.rhythm {
             let help = "The length of a periodic job's iterations.";
             page.gauge("period_seconds", help, labels, rhythm.period.as_secs_f64());

@@ -8,9 +8,11 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
+use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{Html, IntoResponse};
 use axum::routing::get;
+use rocecc_client::topic::Topic;
 use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -44,8 +46,9 @@ pub async fn serve(listener: TcpListener, roster: Roster) {
     }
 }
 
-async fn show_status(State(exporter): State<Exporter>) -> impl IntoResponse {
-    exporter.status.json().await.map(|json| ([(CONTENT_TYPE, "application/json")], json))
+async fn show_status(State(exporter): State<Exporter>, uri: Uri) -> impl IntoResponse {
+    let topic = uri.query().and_then(Topic::from_query);
+    exporter.status.json(topic).await.map(|json| ([(CONTENT_TYPE, "application/json")], json))
 }
 
 async fn scrape(State(exporter): State<Exporter>) -> impl IntoResponse {

@@ -201,7 +201,7 @@ fn a_million_flows_that_come_and_go_leave_memory_flat() {
 fn flows_in_the_last_slot_of_many_connections_take_little_memory() {
     let rig = Rig::start("");
     let before = rig.resident_mib();
-    let join = Request::Join(Join { job: "j".into(), cc: None, dilation: 1.0 });
+    let join = Request::Join(Join { job: "j".into(), cc: None, dilation: 1.0, nccl: None });
     let connect = |qpn| {
         let mut socket = UnixStream::connect(socket_path(&rig.path("run"), DEVICE)).unwrap();
         socket.write_all(&line(&Greeting::new(join.clone()))).unwrap();

@@ -1,10 +1,15 @@
 //! The page `/status`, which other hosts read.
 
-use nix::sys::signal::Signal;
-use rocecc_client::clock::Clock;
-use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
+use std::time::Duration;
 
-use crate::rig::{Rig, eventually, put, qp};
+use nix::sys::signal::Signal;
+use rocecc_client::admin;
+use rocecc_client::clock::Clock;
+use rocecc_client::settings::{Change, Rule};
+use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
+use rocecc_client::topic::Topic;
+
+use crate::rig::{DEVICE, Rig, eventually, put, qp};
 
 fn device(rig: &Rig) -> Option<DeviceStatus> {
     serde_json::from_str::<HostStatus>(&rig.get("/status")).ok()?.devices.pop()
@@ -59,4 +64,30 @@ fn it_has_the_ports_totals_and_tells_a_silent_process_from_one_that_runs() {
         });
         eventually("it is missed", || silence() >= 0.5);
     }
+}
+
+#[test]
+fn a_trial_outlives_a_restart_and_shows_no_name_once_its_job_has_gone() {
+    let mut rig = Rig::start("expose = 'all'");
+    let set = |rig: &Rig, change: &Change| admin::set(&rig.path("run"), DEVICE, change);
+    let trial = |job: &str, seconds| Change {
+        trial: Some((job.into(), Duration::from_secs(seconds))),
+        ..Change::default()
+    };
+    assert!(set(&rig, &trial("sec*", 600)).is_err() && set(&rig, &trial("secret", 1)).is_err());
+    let client = rig.client("secret");
+    set(&rig, &trial("secret", 600)).unwrap();
+    eventually("the page lists it", || device(&rig).unwrap().trials.len() == 1);
+    drop(client);
+    rig.daemon.kill().and_then(|()| rig.daemon.wait()).unwrap();
+    rig.daemon = rig.command().spawn().unwrap();
+    rig.await_daemon();
+
+    let page =
+        |job| rig.get(&format!("/status?{}", Topic::Trial { job: Topic::key_of(job) }.to_query()));
+    assert!(page("secret").contains("\"lasts\":{\"secs\":600") && !page("other").contains("lasts"));
+    assert!(!page("secret").contains("secret") && !rig.metrics().contains("secret"));
+    assert_eq!(rig.status().trials[0].job, "secret");
+    let remove = Some(Rule { job: Some("secret".into()), ..Rule::default() });
+    assert_eq!(set(&rig, &Change { remove, ..Change::default() }).unwrap().trials, []);
 }

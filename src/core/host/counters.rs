@@ -16,10 +16,11 @@ pub enum Kind {
     Claim,
     Allotment,
     Pairing,
+    Trial,
 }
 
 impl Kind {
-    pub const LABELS: [&str; 11] = [
+    pub const LABELS: [&str; 12] = [
         "cnp",
         "echo",
         "probe",
@@ -31,6 +32,7 @@ impl Kind {
         "claim",
         "allotment",
         "pairing",
+        "trial",
     ];
 
     pub fn label(self) -> &'static str {

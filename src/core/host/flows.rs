@@ -210,8 +210,11 @@ impl<T: Copy> Flows<T> {
 
     /// The local address by which `peer` knows this device.
     pub fn address_toward(&self, peer: IpAddr) -> Option<AddressId> {
-        let &(_, id) = self.by_peer.range((peer, 0)..=(peer, FlowId::MAX)).next()?;
-        self[id].address
+        self[self.toward(peer).next()?].address
+    }
+
+    pub fn toward(&self, peer: IpAddr) -> impl Iterator<Item = FlowId> {
+        self.by_peer.range((peer, 0)..=(peer, FlowId::MAX)).map(|&(_, id)| id)
     }
 
     /// Those with which packets can be exchanged.

@@ -189,6 +189,7 @@ impl<T: Copy> Host<T> {
             }
             Message::Shares(shares) => self.on_shares(from, shares, now),
             Message::Pairing(pairing) => Ok(self.on_pairing(local, from, pairing)),
+            Message::Trial(news) => self.on_trial_news(from, news, now),
             Message::Announcement(_) if !self.settings.peers.contains(&from) => {
                 Err(Dropped::Stranger)
             }

@@ -17,6 +17,7 @@ mod settings;
 mod shares;
 #[cfg(test)]
 mod tests;
+mod trials;
 
 pub use counters::{Counters, Dropped, Kind};
 pub use flows::{Flow, Totals};
@@ -33,10 +34,12 @@ use slab::Slab;
 use crate::cc::Signal;
 use crate::control::{self, Controller, FlowId};
 use crate::pacer::{Grant, Progress, Timers};
+use crate::trial::Verdict;
 use crate::units::{Span, Time};
 use flows::Flows;
 use hello::Peers;
 use shares::Shares;
+use trials::Trials;
 
 pub type ProcessId = usize;
 /// The driver's number for one of the device's addresses. Numbers are small.
@@ -55,6 +58,8 @@ pub enum Output {
     /// For the log: the flow's signal stopped, and later that it is back.
     FellBack(FlowId, Signal),
     Recovered(FlowId),
+    /// This job's trial has changed and is worth saving. With a verdict, it has just ended.
+    Trial(String, Option<Verdict>),
 }
 
 /// `T` is the driver's own name for a flow, which is kept where each report needs it.
@@ -67,6 +72,7 @@ pub struct Host<T> {
     /// When each flow's held CNP or echo is due.
     held: Timers,
     shares: Shares,
+    trials: Trials,
     counters: Counters,
     heartbeats: u64,
     heartbeat_at: Time,
@@ -83,6 +89,7 @@ impl<T: Copy> Host<T> {
             addresses: Vec::new(),
             held: Timers::default(),
             shares: Shares::default(),
+            trials: Trials::default(),
             counters: Counters::default(),
             heartbeats: 0,
             heartbeat_at: Time::NEVER,
@@ -97,7 +104,7 @@ impl<T: Copy> Host<T> {
         self.settings = settings;
         self.controller.configure(self.settings.control.clone(), now);
         for (id, process) in &mut self.processes {
-            process.rule = self.settings.rules.for_job(&process.job, process.uid);
+            process.take_rules(&self.settings, &self.trials);
             self.outputs.push_back(Output::Limits(id));
         }
         for id in self.flows.ids() {
@@ -127,7 +134,11 @@ impl<T: Copy> Host<T> {
     #[inline]
     pub fn on_report(&mut self, id: FlowId, report: &Progress, now: Time) -> Progress {
         self.controller.take_progress(id, report, now);
-        self.flows.totals[id].advance(report, now)
+        let growth = self.flows.totals[id].advance(report, now);
+        if self.trials.is_measuring {
+            self.measure_trial(id, report, &growth, now);
+        }
+        growth
     }
 
     #[inline]
@@ -135,10 +146,11 @@ impl<T: Copy> Host<T> {
         self.controller.settle(now);
     }
 
-    /// [`Time::NEVER`] while there is no process.
+    /// [`Time::NEVER`] while there is no process and no trial.
     #[inline]
     pub fn deadline(&mut self) -> Time {
-        self.controller.deadline().min(self.held.earliest()).min(self.heartbeat_at)
+        let own = self.heartbeat_at.min(self.trials.deadline);
+        self.controller.deadline().min(self.held.earliest()).min(own)
     }
 
     pub fn on_timer(&mut self, now: Time) {
@@ -147,6 +159,9 @@ impl<T: Copy> Host<T> {
         }
         while let Some(id) = self.held.pop_due(now) {
             self.release_held(id, now);
+        }
+        if now >= self.trials.deadline {
+            self.run_trials(now);
         }
         if now >= self.heartbeat_at {
             self.heartbeats += 1;
@@ -228,7 +243,7 @@ impl Output {
             | Self::Offer(id, _)
             | Self::FellBack(id, _)
             | Self::Recovered(id) => Some(id),
-            Self::Transmit(..) | Self::Limits(_) => None,
+            Self::Transmit(..) | Self::Limits(_) | Self::Trial(..) => None,
         }
     }
 }

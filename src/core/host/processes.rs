@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use super::trials::Trials;
 use super::{AddressId, Flow, Host, Output, ProcessId, Registration, Settings, Totals, Traits};
 use crate::cc::{Name, Signal};
 use crate::control::interleave::{JobId, JobKey};
@@ -23,7 +24,11 @@ pub struct Process {
     pub job_id: JobId,
     /// Names its job to other hosts.
     pub(super) job_key: u64,
-    /// All the rules for its job, as one.
+    /// The same for every user, as a trial names it.
+    pub(super) name_key: JobKey,
+    /// The version of the NCCL that it has loaded.
+    pub nccl: Option<u32>,
+    /// All the rules for its job, as one, and its trial's choice above them.
     pub(super) rule: Rule,
     chosen_cc: Option<Name>,
     /// The class that interleaving chose for its job.
@@ -56,6 +61,11 @@ impl ProcessLimits {
 }
 
 impl Process {
+    pub(super) fn take_rules(&mut self, settings: &Settings, trials: &Trials) {
+        self.rule = settings.rules.for_job(&self.job, self.uid);
+        self.rule.observe_only = trials.observes(&self.job).or(self.rule.observe_only);
+    }
+
     #[inline]
     pub fn cc(&self, settings: &Settings) -> Name {
         self.chosen_cc.or(self.rule.cc).unwrap_or(settings.control.cc)
@@ -119,17 +129,25 @@ impl<T: Copy> Host<T> {
         if self.heartbeat_at == Time::NEVER {
             self.heartbeat_at = now;
         }
-        self.processes.insert(Process {
+        let mut process = Process {
             job: job.into(),
             uid,
             job_id: self.controller.join(&full_name, now),
             job_key: JobKey::of(&full_name).get(),
-            rule: self.settings.rules.for_job(job, uid),
+            name_key: JobKey::of(job),
+            nccl: None,
+            rule: Rule::default(),
             chosen_cc: cc,
             class: None,
             has_refused_flows: false,
             offers: 0,
-        })
+        };
+        process.take_rules(&self.settings, &self.trials);
+        self.processes.insert(process)
+    }
+
+    pub fn set_nccl_version(&mut self, id: ProcessId, version: Option<u32>) {
+        self.processes[id].nccl = version;
     }
 
     /// Its flows must have been deregistered.

@@ -1,7 +1,7 @@
 //! The messages that daemons send each other, and that a FACC switch sends them.
 
 use super::shares::SharesMessage;
-use super::{Telemetry, TrafficClass};
+use super::{Telemetry, TrafficClass, TrialNews};
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
 
@@ -32,6 +32,7 @@ pub enum Message {
     Checked(Check),
     Pairing(Pairing),
     Shares(SharesMessage),
+    Trial(TrialNews),
 }
 
 /// What the library at one end of a connection says to the library at the other.

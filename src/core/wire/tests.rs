@@ -96,7 +96,7 @@ fn hop(nanos: u64, sent: u64) -> Hop {
     }
 }
 
-fn messages() -> [Message; 9] {
+fn messages() -> [Message; 10] {
     let (flow, receiver) = (FlowKey { sender_qpn: 1, receiver_qpn: 2 }, [10, 77, 0, 1].into());
     let check = Check { number: 7, class: TrafficClass::DATA, mtu: 4096 };
     [
@@ -114,6 +114,13 @@ fn messages() -> [Message; 9] {
         Message::Check(check),
         Message::Checked(check),
         Message::Pairing(Pairing { flow, uid: 1000, offer: vec![1, 2, 3] }),
+        Message::Trial(TrialNews {
+            job: 7,
+            calendar: std::time::Duration::from_secs(1_800_000_000),
+            verdict: Some((crate::trial::Verdict::Harm, std::time::Duration::from_millis(3))),
+            own: crate::trial::Arms { enforced: 1e9, observed: 2e9 },
+            nearby: Default::default(),
+        }),
     ]
 }
 

@@ -53,6 +53,7 @@ fn damaged(random: &mut impl Rng, mut bytes: Vec<u8>) -> Vec<u8> {
 
 pub fn on_socket(host: usize, random: &mut impl Rng) -> Outcome {
     let join = line(&Greeting::new(Request::Join(Join {
+        nccl: None,
         job: "garbage".into(),
         cc: None,
         dilation: 1.0,

@@ -12,6 +12,7 @@ mod sample;
 mod set;
 mod status;
 mod top;
+mod trial;
 mod why;
 
 use std::io::{self, Write};
@@ -37,6 +38,8 @@ enum Command {
     Top(top::Args),
     /// Tells where a job waits, which jobs and hosts fill that place, and what to do
     Why(why::Args),
+    /// Reports what a job's trial has shown: its speed when enforced and when only observed
+    Trial(trial::Args),
     /// Checks this host's RoCE set-up and the paths to its peers, and gives a fix for each fault
     Doctor(doctor::Args),
 }
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(&args),
         Command::Top(args) => top::run(&args),
         Command::Why(args) => why::run(&args),
+        Command::Trial(args) => trial::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
     outcome.unwrap_or_else(|error| report(&error))

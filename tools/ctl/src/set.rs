@@ -47,10 +47,13 @@ pub struct Args {
     /// Each selected flow's claim, against flows of weight 1
     #[arg(long, value_name = "NUMBER", group = "change", requires = "selector")]
     weight: Option<Weight>,
+    /// Switches the job between enforcing and observing for this long, and keeps what is faster; see `rocecc trial`
+    #[arg(long, value_name = "TIME", value_parser = duration, group = "change", requires = "job", conflicts_with_all = ["user", "traffic_class", "observe_only", "remove", "lasts"])]
+    trial: Option<Duration>,
     /// First drops every earlier change, and so returns to the config file
     #[arg(long, group = "change")]
     reset: bool,
-    /// Drops the rule that was set for exactly the selected flows
+    /// Drops the rule that was set for exactly the selected flows, and the job's trial
     #[arg(long, group = "change", requires = "selector", conflicts_with_all = ["weight", "max_rate", "share", "priority", "cc", "class", "paths", "observe_only", "reset", "lasts"])]
     remove: bool,
     /// The daemon takes the change back after this time: 90s, 10m, 2h or 1d
@@ -103,9 +106,13 @@ impl Args {
             observe_only,
             paths,
         };
-        let change = Change { reset, default_traffic_class, lasts, ..Change::default() };
+        let trial = self.job.clone().zip(self.trial);
+        let change = Change { reset, default_traffic_class, lasts, trial, ..Change::default() };
+        change.check_trial().map_err(|problem| BadInput(format!("--trial: {problem}")))?;
         Ok(if self.remove {
             Change { remove: Some(rule), ..change }
+        } else if self.trial.is_some() && !rule.has_effect() {
+            change
         } else if rule.selects_the_same_as(&Rule::default()) {
             Change { cc, max_rate, observe_only, paths, ..change }
         } else {
@@ -125,7 +132,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let lasts = args.lasts.map(|lasts| format!("; for {}", hours_and_minutes(lasts.as_secs())));
         let paths =
             (status.paths != Default::default()).then(|| format!("; paths {}", status.paths));
-        let remarks: String = class.into_iter().chain(paths).chain(lasts).collect();
+        let trial =
+            args.trial.map(|it| format!("; a trial of {}", hours_and_minutes(it.as_secs())));
+        let remarks: String = [class, paths, lasts, trial].into_iter().flatten().collect();
         writeln!(std::io::stdout(), "{}: {}{remarks}", status.device, status.settings)?;
         status.warnings.iter().for_each(|it| eprintln!("rocecc: warning: {}: {it}", status.device));
     }

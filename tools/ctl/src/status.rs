@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rocecc_client::status::{DeviceStatus, FlowStatus, HIDDEN_UID, JobStatus};
+use rocecc_client::status::{DeviceStatus, FlowStatus, HIDDEN_UID, JobStatus, TrialStatus};
+use rocecc_core::trial::Verdict;
 use rocecc_core::units::{Bytes, Rate, Span};
 use tabwriter::TabWriter;
 
@@ -63,6 +64,14 @@ fn write_settings(out: &mut impl Write, device: &str, status: &DeviceStatus) -> 
         let origin =
             if configured.policy.contains(rule) { "" } else { " (set; not in the config)" };
         writeln!(out, "  rule\t{rule}{origin}")?;
+    }
+    for TrialStatus { job, verdict } in &status.trials {
+        let state = match verdict {
+            None => "running",
+            Some(Verdict::Gain) => "a gain, so it is enforced",
+            Some(_) => "harm, so it is only observed",
+        };
+        writeln!(out, "  trial\tjob {job}: {state}")?;
     }
     if let Some(seconds) = status.reverts_in_s {
         writeln!(out, "  temporary\ta change ends in {}", hours_and_minutes(seconds))?;

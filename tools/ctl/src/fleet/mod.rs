@@ -6,7 +6,9 @@ mod remote;
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, Instant};
 
+use rocecc_client::protocol::Request;
 use rocecc_client::status::DeviceStatus;
+use rocecc_client::topic::Topic;
 use rocecc_client::{admin, run_dir};
 use rocecc_core::units::Span;
 use serde::Serialize;
@@ -96,10 +98,14 @@ impl Fleet {
     }
 
     pub fn ask(&self) -> (Vec<Answer>, Vec<Unanswered>) {
+        self.ask_about(None)
+    }
+
+    pub fn ask_about(&self, topic: Option<Topic>) -> (Vec<Answer>, Vec<Unanswered>) {
         let (mut answers, mut unanswered) = (Vec::new(), Vec::new());
         let outcomes = match &self.hosts {
-            Some(hosts) => self.ask_hosts(hosts),
-            None => self.ask_sockets(),
+            Some(hosts) => self.ask_hosts(hosts, topic),
+            None => self.ask_sockets(topic),
         };
         for outcome in outcomes {
             match outcome {
@@ -110,8 +116,9 @@ impl Fleet {
         (answers, unanswered)
     }
 
-    fn ask_sockets(&self) -> Vec<Result<Answer, Unanswered>> {
-        let ask = |name: String| match admin::status(&run_dir(), &name) {
+    fn ask_sockets(&self, topic: Option<Topic>) -> Vec<Result<Answer, Unanswered>> {
+        let request = || topic.map_or(Request::Status, Request::Read);
+        let ask = |name: String| match admin::ask(&run_dir(), &name, request()) {
             Ok(status) => Ok(Answer { host: None, status, came_at: Instant::now() }),
             Err(error) => Err(Unanswered { name, reason: error.to_string() }),
         };
@@ -123,9 +130,11 @@ impl Fleet {
         }
     }
 
-    fn ask_hosts(&self, hosts: &[Host]) -> Vec<Result<Answer, Unanswered>> {
+    fn ask_hosts(&self, hosts: &[Host], topic: Option<Topic>) -> Vec<Result<Answer, Unanswered>> {
         let (mut outcomes, mut seen) = (Vec::new(), HashSet::new());
-        for (Host { name, .. }, answer) in hosts.iter().zip(remote::ask_all(hosts, self.timeout)) {
+        for (Host { name, .. }, answer) in
+            hosts.iter().zip(remote::ask_all(hosts, topic, self.timeout))
+        {
             let failure = |name, reason| Err(Unanswered { name, reason });
             let (mut host, came_at) = match answer {
                 Ok(answer) => answer,

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rocecc_client::status::HostStatus;
+use rocecc_client::topic::Topic;
 use serde_json::Value;
 use ureq::Agent;
 
@@ -17,7 +18,11 @@ const MAX_REASON: usize = 200;
 const BUFFER_LEN: usize = 16 << 10;
 
 /// Each host's status and when it came, or why there is none.
-pub fn ask_all(hosts: &[Host], timeout: Duration) -> Vec<Result<(HostStatus, Instant), String>> {
+pub fn ask_all(
+    hosts: &[Host],
+    topic: Option<Topic>,
+    timeout: Duration,
+) -> Vec<Result<(HostStatus, Instant), String>> {
     // The usual soft limit is 1,024 descriptors. If it stays, the hosts beyond it say so.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
@@ -30,8 +35,10 @@ pub fn ask_all(hosts: &[Host], timeout: Duration) -> Vec<Result<(HostStatus, Ins
         .http_status_as_error(false)
         .timeout_global(Some(timeout));
     let agent = &Agent::from(config.build());
+    let query = &topic.map(|topic| format!("?{}", topic.to_query())).unwrap_or_default();
     let pages: Vec<_> = thread::scope(|scope| {
-        let start = |host| thread::Builder::new().spawn_scoped(scope, move || get(agent, host));
+        let start =
+            |host| thread::Builder::new().spawn_scoped(scope, move || get(agent, host, query));
         let threads: Vec<_> = hosts.iter().map(start).collect();
         let finish = |thread: std::io::Result<thread::ScopedJoinHandle<'_, _>>| {
             thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -49,8 +56,8 @@ struct Page {
     came_at: Instant,
 }
 
-fn get(agent: &Agent, host: &Host) -> Result<Page, ureq::Error> {
-    let mut response = agent.get(format!("http://{}/status", host.authority)).call()?;
+fn get(agent: &Agent, host: &Host, query: &str) -> Result<Page, ureq::Error> {
+    let mut response = agent.get(format!("http://{}/status{query}", host.authority)).call()?;
     let body = response.body_mut().with_config().limit(MAX_ANSWER).read_to_vec()?;
     Ok(Page { code: response.status().as_u16(), body, came_at: Instant::now() })
 }

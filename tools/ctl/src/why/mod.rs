@@ -17,6 +17,7 @@ use rocecc_client::clean_job_name;
 use crate::fleet::{self, Fleet, FleetArgs, listed, wall_time};
 use crate::sample::{Sample, Sampler};
 use finding::Finding;
+pub use finding::quoted;
 use traffic::{Direction, Traffic, Transfer};
 
 /// The text shows so many findings. JSON has all.

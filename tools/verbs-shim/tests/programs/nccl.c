@@ -9,11 +9,19 @@
  * longest time for which no byte of a connection arrived. SIGUSR1 ends it after the messages under way.
  *
  * With -S it is only the sender of one connection, and with -R only the receiver. They meet in FILE.
+ *
+ *     nccl -r RANK -w FOLDER [-c MICROSECONDS] [-n ...] [-s ...] [-d ...] [-p ...] DEVICE...
+ *
+ * is one rank of a ring over the DEVICEs, whose processes meet in FOLDER. As in an allreduce, an
+ * iteration computes for -c and then has 2 * (ranks - 1) steps, each of which needs the message of
+ * the step before. SIGUSR1 makes its GPU hang: it goes on polling and receiving, but sends no more.
+ * SIGUSR2 makes its host hang before the next iteration, of which it then posts nothing at all.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <link.h>
 #include <signal.h>
 #include <stdint.h>
@@ -92,6 +100,8 @@ static void *context;
 static int version, traffic_class = NO_TRAFFIC_CLASS, sends = 1, receives = 1;
 static const char *meeting_file;
 static volatile sig_atomic_t is_ending;
+/* In a ring: how many messages may be sent and received so far. */
+static long may_send = LONG_MAX, may_receive = LONG_MAX, rank = -1, compute_us;
 static struct connection connections[MAX_CONNECTIONS];
 
 static long messages = 4, depth = 8, pause_us = 500, slot_bytes, size_count = 4;
@@ -218,7 +228,7 @@ static uint64_t *slot_of(struct end *end, long message)
 /* Differs for every word of every message, in each of its bytes. */
 static uint64_t word_at(struct connection *connection, long message, long index)
 {
-    uint64_t place = (uint64_t)(connection - connections + 1) << 56 | (uint64_t)message << 32 | index;
+    uint64_t place = (uint64_t)(rank < 0 ? connection - connections + 1 : 1) << 56 | (uint64_t)message << 32 | index;
     return place * 0x9e3779b97f4a7c15;
 }
 
@@ -261,7 +271,7 @@ static void serve_receiver(struct connection *connection)
         check_data(connection, end->completed);
         connection->bytes += size_of(end->completed);
     }
-    for (; has_room(end); end->posted++) {
+    for (; has_room(end) && end->posted < may_receive; end->posted++) {
         /* As in NCCL, the receiver offers a whole slot, and learns the size from the sender. */
         void *data = slot_of(end, end->posted), **request = &end->requests[end->posted % depth];
         size_t room = slot_bytes;
@@ -278,7 +288,7 @@ static void serve_sender(struct connection *connection)
     struct end *end = &connection->sender;
     while (oldest_completes(connection, end))
         end->completed++;
-    for (; has_room(end); end->posted++) {
+    for (; has_room(end) && end->posted < may_send; end->posted++) {
         void **request = &end->requests[end->posted % depth];
         if (connection->filled == end->posted)
             fill(connection, connection->filled++);
@@ -348,6 +358,39 @@ static void transfer(int count)
     }
 }
 
+/* A connection needs both of its ends at once, so even ranks send first and odd ones receive first. */
+static void open_ring(char **devices, int ranks)
+{
+    const char *folder = meeting_file;
+    for (int turn = 0; turn < 2; turn++) {
+        char *name, *file;
+        receives = !(sends = (rank + turn) % 2 == 0);
+        int from = (rank + ranks - receives) % ranks;
+        if (asprintf(&name, "%s:%s", devices[from], devices[(from + 1) % ranks]) < 0 || asprintf(&file, "%s/%d", folder, from) < 0)
+            FAIL("no memory");
+        meeting_file = file;
+        open_connection(&connections[receives], name);
+    }
+}
+
+static void run_ring(int ranks)
+{
+    struct connection *out = &connections[0], *in = &connections[1];
+    long steps = 2 * (ranks - 1), first = 0;
+    double start = now(), computed_at = start + compute_us / 1e6;
+    for (may_send = may_receive = 0; out->sender.completed < messages || in->receiver.completed < messages; usleep(pause_us)) {
+        if (out->sender.completed == first + steps && in->receiver.completed == first + steps)
+            first += steps, computed_at = now() + compute_us / 1e6;
+        if (now() >= computed_at && is_ending != SIGUSR2)
+            may_receive = first + steps;
+        if (may_receive > first && is_ending != SIGUSR1)
+            may_send = in->receiver.completed < may_receive ? in->receiver.completed + 1 : may_receive;
+        serve_receiver(in);
+        serve_sender(out);
+    }
+    printf("{\"iteration_s\": %.4f}\n", (now() - start) * steps / messages);
+}
+
 static void report(int count)
 {
     double bytes = 0, seconds = 0;
@@ -373,13 +416,16 @@ static long number(const char *text, long most)
 
 static void parse_options(int argc, char **argv)
 {
-    for (int option; (option = getopt(argc, argv, "n:s:d:p:S:R:")) != -1;)
+    for (int option; (option = getopt(argc, argv, "n:s:d:p:S:R:r:w:c:")) != -1;)
         switch (option) {
         case 'n': messages = number(optarg, 1 << 24); break;
         case 'd': depth = number(optarg, MAX_DEPTH); break;
         case 'p': pause_us = number(optarg, 999999); break;
         case 'S': meeting_file = optarg, receives = 0; break;
         case 'R': meeting_file = optarg, sends = 0; break;
+        case 'r': rank = atol(optarg); break;
+        case 'w': meeting_file = optarg; break;
+        case 'c': compute_us = number(optarg, 1 << 30); break;
         case 's':
             for (size_count = 0; optarg && size_count < MAX_SIZES;)
                 sizes[size_count++] = number(strsep(&optarg, ","), 1 << 30);
@@ -399,6 +445,14 @@ int main(int argc, char **argv)
         FAIL("give 1 to %d connections, such as rxe1:rxe0", MAX_CONNECTIONS);
     signal(SIGUSR1, end_soon);
     load_transport();
+    if (rank >= 0) {
+        if (rank >= count || !meeting_file)
+            FAIL("a ring needs -w, and a device for each rank");
+        signal(SIGUSR2, end_soon);
+        open_ring(argv + optind, count);
+        run_ring(count);
+        return 0;
+    }
     for (int i = 0; i < count; i++)
         open_connection(&connections[i], argv[optind + i]);
     transfer(count);
