@@ -17,7 +17,7 @@ use progress::Progress;
 use rocecc_core::cc;
 use rocecc_core::units::Bytes;
 use rocecc_model::report::{Engine, Provenance, Report, Run, check_outputs};
-use rocecc_model::scenario::{Document, Invalid, Override, Scenario, Variant};
+use rocecc_model::scenario::{Document, Invalid, Kind, Override, Scenario, Variant};
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
@@ -202,13 +202,17 @@ fn plan(
 fn ensure_fits(scenario: &Scenario) -> Result<()> {
     let mut total = Bytes::ZERO;
     for job in &scenario.jobs {
-        total += job.size * job.hosts.len() as u64;
+        let (key, bytes) = match &job.graph {
+            Some(graph) if matches!(job.kind, Kind::Step) => ("kind", graph.fabric_bytes()),
+            _ => ("size", job.size * job.hosts.len() as u64),
+        };
+        total += bytes;
         if total > MAX_JOB_BYTES {
             let message = format!(
                 "the jobs' members would hold {total} in all; allowed in the lab: up to {MAX_JOB_BYTES}"
             );
             return Err(bad_input(
-                scenario.explain(Invalid::new(format_args!("job.{}.size", job.name), message)),
+                scenario.explain(Invalid::new(format_args!("job.{}.{key}", job.name), message)),
             ));
         }
     }

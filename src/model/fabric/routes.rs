@@ -262,6 +262,27 @@ impl Routes {
         }
     }
 
+    /// For each hop from `src` to `dst`, the ports of all shortest paths, in order of their numbers.
+    pub fn all_paths(&self, src: NodeId, dst: NodeId) -> Vec<Vec<PortId>> {
+        let (mut hops, mut nodes) = (Vec::new(), vec![src]);
+        let tuple = Tuple { src, dst, ..Tuple::default() };
+        while nodes.first().is_some_and(|&node| node != dst) {
+            let mut ports = Vec::new();
+            for &node in &nodes {
+                match self.choices(node, dst) {
+                    [] => ports.extend(self.next_hop(node, &tuple)),
+                    several => ports.extend(several),
+                }
+            }
+            ports.sort_unstable();
+            nodes = ports.iter().map(|&port| self.peer(port)).collect();
+            nodes.sort_unstable();
+            nodes.dedup();
+            hops.push(ports);
+        }
+        hops
+    }
+
     /// The way that a flow takes, or `None` if its ends are not connected.
     pub fn path(&self, tuple: &Tuple) -> Option<Path> {
         let mut path = Path::default();

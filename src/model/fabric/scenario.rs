@@ -1,7 +1,7 @@
 //! The fabric that a scenario describes.
 
 use super::{Cable, Config, Fabric, PINT_BASE, Pfc, Topology};
-use crate::scenario::{self, Endpoint, Firmware, Scenario};
+use crate::scenario::{self, Clos, Endpoint, Firmware, Scenario};
 use rocecc_core::cc::{self, Marking, Signal};
 use rocecc_core::pacer::default_chunk;
 use rocecc_core::units::{Bytes, PACKET_OVERHEAD, Rate, Span};
@@ -21,13 +21,13 @@ impl Config {
         let mut config = Self {
             buffer: fabric.buffer,
             pfc: fabric.pfc.then(Pfc::default),
-            base_rtt: longest_round_trip(fabric, mtu),
+            base_rtt: fabric.longest_round_trip(mtu),
             pint_base: needs(Signal::Pint).then_some(PINT_BASE),
             facc: needs(Signal::Notice),
             loss: fabric.loss,
             seed,
             path_seed: seed,
-            ..Self::new(topology(fabric), mtu)
+            ..Self::new(fabric.wiring(), mtu)
         };
         // Switches are set up for the firmware, if there is one, whatever runs above it.
         let has_firmware = scenario.host.firmware != Firmware::None;
@@ -74,21 +74,45 @@ impl<P> Fabric<P> {
     }
 }
 
-fn topology(fabric: &scenario::Fabric) -> Topology {
-    let access = Cable::new(fabric.link_rate, fabric.link_delay);
-    let trunk = Cable::new(fabric.trunk_rate, fabric.trunk_delay);
-    match fabric.topology {
-        scenario::Topology::Star => Topology::star(fabric.hosts, access),
-        scenario::Topology::Dumbbell => Topology::dumbbell(fabric.hosts, access, trunk),
-        scenario::Topology::Clos { tors, spines } => {
-            Topology::clos(fabric.hosts, tors, spines, access, trunk)
+impl scenario::Fabric {
+    /// The hosts come first, then the ToRs, the spines pod by pod, and the cores.
+    pub fn wiring(&self) -> Topology {
+        let switches = match &self.topology {
+            scenario::Topology::Star => 1,
+            scenario::Topology::Dumbbell => 2,
+            scenario::Topology::Clos(clos) => clos.tors + clos.spines * (clos.pods + clos.cores),
+            scenario::Topology::Listed(listed) => return listed.wiring.clone(),
+        };
+        let access = Cable::new(self.link_rate, self.link_delay);
+        let trunk = Cable::new(self.trunk_rate, self.trunk_delay);
+        let mut wiring = Topology::racks(self.hosts, switches, access, |it| self.edge_switch(it));
+        let mut connect = |a, b| wiring.connect(self.hosts + a, self.hosts + b, trunk);
+        match self.topology {
+            scenario::Topology::Dumbbell => connect(0, 1),
+            scenario::Topology::Clos(clos @ Clos { tors, spines, pods, cores, .. }) => {
+                for tor in 0..tors {
+                    (0..spines)
+                        .for_each(|nth| connect(tor, tors + clos.pod_of(tor) * spines + nth));
+                }
+                for spine in 0..pods * spines {
+                    let first = tors + pods * spines + spine % spines * cores;
+                    (first..first + cores).for_each(|core| connect(tors + spine, core));
+                }
+            }
+            _ => {}
+        }
+        wiring
+    }
+
+    fn longest_round_trip(&self, mtu: Bytes) -> Span {
+        match &self.topology {
+            scenario::Topology::Listed(listed) => (listed.routes).longest(&listed.wiring, |path| {
+                path.round_trip(mtu + PACKET_OVERHEAD, Bytes::ZERO)
+            }),
+            // The first and the last host are as far apart as any.
+            _ => self.ideal_completion(0, self.hosts - 1, mtu),
         }
     }
-}
-
-/// The first and the last host are as far apart as any.
-fn longest_round_trip(fabric: &scenario::Fabric, mtu: Bytes) -> Span {
-    fabric.ideal_completion(0, fabric.hosts - 1, mtu)
 }
 
 impl scenario::Ecn {

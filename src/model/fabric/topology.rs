@@ -55,19 +55,20 @@ pub enum TopologyError {
 impl Topology {
     /// Every host on one switch.
     pub fn star(hosts: usize, access: Cable) -> Self {
-        Self::racks(hosts, hosts, 1, access)
+        Self::racks(hosts, 1, access, |_| 0)
     }
 
     /// Two switches and a trunk. The left one has the first half of the hosts, and the odd one.
     pub fn dumbbell(hosts: usize, access: Cable, trunk: Cable) -> Self {
-        let mut topology = Self::racks(hosts, hosts.div_ceil(2), 2, access);
+        let mut topology = Self::racks(hosts, 2, access, |host| host / hosts.div_ceil(2));
         topology.connect(hosts, hosts + 1, trunk);
         topology
     }
 
     /// Hosts fill the ToRs in order, and every ToR has one trunk to every spine.
     pub fn clos(hosts: usize, tors: usize, spines: usize, access: Cable, trunk: Cable) -> Self {
-        let mut topology = Self::racks(hosts, hosts.div_ceil(tors.max(1)), tors + spines, access);
+        let per_rack = hosts.div_ceil(tors.max(1));
+        let mut topology = Self::racks(hosts, tors + spines, access, |host| host / per_rack);
         for tor in 0..tors {
             for spine in 0..spines {
                 topology.connect(hosts + tor, hosts + tors + spine, trunk);
@@ -76,11 +77,17 @@ impl Topology {
         topology
     }
 
-    fn racks(hosts: usize, per_rack: usize, switches: usize, access: Cable) -> Self {
+    /// Each host on its switch, and no trunks yet.
+    pub(super) fn racks(
+        hosts: usize,
+        switches: usize,
+        access: Cable,
+        switch_of: impl Fn(usize) -> usize,
+    ) -> Self {
         let is_switch = (0..hosts + switches).map(|node| node >= hosts).collect();
         let mut topology = Self { is_switch, links: Vec::new() };
         for host in 0..hosts {
-            topology.connect(host, hosts + host / per_rack, access);
+            topology.connect(host, hosts + switch_of(host), access);
         }
         topology
     }

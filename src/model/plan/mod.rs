@@ -15,7 +15,7 @@ mod traffic;
 use serde::Serialize;
 
 use crate::fabric::{Config, Routes};
-use crate::scenario::{Error, Invalid, Scenario, Topology};
+use crate::scenario::{Clos, Error, Invalid, Scenario, Topology};
 use circle::{Beat, Circle};
 use contention::Bottleneck;
 use forecast::Sharing;
@@ -229,7 +229,10 @@ impl Group {
 
 fn caveats(scenario: &Scenario, seed: u64) -> Vec<String> {
     let mut caveats = Vec::new();
-    if matches!(scenario.fabric.topology, Topology::Clos { spines: 2.., .. }) {
+    if matches!(
+        scenario.fabric.topology,
+        Topology::Clos(Clos { spines: 2.., .. } | Clos { cores: 2.., .. }) | Topology::Listed(_)
+    ) {
         caveats.push(format!(
             "which connections meet on a spine depends on the ECMP hash; these are the paths of seed {seed}"
         ));

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
 use super::circle::Beat;
 use crate::fabric::{ACK_SIZE, NodeId, Path, PortId, Routes, Tuple};
-use crate::scenario::{Fabric, Job, Kind, Scenario, Topology};
+use crate::scenario::{Clos, Fabric, Job, Kind, Scenario, Topology};
 use rocecc_core::collective::{self, Action, Run, Schedule};
 use rocecc_core::control::interleave::SILENT_RTTS;
 use rocecc_core::units::{Bytes, Span, wire_bytes};
@@ -45,6 +45,7 @@ pub fn unmodelled(job: &Job) -> Option<&'static str> {
     match job.kind {
         _ if job.after.is_some() => Some("its iterations follow another job's"),
         Kind::Allreduce(_) | Kind::Incast | Kind::Alltoall => None,
+        Kind::Collective(_) | Kind::Step => Some("a plan does not follow its graph of transfers"),
         _ => Some("it does not send the same in every iteration"),
     }
 }
@@ -228,12 +229,16 @@ impl Network<'_> {
 pub fn port_name(fabric: &Fabric, routes: &Routes, port: PortId) -> String {
     let node = |port| {
         let node = routes.peer(port) as usize;
-        match (node.checked_sub(fabric.hosts), fabric.topology) {
+        match (node.checked_sub(fabric.hosts), &fabric.topology) {
             (None, _) => format!("host {node}"),
-            (Some(switch), Topology::Clos { tors, .. }) if switch >= tors => {
-                format!("spine {}", switch - tors)
+            (Some(switch), &Topology::Clos(Clos { tors, spines, pods, .. })) => {
+                match [tors, tors + spines * pods].map(|first| switch.checked_sub(first)) {
+                    [_, Some(core)] => format!("core {core}"),
+                    [Some(spine), _] => format!("spine {spine}"),
+                    _ => format!("ToR {switch}"),
+                }
             }
-            (Some(switch), Topology::Clos { .. }) => format!("ToR {switch}"),
+            (_, Topology::Listed(listed)) => format!("node {}", listed.numbers[node]),
             (Some(switch), _) => format!("switch {switch}"),
         }
     };

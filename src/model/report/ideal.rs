@@ -1,6 +1,6 @@
 //! The time that a job would take with the fabric to itself and no link ever idle.
 
-use crate::scenario::{Allreduce, Fabric, Job, Kind, Topology};
+use crate::scenario::{Allreduce, Clos, Fabric, Job, Kind, Topology};
 use rocecc_core::collective::Schedule;
 use rocecc_core::units::{Bytes, Span, wire_bytes};
 
@@ -26,7 +26,7 @@ impl Loads<'_> {
     /// With a rack's traffic spread evenly over the spines.
     fn longest(&self) -> Span {
         let trunks = match self.fabric.topology {
-            Topology::Clos { spines, .. } => spines,
+            Topology::Clos(clos) => clos.spines,
             _ => 1,
         };
         let most = |loads: &[[Bytes; 2]]| loads.iter().flatten().copied().max().unwrap_or_default();
@@ -36,8 +36,11 @@ impl Loads<'_> {
 }
 
 /// Of one iteration: `compute`, and the bytes on the busiest link at its rate, headers included.
-/// `None` for the kinds of job whose traffic is not fixed beforehand.
+/// `None` for the kinds of job whose traffic is not fixed beforehand, and beyond two tiers.
 pub(super) fn iteration(fabric: &Fabric, job: &Job) -> Option<Span> {
+    if matches!(fabric.topology, Topology::Listed(_) | Topology::Clos(Clos { pods: 2.., .. })) {
+        return None;
+    }
     let empty = vec![[Bytes::ZERO; 2]; fabric.hosts];
     let mut loads = Loads { fabric, hosts: empty.clone(), racks: empty };
     let (hosts, members) = (&job.hosts, job.hosts.len() as u64);

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{mean, percentile, sorted};
-
+use super::{Timeline, mean, percentile, sorted};
+use crate::graph::Collective;
+use crate::scenario::Kind;
 use crate::workload::{RankRecord, Workload};
 use rocecc_core::units::Span;
 
@@ -20,7 +21,7 @@ pub struct JobResult {
     /// Jain's index over the mean rates of an incast's senders. Other jobs have 1.
     pub jain: f64,
     pub wrong: u64,
-    /// For an allreduce: its size, times 2(n-1)/n, over the mean iteration less `compute`.
+    /// For a collective: its size, scaled as nccl-tests does, over the mean iteration less `compute`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub busbw_gbps: Option<f64>,
     /// Figures particular to the kind of job.
@@ -28,6 +29,8 @@ pub struct JobResult {
     pub counters: BTreeMap<String, u64>,
     #[serde(default)]
     pub iterations_us: Vec<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<Timeline>,
 }
 
 impl JobResult {
@@ -45,20 +48,31 @@ impl JobResult {
         }
         // Members that stop at different iterations took different decisions.
         let disagreement = |rank: &RankRecord| (rank.iterations.len() - iterations.len()) as u64;
-        let members = job.hosts.len() as f64;
-        let bus_bits = 8.0 * job.size.as_f64() * 2.0 * (members - 1.0) / members;
+        let collective = match job.kind {
+            Kind::Allreduce(_) => Some(Collective::Allreduce),
+            Kind::Collective(collective) => Some(collective),
+            _ => None,
+        };
+        let bus_bits =
+            collective.map(|it| 8.0 * job.size.as_f64() * it.bus_factor(job.hosts.len()));
         let communicating_us = mean_us - job.compute.as_micros_f64();
-        let has_bandwidth = workload.schedule().is_some() && communicating_us > 0.0;
-        Self {
+        let result = Self {
             name: job.name.clone(),
             mean_us,
             p99_us: percentile(&sorted(iterations_us.iter().copied()), 0.99),
             total_us: total.unwrap_or_default().as_micros_f64(),
             jain: jain(ranks.iter().filter_map(|rank| Some(1.0 / rank.sending?.as_micros_f64()))),
             wrong: ranks.iter().map(|rank| rank.wrong + disagreement(rank)).sum(),
-            busbw_gbps: has_bandwidth.then(|| bus_bits / communicating_us / 1e3),
+            busbw_gbps: bus_bits
+                .filter(|_| communicating_us > 0.0)
+                .map(|bits| bits / communicating_us / 1e3),
             counters,
             iterations_us,
+            timeline: None,
+        };
+        match (&job.kind, &job.graph) {
+            (Kind::Step, Some(graph)) => result.with_step(job, graph, ranks),
+            _ => result,
         }
     }
 }

@@ -10,6 +10,7 @@ mod page;
 mod ports;
 mod provenance;
 mod seeds;
+mod step;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ pub use job::JobResult;
 pub use outputs::check_outputs;
 pub use ports::PortNames;
 pub use provenance::{InputFile, Provenance, Setup};
+pub use step::Timeline;
 pub use traces::{Line, Traces};
 pub use verdict::{Alternative, Verdict};
 

@@ -160,17 +160,26 @@ impl InputFile {
 
 /// Under the keys of `[fabric]`.
 fn described(fabric: &scenario::Fabric) -> Map<String, Value> {
-    let (shape, tors, spines) = match fabric.topology {
-        Topology::Star => ("star", None, None),
-        Topology::Dumbbell => ("dumbbell", None, None),
-        Topology::Clos { tors, spines } => ("clos", Some(tors), Some(spines)),
+    let (shape, clos) = match &fabric.topology {
+        Topology::Star => ("star", None),
+        Topology::Dumbbell => ("dumbbell", None),
+        Topology::Clos(clos) => (if clos.rails > 1 { "rail" } else { "clos" }, Some(clos)),
+        Topology::Listed(listed) => {
+            return Setup::of_graph("", &listed.wiring, fabric.mtu, fabric.buffer, fabric.pfc)
+                .fabric;
+        }
     };
-    let has_trunks = fabric.topology != Topology::Star;
+    let (has_trunks, has_nvlink) = (fabric.topology != Topology::Star, fabric.gpus > 1);
+    let three_tiers = clos.filter(|clos| clos.pods > 1);
     object([
         ("topology", json!(shape)),
-        ("hosts", json!(fabric.hosts)),
-        ("tors", json!(tors)),
-        ("spines", json!(spines)),
+        ("hosts", json!(fabric.servers())),
+        ("gpus", json!(has_nvlink.then_some(fabric.gpus))),
+        ("nvlink_rate", json!(has_nvlink.then_some(fabric.nvlink_rate))),
+        ("tors", json!(clos.map(|clos| clos.tors))),
+        ("spines", json!(clos.map(|clos| clos.spines))),
+        ("pods", json!(three_tiers.map(|clos| clos.pods))),
+        ("cores", json!(three_tiers.map(|clos| clos.cores))),
         ("link_rate", json!(fabric.link_rate)),
         ("link_delay", json!(fabric.link_delay)),
         ("trunk_rate", json!(has_trunks.then_some(fabric.trunk_rate))),

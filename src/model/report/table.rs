@@ -13,7 +13,7 @@ pub(super) struct Table {
 
 impl Table {
     /// Leaves out the columns in which no row has anything to say.
-    fn new(labels: &[&str], figures: &[&str], rows: Vec<Vec<String>>) -> Option<Self> {
+    pub(super) fn new(labels: &[&str], figures: &[&str], rows: Vec<Vec<String>>) -> Option<Self> {
         let header: Vec<String> =
             [labels, figures].concat().into_iter().map(String::from).collect();
         let used: Vec<_> = (0..header.len())
@@ -54,6 +54,7 @@ impl Report {
                 changes.iter().fold(heading + "\n", |text, change| text + "  " + change + "\n"),
             );
         }
+        sections.extend(self.mode_note().map(|note| format!("{note}\n")));
         sections.extend(self.warnings().map(|warning| format!("warning: {warning}\n")));
         sections.join("\n")
     }
@@ -72,10 +73,16 @@ impl Report {
     }
 
     pub(super) fn tables(&self) -> Vec<Table> {
-        [self.job_table(), self.flow_table(), self.fabric_table(), self.seed_table()]
-            .into_iter()
-            .flatten()
-            .collect()
+        [
+            self.job_table(),
+            self.step_table(),
+            self.flow_table(),
+            self.fabric_table(),
+            self.seed_table(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
     }
 
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {

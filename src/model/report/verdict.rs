@@ -3,7 +3,7 @@
 use super::seeds::{Group, Spread};
 use super::table::Table;
 use super::unit::{COUNTS, RATIOS, TIMES, Unit, Units};
-use super::{Report, Run, mean};
+use super::{Report, Run, mean, step};
 use rocecc_core::cc::Name;
 
 const SCENARIO_KEY: &str = "scenario=";
@@ -84,6 +84,7 @@ impl<'a> Verdict<'a> {
         let mut sections = vec![self.title() + "\n", self.figures().text()];
         sections.extend(self.means().map(|means| means.text()));
         sections.push(self.losses() + "\n");
+        sections.extend(self.report.mode_note().map(|note| format!("{note}\n")));
         sections.extend(self.report.warnings().map(|warning| format!("warning: {warning}\n")));
         sections.join("\n")
     }
@@ -117,8 +118,10 @@ impl<'a> Verdict<'a> {
             let values: Vec<_> = std::iter::once(row.ideal).chain(means).collect();
             let unit = Unit::fitting(row.units, values.iter().flatten().copied());
             let values = values.into_iter().map(|value| value.map(|value| unit.show(value)));
+            // Compute is most of a step, so its changes are small.
+            let decimals = if row.figure.ends_with("step") { 3 } else { 2 };
             let ratios = (self.comparisons())
-                .map(|(_, ours, theirs)| Some(format!("{:.2}", row.ratio(ours, theirs)?)));
+                .map(|(_, ours, theirs)| Some(format!("{:.decimals$}", row.ratio(ours, theirs)?)));
             let labels = [&row.scenario, &row.figure, &row.tuning].map(String::clone);
             labels.into_iter().chain(values.chain(ratios).map(Option::unwrap_or_default)).collect()
         };
@@ -193,12 +196,19 @@ fn rows(groups: &[Group<'_>], algorithms: &[Name]) -> Vec<Row> {
         // A lone job of flows lasts as long as its arrivals do, whatever controls them.
         for job in first.jobs.iter().filter(|_| first.flows.is_none() || first.jobs.len() > 1) {
             let figure = if job.iterations_us.len() > 1 { "iteration" } else { "time" };
-            let figure = match first.jobs.len() {
+            let named = |figure: &str| match first.jobs.len() {
                 1 => figure.into(),
                 _ => format!("{}: {figure}", job.name),
             };
+            let figure = named(if job.is_step() { "step" } else { figure });
             let read = |run: &Run| Some(run.job(&job.name)?.mean_us);
             rows.push(row(figure, TIMES, first.ideal_us(&job.name), &read));
+            for (heading, key) in
+                step::parts().into_iter().filter(|(heading, _)| heading != "compute")
+            {
+                let read = |run: &Run| Some(*run.job(&job.name)?.counters.get(&key)? as f64);
+                rows.push(row(named(&heading), TIMES, None, &read));
+            }
         }
         let slowdown = |run: &Run| Some(run.flows.as_ref()?.slowdown_p99);
         rows.push(row("p99 slowdown".into(), RATIOS, Some(1.0), &slowdown));

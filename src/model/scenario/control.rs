@@ -33,6 +33,19 @@ keyword_enum! {
     }
 }
 
+keyword_enum! {
+    /// How much of the traffic the simulator runs as packets.
+    #[derive(Default)]
+    pub enum Mode {
+        /// `fast` for training steps with much traffic, and otherwise `exact`.
+        #[default]
+        Auto = "auto",
+        Exact = "exact",
+        /// Samples, which calibrate a model of whole transfers.
+        Fast = "fast",
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Control {
     pub cc: cc::Name,
@@ -41,6 +54,7 @@ pub struct Control {
     pub signals: Signals,
     pub endpoint: Endpoint,
     pub transport: Transport,
+    pub mode: Mode,
     pub loop_delay: Option<Span>,
     /// The share of one core that each daemon may spend on probes.
     pub probe_cpu: Option<f64>,
@@ -63,8 +77,17 @@ impl Control {
     }
 }
 
-const OWN_KEYS: [&str; 8] =
-    ["cc", "interleave", "chunk", "signals", "endpoint", "transport", "loop_delay", "probe_cpu"];
+const OWN_KEYS: [&str; 9] = [
+    "cc",
+    "interleave",
+    "chunk",
+    "signals",
+    "endpoint",
+    "transport",
+    "mode",
+    "loop_delay",
+    "probe_cpu",
+];
 
 /// A key of `[control]`. Serde's `flatten` would forget on which line each value stood.
 #[derive(Deserialize)]
@@ -109,6 +132,7 @@ impl<'de> Visitor<'de> for ControlVisitor {
                     "signals" => control.signals = entries.next_value()?,
                     "endpoint" => control.endpoint = entries.next_value()?,
                     "transport" => control.transport = entries.next_value()?,
+                    "mode" => control.mode = entries.next_value()?,
                     "probe_cpu" => control.probe_cpu = entries.next_value()?,
                     _ => control.loop_delay = entries.next_value()?,
                 },

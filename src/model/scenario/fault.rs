@@ -1,9 +1,11 @@
 //! The `[[fault]]` tables: links that slow down, lose packets or fail.
 
+use std::collections::HashSet;
+
 use serde::Deserialize;
 
 use super::document::within;
-use super::{Fabric, Invalid, Topology};
+use super::{Clos, Fabric, Invalid, Topology};
 use crate::fabric::{Damage, Fault, NodeId};
 use rocecc_core::units::{Rate, Span, Time};
 
@@ -27,39 +29,49 @@ enum Node {
     Host(usize),
     Tor(usize),
     Spine(usize),
+    Core(usize),
+    /// Of a topology file, by its place in the wiring.
+    Listed(usize),
 }
 
 pub(super) fn check_all(tables: Vec<Keys>, fabric: &Fabric) -> Result<Vec<Fault>, Invalid> {
     if tables.len() > MAX_FAULTS {
         return Err(Invalid::new("fault", format!("allowed: up to {MAX_FAULTS} tables")));
     }
-    let mut whole_spines = vec![true; switches(fabric).1];
+    if tables.is_empty() {
+        return Ok(Vec::new());
+    }
+    let links = fabric.wiring().links.into_iter();
+    let links = links.map(|link| link.ends).flat_map(|[a, b]| [[a, b], [b, a]]).collect();
+    let mut whole_planes = vec![true; tiers(fabric).spines];
     let check = |(index, keys): (usize, Keys)| {
-        let fault = keys.check(fabric, &mut whole_spines);
+        let fault = keys.check(fabric, &links, &mut whole_planes);
         fault.map_err(|invalid| invalid.under(&format!("fault.{index}")))
     };
     tables.into_iter().enumerate().map(check).collect()
 }
 
-/// How many ToRs and spines there are.
-fn switches(fabric: &Fabric) -> (usize, usize) {
+fn tiers(fabric: &Fabric) -> Clos {
+    let only = |tors| Clos { tors, spines: 0, pods: 1, cores: 0, rails: 1 };
     match fabric.topology {
-        Topology::Star => (1, 0),
-        Topology::Dumbbell => (2, 0),
-        Topology::Clos { tors, spines } => (tors, spines),
+        Topology::Star => only(1),
+        Topology::Dumbbell => only(2),
+        Topology::Clos(clos) => clos,
+        Topology::Listed(_) => only(0),
     }
 }
 
 impl Keys {
-    fn check(self, fabric: &Fabric, whole_spines: &mut [bool]) -> Result<Fault, Invalid> {
+    /// A plane is the n-th spine of every pod, and the cores that join them.
+    fn check(
+        self,
+        fabric: &Fabric,
+        links: &HashSet<[NodeId; 2]>,
+        whole_planes: &mut [bool],
+    ) -> Result<Fault, Invalid> {
         let [a, b] = [Node::parse(&self.link[0], fabric)?, Node::parse(&self.link[1], fabric)?];
         let ends = [a.min(b), a.max(b)];
-        let is_link = match ends {
-            [Node::Host(host), Node::Tor(tor)] => fabric.edge_switch(host) == tor,
-            [Node::Tor(0), Node::Tor(1)] => fabric.topology == Topology::Dumbbell,
-            ends => matches!(ends, [Node::Tor(_), Node::Spine(_)]),
-        };
-        if !is_link {
+        if !links.contains(&ends.map(|node| node.id(fabric))) {
             let [a, b] = &self.link;
             return Err(Invalid::new("link", format!("no link joins {a} and {b}")));
         }
@@ -72,10 +84,12 @@ impl Keys {
             _ => return Err(Invalid::new("link", "give one of `rate`, `loss` and `down = true`")),
         };
         if damage == Damage::Down {
-            if let Node::Spine(spine) = ends[1] {
-                whole_spines[spine] = false;
-            }
-            if !(matches!(ends[1], Node::Spine(_)) && whole_spines.contains(&true)) {
+            let plane = ends.iter().find_map(|end| match end {
+                Node::Spine(spine) => Some(spine % whole_planes.len()),
+                _ => None,
+            });
+            plane.into_iter().for_each(|plane| whole_planes[plane] = false);
+            if plane.is_none() || !whole_planes.contains(&true) {
                 let message = "hosts would be cut off; only a trunk to a spine may go down, and \
                                one spine must keep all of its trunks";
                 return Err(Invalid::new("down", message));
@@ -91,13 +105,20 @@ impl Keys {
 
 impl Node {
     fn parse(name: &str, fabric: &Fabric) -> Result<Self, Invalid> {
-        let (tors, spines) = switches(fabric);
+        let lower = name.trim().to_lowercase();
+        if let Topology::Listed(listed) = &fabric.topology {
+            let number = lower.strip_prefix("node").and_then(|number| number.trim().parse().ok());
+            let place = listed.numbers.iter().position(|&it| Some(it) == number);
+            let message = format!("there is no `{name}`; name the file's nodes as in `node12`");
+            return place.map(Self::Listed).ok_or_else(|| Invalid::new("link", message));
+        }
+        let Clos { tors, spines, pods, cores, .. } = tiers(fabric);
         let kinds = [
             ("host", fabric.hosts, Self::Host as fn(usize) -> Self),
             ("tor", tors, Self::Tor),
-            ("spine", spines, Self::Spine),
+            ("spine", spines * pods, Self::Spine),
+            ("core", spines * cores, Self::Core),
         ];
-        let lower = name.trim().to_lowercase();
         let node = kinds.iter().find_map(|&(kind, count, node)| {
             lower.strip_prefix(kind)?.trim().parse().ok().filter(|&nth| nth < count).map(node)
         });
@@ -110,10 +131,12 @@ impl Node {
     }
 
     fn id(self, fabric: &Fabric) -> NodeId {
+        let Clos { tors, spines, pods, .. } = tiers(fabric);
         (match self {
-            Self::Host(nth) => nth,
+            Self::Host(nth) | Self::Listed(nth) => nth,
             Self::Tor(nth) => fabric.hosts + nth,
-            Self::Spine(nth) => fabric.hosts + switches(fabric).0 + nth,
+            Self::Spine(nth) => fabric.hosts + tors + nth,
+            Self::Core(nth) => fabric.hosts + tors + spines * pods + nth,
         }) as NodeId
     }
 }

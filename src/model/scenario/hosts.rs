@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 
-use super::{Invalid, MAX_HOSTS};
+use super::{Fabric, Invalid, MAX_HOSTS};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct HostList(Vec<RangeInclusive<usize>>);
@@ -19,8 +19,9 @@ impl HostList {
         Self(lists.iter().flat_map(|list| list.0.iter().cloned()).collect())
     }
 
-    /// The hosts in the order written: at least one, each in the fabric, none twice.
-    pub fn resolve(&self, key: &str, hosts: usize) -> Result<Vec<usize>, Invalid> {
+    /// Every NIC of the servers in the order written: at least one, each in the fabric, none twice.
+    pub fn resolve(&self, key: &str, fabric: &Fabric) -> Result<Vec<usize>, Invalid> {
+        let (hosts, gpus) = (fabric.servers(), fabric.gpus);
         let mut seen = vec![false; hosts];
         let mut list = Vec::new();
         for host in self.0.iter().cloned().flatten() {
@@ -28,7 +29,7 @@ impl HostList {
                 None => format!("there is no host {host}; allowed: 0 to {}", hosts - 1),
                 Some(true) => format!("host {host} is listed twice"),
                 Some(false) => {
-                    list.push(host);
+                    list.extend(host * gpus..(host + 1) * gpus);
                     continue;
                 }
             };

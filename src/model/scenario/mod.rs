@@ -9,11 +9,13 @@ pub mod flows;
 mod host;
 mod hosts;
 mod job;
+mod listed;
 mod options;
 mod policy;
 mod rows;
 #[cfg(test)]
 mod tests;
+pub mod topology_file;
 mod warnings;
 
 use std::path::Path;
@@ -21,10 +23,11 @@ use std::path::Path;
 use serde::Deserialize;
 
 use crate::fabric::{Fault, Routing};
-pub use control::{Control, Endpoint, Transport};
-pub use fabric::{Ecn, Fabric, Pause, Topology};
+pub use control::{Control, Endpoint, Mode, Transport};
+pub use fabric::{Clos, Ecn, Fabric, Pause, Topology};
 pub use host::{Firmware, Host, Program};
 pub use job::{Allreduce, Arrivals, Job, Kind, ParameterServer, Partition, Solver, SpeedChange};
+pub use listed::Listed;
 pub use options::{Options, Sweep, Variant};
 pub use rocecc_core::control::rule::Rule;
 pub use rocecc_core::control::{Interleave, Signals};
@@ -89,7 +92,8 @@ impl Scenario {
         let host = host.check().and_then(|()| host.with_defaults(&document));
         let host = host.map_err(|invalid| explain(invalid.under("host")))?;
         let (routing, paths) = (tables.fabric.routing, tables.paths);
-        let fabric = tables.fabric.check().map_err(|invalid| explain(invalid.under("fabric")))?;
+        let fabric =
+            tables.fabric.check(folder).map_err(|invalid| explain(invalid.under("fabric")))?;
         let faults = fault::check_all(tables.fault, &fabric).map_err(explain)?;
         let control = tables.control;
         control.check().map_err(|invalid| explain(invalid.under("control")))?;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
-use super::{Endpoint, Firmware, Invalid, Kind, Scenario, Topology, flows};
+use super::{Endpoint, Firmware, Invalid, Job, Kind, Scenario, Topology, flows};
+use crate::trace;
 use rocecc_core::cc::{Name, dcqcn::Form};
 use rocecc_core::units::Bytes;
 
@@ -18,24 +19,43 @@ impl Scenario {
         let mut doubts = self.unused_keys(&keys);
         doubts.extend(self.unmatched_rules());
         keys.iter().for_each(|(key, value)| fractions_of_bytes(key, value, &mut doubts));
-        let surplus = self
-            .files_under("file")
-            .filter_map(|path| flows::read_with_warning(&path, self.fabric.hosts).ok()?.1);
-        doubts.into_iter().map(|doubt| self.explain(doubt).to_string()).chain(surplus).collect()
+        let mut warnings: Vec<_> =
+            doubts.into_iter().map(|doubt| self.explain(doubt).to_string()).collect();
+        for (job, path) in self.files_under("file") {
+            match &job.graph {
+                Some(graph) => warnings.extend(graph.warnings.iter().cloned()),
+                None => warnings.extend(
+                    flows::read_with_warning(&path, self.fabric.hosts).ok().and_then(|it| it.1),
+                ),
+            }
+        }
+        if let Topology::Listed(listed) = &self.fabric.topology {
+            warnings.extend(listed.warning.clone());
+        }
+        warnings
     }
 
-    /// The flow and distribution files that its jobs read.
+    /// The topology, trace, flow and distribution files that it reads.
     pub fn files(&self) -> Vec<PathBuf> {
-        let named = self.files_under("file").chain(self.files_under("distribution"));
-        named.filter(|path| path.is_file()).collect()
+        let of_fabric = self.keys().get("fabric").and_then(|keys| self.path_under(keys, "file"));
+        let of_jobs = self.files_under("file").into_iter().chain(self.files_under("distribution"));
+        let named = of_fabric.into_iter().chain(of_jobs.map(|(_, path)| path));
+        named
+            .flat_map(|path| trace::files(&path).unwrap_or_default())
+            .filter(|it| it.is_file())
+            .collect()
     }
 
-    fn files_under(&self, key: &str) -> impl Iterator<Item = PathBuf> + use<> {
-        let folder = Path::new(self.document.name()).parent().unwrap_or(Path::new(""));
+    fn files_under(&self, key: &str) -> Vec<(&Job, PathBuf)> {
         let keys = self.keys();
-        let jobs = keys.get("job").and_then(Value::as_array).into_iter().flatten();
-        let paths = jobs.filter_map(|job| Some(folder.join(job.get(key)?.as_str()?)));
-        paths.collect::<Vec<_>>().into_iter()
+        let tables = keys.get("job").and_then(Value::as_array).into_iter().flatten();
+        let jobs = self.jobs.iter().zip(tables);
+        jobs.filter_map(|(job, table)| Some((job, self.path_under(table, key)?))).collect()
+    }
+
+    fn path_under(&self, table: &Value, key: &str) -> Option<PathBuf> {
+        let folder = Path::new(self.document.name()).parent().unwrap_or(Path::new(""));
+        Some(folder.join(table.get(key)?.as_str()?))
     }
 
     /// As written, with the overrides applied.
@@ -76,10 +96,21 @@ impl Scenario {
             doubts
                 .extend(names.filter_map(|it| ineffective(keys, &format!("{table}{it}"), reason)));
         };
-        let star = "tors spines trunk_rate trunk_delay routing";
+        let star = "tors spines pods cores trunk_rate trunk_delay routing";
         check(fabric.topology == Topology::Star, "fabric.", star, "fabric.topology is star");
         let is_dumbbell = fabric.topology == Topology::Dumbbell;
-        check(is_dumbbell, "fabric.", "tors spines routing", "fabric.topology is dumbbell");
+        check(
+            is_dumbbell,
+            "fabric.",
+            "tors spines pods cores routing",
+            "fabric.topology is dumbbell",
+        );
+        let is_listed = matches!(fabric.topology, Topology::Listed(_));
+        let of_links = "tors spines pods cores link_delay trunk_rate trunk_delay";
+        check(is_listed, "fabric.", of_links, "the topology file lists the links");
+        let has_one_pod = matches!(fabric.topology, Topology::Clos(clos) if clos.pods == 1);
+        check(has_one_pod, "fabric.", "cores", "fabric.pods is 1");
+        check(fabric.gpus == 1, "fabric.", "nvlink_rate", "fabric.gpus is 1");
         check(!fabric.pfc, "fabric.", "pause", "fabric.pfc is false");
         check(host.stall.is_zero(), "host.", "stall_every", "host.stall is zero");
         check(host.firmware == Firmware::None, "host.", "dcqcn", "host.firmware is none");

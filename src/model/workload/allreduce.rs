@@ -1,5 +1,6 @@
 //! An allreduce of the job's size in each iteration.
 
+use super::Action;
 use super::rank::{Io, Pattern};
 
 #[derive(Default)]
@@ -9,7 +10,7 @@ pub(super) struct Bulk {
 
 impl Pattern for Bulk {
     fn begin(&mut self, io: &mut Io<'_>) {
-        io.allreduce();
+        io.act(Action::Allreduce);
     }
 
     fn ended(&mut self, io: &mut Io<'_>) -> bool {

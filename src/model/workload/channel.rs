@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Workload, alltoall, incast, parameter_server, solver};
-use crate::scenario::Kind;
+use super::{Workload, graph::NOTE, incast, parameter_server, solver};
+use crate::graph::{Graph, Seat};
+use crate::scenario::{Job, Kind};
 use rocecc_core::units::Bytes;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,6 +20,13 @@ pub struct Channel {
     pub total: Load,
     /// From the oldest message that the receiver has not yet been given to the newest sent.
     pub window: Load,
+}
+
+impl Load {
+    fn add(&mut self, other: Self, times: u64) {
+        self.messages += other.messages * times;
+        self.bytes += other.bytes * times;
+    }
 }
 
 impl Channel {
@@ -43,9 +51,9 @@ impl Workload {
                 let requests = Channel::of(incast::REQUEST, iterations - 1, 1);
                 others.filter(|_| iterations > 1).map(|to| (to, requests)).collect()
             }
-            Kind::Alltoall => others
-                .map(|to| (to, Channel::of(alltoall::part(job.size, ranks, 1), iterations, 2)))
-                .collect(),
+            Kind::Alltoall | Kind::Collective(_) | Kind::Step => {
+                self.graph().map(|graph| of_graph(graph, job, from)).unwrap_or_default()
+            }
             Kind::Flows(_) => {
                 let mut channels = BTreeMap::<_, Channel>::new();
                 for flow in self.flows[from].iter() {
@@ -71,4 +79,41 @@ impl Workload {
             }
         }
     }
+}
+
+/// A rank is never more than one transfer of a group ahead of the peers that it sends to.
+fn of_graph(graph: &Graph, job: &Job, from: usize) -> BTreeMap<usize, Channel> {
+    let mut channels = BTreeMap::<usize, Channel>::new();
+    for &Seat { group, member, .. } in &graph.ranks[from].seats {
+        let mut largest = BTreeMap::<usize, Load>::new();
+        for transfer in graph.transfers(group) {
+            let (traffic, mut loads) = (graph.traffic(group, transfer), BTreeMap::<_, Load>::new());
+            for to in traffic.receivers(member) {
+                let (size, count) = match traffic.slices(job.qps) {
+                    slices if transfer.collective.is_ring() => {
+                        (slices.size, slices.count * job.qps as u64)
+                    }
+                    _ => (traffic.part(member, to), 1),
+                };
+                loads.entry(to).or_default().add(Load { messages: 1, bytes: size }, count);
+            }
+            let told = traffic.senders(member).chain(traffic.neighbours(member));
+            for to in told.filter(|_| !graph.is_eager) {
+                loads.entry(to).or_default().add(Load { messages: 1, bytes: NOTE }, 2);
+            }
+            for (to, load) in loads {
+                let to = graph.groups[group].ranks[to];
+                channels.entry(to).or_default().total.add(load, job.iterations as u64);
+                let most = largest.entry(to).or_default();
+                *most = Load {
+                    messages: most.messages.max(load.messages),
+                    bytes: most.bytes.max(load.bytes),
+                };
+            }
+        }
+        largest
+            .into_iter()
+            .for_each(|(to, load)| channels.entry(to).or_default().window.add(load, 2));
+    }
+    channels
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rand::Rng;
 use rand_pcg::Pcg64;
 
+use super::Via;
 use super::rank::{Io, Pattern};
 use super::{FlowRecord, Message};
 use crate::scenario::{Arrivals, Fabric, Job};
@@ -84,7 +85,7 @@ impl Pattern for Host {
             io.post(
                 flow.to,
                 Message { tag: self.started as u64, size: flow.size, data: Vec::new() },
-                true,
+                Via::OwnConnection,
             );
             self.started += 1;
         }

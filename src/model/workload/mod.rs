@@ -5,10 +5,10 @@
 //! knows nothing of the kinds of job, so a new kind is one more `Pattern` here.
 
 mod allreduce;
-mod alltoall;
 mod chain;
 mod channel;
 mod flows;
+mod graph;
 mod incast;
 mod parameter_server;
 mod rank;
@@ -23,8 +23,10 @@ use rand_pcg::Pcg64;
 
 pub use chain::Chain;
 pub use channel::{Channel, Load};
+pub use graph::{StepRecord, Timed, Track};
 pub use rank::{FlowRecord, Rank, RankRecord};
 
+use crate::graph::{Graph, Transfer};
 use crate::scenario::{Job, Kind, Scenario};
 use rank::Pattern;
 use rocecc_core::collective::Schedule;
@@ -52,20 +54,38 @@ pub enum Event {
     Received { from: usize, message: Message },
     /// This rank's part in [`Action::Allreduce`] is over.
     Reduced,
+    /// What the rank joined by [`Action::Join`] has ended. A send also says when it begins.
+    Transfer { group: usize, has_ended: bool },
     /// [`Chain`] lets one more iteration begin.
     Released,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What carries a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    /// Any of the connections to the peer, or several.
+    Shared,
+    /// A flow of its own, with fresh congestion state, which does not queue behind others.
+    OwnConnection,
+    /// This channel of a ring.
+    Ring(u8),
+    /// It only tells the peer how far this rank is, as NCCL's flags do. It may take no time.
+    Note,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub enum Action {
     /// Sends to a rank of the same job, whether or not it expects the message yet.
     Send {
         to: usize,
         id: u64,
         message: Message,
-        /// The message is a flow of its own, with fresh congestion state, and does not queue
-        /// behind others to the same peer.
-        own_connection: bool,
+        via: Via,
+    },
+    /// The rank is ready for the group's next transfer. Only from [`Workload::rank_of_transfers`].
+    Join {
+        group: usize,
+        transfer: Transfer,
     },
     /// Takes part in an allreduce of the job's `size`. Other ranks may have begun it already.
     Allreduce,
@@ -82,6 +102,8 @@ pub enum Action {
 #[derive(Clone)]
 pub struct Workload {
     job: Arc<Job>,
+    /// What its messages follow from, if they follow from a graph.
+    graph: Option<Arc<Graph>>,
     seed: u64,
     /// For a flows job, what each rank sends.
     flows: Vec<Arc<[flows::Planned]>>,
@@ -109,7 +131,18 @@ impl Workload {
         };
         let mut inbound = vec![0; flows.len()];
         flows.iter().flat_map(|sent| sent.iter()).for_each(|flow| inbound[flow.to] += 1);
-        Self { job, seed, flows, inbound, layout }
+        Self { graph: job.graph_of_messages().cloned(), job, seed, flows, inbound, layout }
+    }
+
+    /// The same members and connections, which run `graph` once from the start of the run.
+    pub fn running(&self, graph: Graph) -> Self {
+        let (start, compute, jitter) = Default::default();
+        let job = Job { iterations: 1, after: None, start, compute, jitter, ..self.job().clone() };
+        Self { job: Arc::new(job), graph: Some(Arc::new(graph)), ..self.clone() }
+    }
+
+    pub fn graph(&self) -> Option<&Graph> {
+        self.graph.as_deref()
     }
 
     /// Every job of `scenario`, in order.
@@ -129,7 +162,7 @@ impl Workload {
     /// What carries out [`Action::Allreduce`], if the job ever asks for one.
     pub fn schedule(&self) -> Option<&Schedule> {
         match &self.job.kind {
-            Kind::Allreduce(allreduce) => Some(&allreduce.schedule),
+            Kind::Allreduce(allreduce) if self.graph.is_none() => Some(&allreduce.schedule),
             _ => None,
         }
     }
@@ -137,6 +170,10 @@ impl Workload {
     pub fn rank(&self, rank: usize) -> Rank {
         let job = &self.job;
         let pattern: Box<dyn Pattern> = match &job.kind {
+            _ if let Some(graph) = &self.graph => {
+                Box::new(graph::Member::new(graph.clone(), rank, Some(job.qps)))
+            }
+            Kind::Alltoall | Kind::Collective(_) | Kind::Step => unreachable!("these have graphs"),
             Kind::Allreduce(_) => Box::new(allreduce::Bulk::default()),
             Kind::Incast if rank + 1 == job.hosts.len() => Box::new(incast::Receiver::new(job)),
             Kind::Incast => Box::new(incast::Sender::new(job)),
@@ -147,12 +184,25 @@ impl Workload {
                 rank,
                 self.layout.clone().expect("`new` laid it out"),
             ),
-            Kind::Alltoall => Box::new(alltoall::Member::new(job, rank)),
             Kind::Flows(_) => {
                 Box::new(flows::Host::new(self.flows[rank].clone(), self.inbound[rank]))
             }
         };
-        Rank::new(job.clone(), pattern, Pcg64::seed_from_u64(self.seed.wrapping_add(rank as u64)))
+        self.rank_with(rank, pattern)
+    }
+
+    /// A rank that sends no messages, but leaves each transfer of its graph to the engine.
+    pub fn rank_of_transfers(&self, rank: usize) -> Option<Rank> {
+        let graph = self.graph.as_ref().or(self.job.graph.as_ref())?;
+        Some(self.rank_with(rank, Box::new(graph::Member::new(graph.clone(), rank, None))))
+    }
+
+    fn rank_with(&self, rank: usize, pattern: Box<dyn Pattern>) -> Rank {
+        Rank::new(
+            self.job.clone(),
+            pattern,
+            Pcg64::seed_from_u64(self.seed.wrapping_add(rank as u64)),
+        )
     }
 
     /// About how much payload the whole job sends: the length of a progress bar.
@@ -161,7 +211,9 @@ impl Workload {
         let each_iteration = match &job.kind {
             Kind::Allreduce(_) => job.size * (2 * (ranks - 1)),
             Kind::Incast => job.size * (ranks - 1),
-            Kind::Alltoall => job.size * ranks,
+            Kind::Alltoall | Kind::Collective(_) | Kind::Step => {
+                self.graph().map_or(Bytes::ZERO, Graph::fabric_bytes)
+            }
             Kind::Solver(_) => solver::NOTE * (2 * ranks),
             Kind::ParameterServer(keys) => job.size * (2 * keys.workers as u64),
             Kind::Flows(_) => {

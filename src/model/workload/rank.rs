@@ -8,7 +8,7 @@ use rand::Rng;
 use rand_pcg::Pcg64;
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Event, Message};
+use super::{Action, Event, Message, StepRecord, Via};
 use crate::scenario::Job;
 use rocecc_core::units::{Bytes, Span, Time};
 
@@ -24,6 +24,8 @@ pub struct RankRecord {
     pub wrong: u64,
     /// Figures particular to the kind of job. A job's are the sums over its ranks.
     pub counters: BTreeMap<String, u64>,
+    /// For a job that is a graph.
+    pub step: Option<StepRecord>,
 }
 
 impl RankRecord {
@@ -52,6 +54,7 @@ pub(super) trait Pattern: Send {
     fn on_sent(&mut self, _id: u64, _io: &mut Io<'_>) {}
     fn on_received(&mut self, _from: usize, _message: Message, _io: &mut Io<'_>) {}
     fn on_reduced(&mut self) {}
+    fn on_transfer(&mut self, _group: usize, _has_ended: bool, _io: &mut Io<'_>) {}
     fn on_timer(&mut self, _io: &mut Io<'_>) {}
 
     /// False for a member that only serves the others, and so skips the job's `compute`.
@@ -98,21 +101,21 @@ pub(super) struct Io<'a> {
 impl Io<'_> {
     /// Sends `size` bytes of filler. The tag comes back as the id of [`Pattern::on_sent`].
     pub fn send(&mut self, to: usize, tag: u64, size: Bytes) {
-        self.post(to, Message { tag, size, data: Vec::new() }, false);
+        self.post(to, Message { tag, size, data: Vec::new() }, Via::Shared);
     }
 
     pub fn send_data(&mut self, to: usize, tag: u64, data: Vec<u8>) {
         let size = Bytes::new(data.len() as u64);
-        self.post(to, Message { tag, size, data }, false);
+        self.post(to, Message { tag, size, data }, Via::Shared);
     }
 
-    pub fn post(&mut self, to: usize, message: Message, own_connection: bool) {
+    pub fn post(&mut self, to: usize, message: Message, via: Via) {
         self.pending.sends += 1;
-        self.actions.push(Action::Send { to, id: message.tag, message, own_connection });
+        self.actions.push(Action::Send { to, id: message.tag, message, via });
     }
 
-    pub fn allreduce(&mut self) {
-        self.actions.push(Action::Allreduce);
+    pub fn act(&mut self, action: Action) {
+        self.actions.push(action);
     }
 
     pub fn wake(&mut self, at: Time) {
@@ -172,6 +175,9 @@ impl Rank {
             Event::Start => {}
             Event::Released => self.released += 1,
             Event::Reduced => self.pattern.on_reduced(),
+            Event::Transfer { group, has_ended } => {
+                self.pattern.on_transfer(group, has_ended, &mut io)
+            }
             Event::Received { from, message } => self.pattern.on_received(from, message, &mut io),
             Event::Sent { id } => {
                 io.pending.sends -= 1;

@@ -56,7 +56,7 @@ impl Toy<'_> {
                 self.deliver(arrival, job, to, Event::Received { from: rank, message });
                 self.deliver(arrival + delay, job, rank, Event::Sent { id });
             }
-            Action::Done => {}
+            Action::Join { .. } | Action::Done => {}
         }
     }
 

@@ -2,6 +2,7 @@
 //! schedules, driven by simulated NICs. `docs/simulator.md` describes the model.
 
 mod endpoint;
+mod fast;
 mod jobs;
 mod memory;
 mod network;
@@ -12,5 +13,5 @@ mod trace;
 pub use memory::memory_needed;
 pub use replay::{Outcome, Replay};
 pub use scenario::simulate_sending;
-pub use scenario::{check, simulate};
+pub use scenario::{check, packet_bytes, simulate};
 pub use trace::{Observer, Sample};

@@ -1,8 +1,9 @@
 //! About how much memory a run takes. The sizes are measured peaks of whole runs, per item.
 
+use crate::fast;
 use rocecc_core::units::Bytes;
 use rocecc_model::fabric::{self, Topology};
-use rocecc_model::scenario::{Arrivals, Endpoint, Job, Kind, Scenario};
+use rocecc_model::scenario::{Arrivals, Endpoint, Job, Kind, Mode, Scenario};
 
 /// Both ends, the flow's congestion state, and the message and packets that it has under way.
 const CONNECTION: Bytes = Bytes::new(5500);
@@ -10,6 +11,9 @@ const CONNECTION: Bytes = Bytes::new(5500);
 const CONNECTION_IN_NIC: Bytes = Bytes::new(800);
 /// What is planned and recorded of a flow, whose connection lives only while it runs.
 pub const FLOW: Bytes = Bytes::new(150);
+/// The fast mode's record of a transfer, and the most that it takes for the connections of its sample.
+const TRANSFER: Bytes = Bytes::new(200);
+const SAMPLED_CONNECTIONS: Bytes = Bytes::mib(1024);
 /// A member's record of one iteration.
 const ITERATION: Bytes = Bytes::new(32);
 /// Two ports, with their histograms of the queue.
@@ -24,6 +28,7 @@ pub fn connections(scenario: &Scenario) -> usize {
         let members = job.hosts.len();
         let pairs = match &job.kind {
             Kind::Alltoall => members * (members - 1),
+            Kind::Collective(_) | Kind::Step if let Some(graph) = &job.graph => graph.pairs(),
             Kind::ParameterServer(keys) => 2 * keys.workers * (members - keys.workers),
             _ => 2 * members,
         };
@@ -31,6 +36,12 @@ pub fn connections(scenario: &Scenario) -> usize {
         pairs * job.qps * (1 + usize::from(scenario.host.program.posts_as_nccl(job)))
     };
     scenario.jobs.iter().map(of_job).sum()
+}
+
+/// Over all iterations of the jobs that are graphs.
+pub fn fabric_transfers(scenario: &Scenario) -> u64 {
+    let of_job = |job: &Job| Some(job.graph.as_ref()?.fabric_transfers() * job.iterations as u64);
+    scenario.jobs.iter().filter_map(of_job).sum()
 }
 
 pub fn of_fabric(topology: &Topology) -> Bytes {
@@ -61,5 +72,10 @@ pub fn memory_needed(scenario: &Scenario) -> Bytes {
         Endpoint::Userspace => CONNECTION,
         Endpoint::Nic => CONNECTION_IN_NIC,
     };
-    of_fabric(&topology) + connection * connections(scenario) as u64 + of_jobs
+    let connections = connection * connections(scenario) as u64;
+    let of_traffic = match fast::mode_of(scenario) {
+        Mode::Fast => connections.min(SAMPLED_CONNECTIONS) + TRANSFER * fabric_transfers(scenario),
+        _ => connections,
+    };
+    of_fabric(&topology) + of_traffic + of_jobs
 }

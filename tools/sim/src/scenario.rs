@@ -3,6 +3,7 @@
 use crate::endpoint::Endpoint;
 use crate::endpoint::nic::{Model, Nic};
 use crate::endpoint::userspace::Userspace;
+use crate::fast;
 use crate::jobs::Jobs;
 use crate::network::{Network, Rules};
 use crate::trace::Observer;
@@ -10,10 +11,25 @@ use rocecc_core::cc;
 use rocecc_core::units::Bytes;
 use rocecc_model::fabric::{self, PINT_BASE};
 use rocecc_model::report::Run;
-use rocecc_model::scenario::{self, Error, Invalid, Scenario};
-use rocecc_model::workload::Workload;
+use rocecc_model::scenario::{self, Error, Invalid, Mode, Scenario};
+use rocecc_model::workload::{RankRecord, Workload};
 
 const MAX_CONNECTIONS: usize = 1 << 22;
+/// Of training steps in the exact mode: hours of simulation.
+const MAX_EXACT_BYTES: Bytes = Bytes::mib(32 << 20);
+/// About what one core simulates in an hour.
+const BYTES_AN_HOUR: Bytes = Bytes::mib(12 << 20);
+/// The fast mode keeps a record of each.
+const MAX_FAST_TRANSFERS: u64 = 50_000_000;
+
+/// What tells one run from another.
+#[derive(Clone, Copy)]
+pub struct Setting<'a> {
+    pub scenario: &'a Scenario,
+    pub send_sizes: &'a [Bytes],
+    pub cc: cc::Name,
+    pub seed: u64,
+}
 
 /// Refuses what is beyond the simulator.
 pub fn check(scenario: &Scenario) -> Result<(), Error> {
@@ -28,7 +44,39 @@ pub fn check(scenario: &Scenario) -> Result<(), Error> {
             format!("the jobs need {total} connections; allowed: up to {MAX_CONNECTIONS}");
         return Err(scenario.explain(Invalid::new("job", message)));
     }
-    Ok(())
+    check_mode(scenario).map_err(|invalid| scenario.explain(invalid))
+}
+
+fn check_mode(scenario: &Scenario) -> Result<(), Invalid> {
+    let obstacle = fast::obstacle(scenario);
+    if fast::mode_of(scenario) == Mode::Fast {
+        let transfers = crate::memory::fabric_transfers(scenario);
+        let message = format!(
+            "the jobs have {transfers} transfers between servers; allowed: up to {MAX_FAST_TRANSFERS}. Use fewer iterations or hosts"
+        );
+        let excess = (transfers > MAX_FAST_TRANSFERS).then(|| Invalid::new("job", message));
+        return obstacle.or(excess).map_or(Ok(()), Err);
+    }
+    let bytes = fast::fabric_bytes(scenario);
+    if bytes <= MAX_EXACT_BYTES
+        || !scenario.jobs.iter().any(|job| matches!(job.kind, scenario::Kind::Step))
+    {
+        return Ok(());
+    }
+    let Invalid { key, message } = obstacle.unwrap_or_else(|| {
+        Invalid::new("control.mode", "only the fast mode, the default, samples them")
+    });
+    let message = format!(
+        "the jobs send {bytes:.1}, whose packets would take about {:.0} hours; allowed in the exact mode: up to {MAX_EXACT_BYTES}. Use a smaller job: {message}",
+        bytes / BYTES_AN_HOUR
+    );
+    Err(Invalid::new(key, message))
+}
+
+/// About how much payload a run simulates as packets: the length of a progress bar.
+pub fn packet_bytes(scenario: &Scenario) -> Bytes {
+    let all: Bytes = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
+    if fast::mode_of(scenario) == Mode::Fast { all.min(fast::BUDGET) } else { all }
 }
 
 /// Runs every job of a scenario that [`check`] passed, under `cc` unless a job names its own.
@@ -49,16 +97,30 @@ pub fn simulate_sending(
     seed: u64,
     observer: &mut dyn Observer,
 ) -> anyhow::Result<Run> {
+    let (setting, mode) = (Setting { scenario, send_sizes, cc, seed }, fast::mode_of(scenario));
+    if mode == Mode::Fast {
+        return Ok(fast::simulate(setting, observer)?.with_mode(mode));
+    }
+    let workloads = Workload::all(scenario, seed);
+    let (run, records) = run_packets(setting, &workloads, observer)?;
+    Ok(run.with_jobs(&workloads, &records).with_mode(mode))
+}
+
+/// Returns the fabric's figures, and the records of each workload's ranks.
+pub fn run_packets(
+    Setting { scenario, send_sizes, cc, seed }: Setting<'_>,
+    workloads: &[Workload],
+    observer: &mut dyn Observer,
+) -> anyhow::Result<(Run, Vec<Vec<RankRecord>>)> {
     let control = &scenario.control;
     let fabric = fabric::Config::for_scenario(scenario, cc, seed);
     let rules = Rules::roce(control.transport, scenario.fabric.mtu);
-    let (workloads, run) =
-        (Workload::all(scenario, seed), Run::new(cc, seed).with_firmware(scenario));
+    let run = Run::new(cc, seed).with_firmware(scenario);
     match control.endpoint {
         scenario::Endpoint::Userspace => drive(
             Network::new(&fabric, rules, Userspace::new(scenario, send_sizes, cc, seed), observer)?,
             (scenario, &fabric),
-            &workloads,
+            workloads,
             run,
         ),
         scenario::Endpoint::Nic => {
@@ -70,12 +132,7 @@ pub fn simulate_sending(
                 hpcc_simulator: None,
             });
             let rules = Rules { ack_every: 1, ..rules };
-            drive(
-                Network::new(&fabric, rules, nic, observer)?,
-                (scenario, &fabric),
-                &workloads,
-                run,
-            )
+            drive(Network::new(&fabric, rules, nic, observer)?, (scenario, &fabric), workloads, run)
         }
     }
 }
@@ -85,8 +142,8 @@ fn drive(
     (scenario, fabric): (&Scenario, &fabric::Config),
     workloads: &[Workload],
     run: Run,
-) -> anyhow::Result<Run> {
+) -> anyhow::Result<(Run, Vec<Vec<RankRecord>>)> {
     let mut network = network.equip(scenario, fabric, run.seed);
-    let records = Jobs::new(&mut network, workloads, run.cc, scenario.host.program).run()?;
-    Ok(network.finish(run.with_jobs(workloads, &records)))
+    let records = Jobs::new(&mut network, workloads, run.cc, scenario).run()?;
+    Ok((network.finish(run), records))
 }

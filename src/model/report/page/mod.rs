@@ -4,6 +4,7 @@ mod bars;
 mod lines;
 mod plots;
 mod svg;
+mod timeline;
 mod verdict;
 
 use super::table::Table;
@@ -32,6 +33,7 @@ impl Report {
             joined(warnings, |text| format!("<p class=warning>{}</p>", escaped(&text))),
             self.notes(),
             section("Side by side", &plots.bars()),
+            section("A step of rank 0", &self.timelines()),
             section("What congestion control changed", &changes),
             format!("<h2>All figures</h2>{}", joined(self.tables(), |table| table.html())),
             section("Iterations", &plots.iterations()),
@@ -73,7 +75,7 @@ impl Report {
     }
 
     fn notes(&self) -> String {
-        let mut notes = Vec::new();
+        let mut notes = Vec::from_iter(self.mode_note().map(String::from));
         if self.groups().len().max(self.job_names().len()) > MAX_PLOTTED {
             notes.push(format!("The plots show the first {MAX_PLOTTED} cases and jobs."));
         }

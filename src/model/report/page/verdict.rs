@@ -34,6 +34,8 @@ impl Verdict<'_> {
             joined(self.means(), |means| means.html()),
             self.figures().html(),
             tagged("p", &self.losses()),
+            joined(self.report.mode_note(), |note| tagged("p", note)),
+            section("A step of rank 0", &self.report.timelines()),
             section("Side by side", &charts),
             inputs(provenance),
         ];

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::distribution::Distribution;
 use super::flows::Flow;
 use super::{Fabric, Invalid, MAX_JOBS};
+use crate::graph::{Collective, Graph};
 pub(super) use keys::Keys;
 use rocecc_core::collective::{Schedule, Spread};
 use rocecc_core::units::{Bytes, Span};
@@ -40,11 +41,19 @@ pub struct Job {
     pub paced: bool,
     /// The position of the job that each iteration follows.
     pub after: Option<usize>,
+    /// An iteration, where its traffic is fixed beforehand.
+    pub graph: Option<Arc<Graph>>,
 }
 
 impl Job {
     pub fn is_collective(&self) -> bool {
-        matches!(self.kind, Kind::Allreduce(_) | Kind::Alltoall)
+        matches!(self.kind, Kind::Allreduce(_) | Kind::Alltoall | Kind::Collective(_) | Kind::Step)
+    }
+
+    /// The graph, if the job's messages follow from it. An allreduce of one NIC to a server has real
+    /// sums and an incast has requests, so only the simulator's fast mode uses their graphs.
+    pub fn graph_of_messages(&self) -> Option<&Arc<Graph>> {
+        self.graph.as_ref().filter(|_| !matches!(self.kind, Kind::Allreduce(_) | Kind::Incast))
     }
 }
 
@@ -55,6 +64,10 @@ pub enum Kind {
     Incast,
     /// Every member sends `size` in all, in equal parts to the others.
     Alltoall,
+    /// One transfer of `size` in each iteration.
+    Collective(Collective),
+    /// A training step, from a model's shape or from a trace.
+    Step,
     Flows(Arrivals),
     /// An allreduce job with a `tolerance`, or with `algorithm = "conditional"`.
     Solver(Solver),

@@ -10,7 +10,7 @@ use rocecc_core::cc;
 use rocecc_core::collective::Spread;
 use rocecc_core::units::Time;
 use rocecc_model::scenario::Job;
-use rocecc_model::workload::{Action, Event, Rank, Workload};
+use rocecc_model::workload::{Action, Event, Rank, Via, Workload};
 
 use super::Outcome;
 use super::mailbox::{Mailbox, Routes};
@@ -131,7 +131,8 @@ impl Member {
 
     fn perform(&mut self, action: Action, origin: Time, links: &Links) -> Result<(), Error> {
         match action {
-            Action::Send { to, id, message, own_connection } => {
+            Action::Send { to, id, message, via } => {
+                let own_connection = via == Via::OwnConnection;
                 self.mailbox.send(&mut self.communicator, to, id, &message, own_connection)?;
             }
             Action::Allreduce => {
@@ -144,6 +145,7 @@ impl Member {
                 // A relay goes early only when the run has failed, which the next wait reports.
                 let _ = links.ended.as_ref().map(|ended| ended.send(()));
             }
+            Action::Join { .. } => unreachable!("these ranks send messages"),
             Action::Done => {}
         }
         Ok(())

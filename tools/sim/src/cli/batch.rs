@@ -11,7 +11,6 @@ use rocecc_core::cc;
 use rocecc_core::units::Bytes;
 use rocecc_model::report::{Engine, Provenance, Report, Run, Verdict, check_outputs};
 use rocecc_model::scenario::{Error, Scenario};
-use rocecc_model::workload::Workload;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
@@ -107,7 +106,7 @@ impl Batch {
         let memory = rocecc_sim::memory_needed(scenario);
         check_memory(scenario.document().name(), memory)?;
         rocecc_sim::check(scenario)?;
-        let payload = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
+        let payload = rocecc_sim::packet_bytes(scenario);
         self.add_cases(cases, variant, algorithms, Cost { payload, memory })
     }
 

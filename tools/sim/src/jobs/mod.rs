@@ -15,8 +15,8 @@ use rocecc_core::cc;
 use rocecc_core::collective::{Paths, Plan, Run, Schedule};
 use rocecc_core::units::Bytes;
 use rocecc_model::fabric::{NodeId, Tuple};
-use rocecc_model::scenario::{Kind, Program};
-use rocecc_model::workload::{Action, Chain, Event, Message, Rank, RankRecord, Workload};
+use rocecc_model::scenario::{Fabric, Job, Kind, Program, Scenario};
+use rocecc_model::workload::{Action, Chain, Event, Message, Rank, RankRecord, Via, Workload};
 use slab::Slab;
 use std::collections::{HashMap, VecDeque};
 
@@ -34,8 +34,9 @@ struct Member {
     rank: usize,
     machine: Rank,
     allreduce: Option<Allreduce>,
-    /// The ranks that it sends to, in order, and the channel to the first. The others' follow it.
-    peers: Vec<u32>,
+    /// The ranks that it sends to, in order, each with whether in a ring.
+    peers: Vec<(u32, bool)>,
+    /// The channel to the first of them. The others' follow it.
     first_channel: usize,
 }
 
@@ -60,6 +61,7 @@ pub struct Jobs<'a, 'n, E> {
     workloads: &'a [Workload],
     cc: cc::Name,
     program: Program,
+    fabric: &'a Fabric,
     chain: Chain,
     members: Vec<Member>,
     /// The first member of each job.
@@ -78,8 +80,9 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         network: &'a mut Network<'n, E>,
         workloads: &'a [Workload],
         cc: cc::Name,
-        program: Program,
+        scenario: &'a Scenario,
     ) -> Self {
+        let (program, fabric) = (scenario.host.program, &scenario.fabric);
         let (mut members, mut first) = (Vec::new(), Vec::new());
         for (job, workload) in workloads.iter().enumerate() {
             first.push(members.len());
@@ -108,6 +111,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             workloads,
             cc,
             program,
+            fabric,
             chain: Chain::new(&specs),
             running: members.len(),
             events: (0..members.len()).map(|member| (member, Event::Start)).collect(),
@@ -186,9 +190,15 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     fn act(&mut self, member: MemberId, action: Action) {
         let Member { job, rank, .. } = self.members[member];
         match action {
-            Action::Send { to, id, message, own_connection } => {
-                self.send_message(member, self.first[job] + to, id, message, own_connection);
+            Action::Send { to, id, message, via: Via::Note } => {
+                self.events
+                    .push_back((self.first[job] + to, Event::Received { from: rank, message }));
+                self.events.push_back((member, Event::Sent { id }));
             }
+            Action::Send { to, id, message, via } => {
+                self.send_message(member, self.first[job] + to, id, message, via);
+            }
+            Action::Join { .. } => unreachable!("these ranks send messages"),
             Action::Allreduce => self.step_allreduce(member, Allreduce::begin),
             Action::Wake { at } => self.network.set_timer(at, member),
             Action::IterationEnded => {
@@ -206,14 +216,16 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         }
     }
 
-    fn send_message(&mut self, from: MemberId, to: MemberId, id: u64, message: Message, own: bool) {
+    fn send_message(&mut self, from: MemberId, to: MemberId, id: u64, message: Message, via: Via) {
         let size = message.size;
-        let own_connection = own.then(|| self.open(from, to, id as usize % PORTS));
+        let own_connection = (via == Via::OwnConnection)
+            .then(|| self.open(self.members[from].job, self.nics(from, to), id as usize % PORTS));
         let cargo = Cargo::Message { id, message, own_connection };
         let transfer = self.begin_transfer(from, to, cargo);
-        match own_connection {
-            Some(qp) => self.network.send(qp, size, Token::Whole(transfer).into()),
-            None => self.send_on_channel(transfer, size),
+        match (own_connection, via) {
+            (Some(qp), _) => self.network.send(qp, size, Token::Whole(transfer).into()),
+            (_, Via::Ring(channel)) => self.send_on_channel(transfer, size, Some(channel.into())),
+            _ => self.send_on_channel(transfer, size, None),
         }
     }
 
@@ -221,10 +233,11 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         self.transfers.insert(Transfer { from, to, cargo, travelling: 1, unacknowledged: 1 })
     }
 
-    fn send_on_channel(&mut self, transfer: usize, size: Bytes) {
+    /// A piece of a ring has a `label`, which chooses among NCCL's connections.
+    fn send_on_channel(&mut self, transfer: usize, size: Bytes, label: Option<u32>) {
         let Transfer { from, to, .. } = self.transfers[transfer];
         let Member { peers, first_channel, .. } = &self.members[from];
-        let nth = peers.binary_search(&(self.members[to].rank as u32));
+        let nth = peers.binary_search(&(self.members[to].rank as u32, label.is_some()));
         let channel = first_channel + nth.expect("a workload declares all of its channels");
         let pipelines = match &mut self.channels[channel] {
             Channel::Direct(qp) => {
@@ -234,9 +247,9 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             Channel::Nccl(numbers) => &mut self.pipelines[numbers.clone()],
         };
         let state = &mut self.transfers[transfer];
-        let (first, parts) = match state.cargo {
-            Cargo::Piece { label, .. } => (label as usize % pipelines.len(), 1),
-            _ => (0, size.get().div_ceil(LEAST_PART.get()).clamp(1, pipelines.len() as u64)),
+        let (first, parts) = match label {
+            Some(label) => (label as usize % pipelines.len(), 1),
+            None => (0, size.get().div_ceil(LEAST_PART.get()).clamp(1, pipelines.len() as u64)),
         };
         let send = |(nth, pipeline): (u64, &mut Pipeline)| {
             pipeline.send(self.network, transfer, Bytes::new((size.get() + nth) / parts))
@@ -258,7 +271,7 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
             };
             let transfer =
                 self.begin_transfer(from, first + peer, Cargo::Piece { label, allreduce });
-            self.send_on_channel(transfer, size);
+            self.send_on_channel(transfer, size, Some(label));
         }
     }
 
@@ -306,19 +319,18 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     fn connect(&mut self, from: MemberId) {
         let job = self.members[from].job;
         let spec = self.workloads[job].job();
-        let shape = if matches!(spec.kind, Kind::Alltoall) {
-            Shape::POINT_TO_POINT
-        } else {
-            Shape::ALLREDUCE
-        };
         self.members[from].first_channel = self.channels.len();
         for nth in 0..self.members[from].peers.len() {
-            let to = self.first[job] + self.members[from].peers[nth] as usize;
-            let qps: Vec<_> = (0..spec.qps).map(|nth| self.open(from, to, nth)).collect();
+            let (peer, is_ring) = self.members[from].peers[nth];
+            let (to, number) = (self.first[job] + peer as usize, first_connection(spec, is_ring));
+            let shape = if is_ring { Shape::ALLREDUCE } else { Shape::POINT_TO_POINT };
+            let [src, dst] = self.nics(from, to);
+            let qps: Vec<_> =
+                (0..spec.qps).map(|nth| self.open(job, [src, dst], number + nth)).collect();
             let channel = if self.program.posts_as_nccl(spec) {
                 let first = self.pipelines.len();
                 for (nth, data) in qps.into_iter().enumerate() {
-                    let clear_to_send = self.open(to, from, spec.qps + nth);
+                    let clear_to_send = self.open(job, [dst, src], number + spec.qps + nth);
                     self.network.hide(clear_to_send);
                     self.pipelines.push(Pipeline::new(first + nth, data, clear_to_send, shape));
                 }
@@ -333,11 +345,13 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
         }
     }
 
-    fn open(&mut self, from: MemberId, to: MemberId, nth: usize) -> QpId {
-        let job = self.members[from].job;
+    fn nics(&self, from: MemberId, to: MemberId) -> [NodeId; 2] {
+        let job = self.workloads[self.members[from].job].job();
+        nics(self.fabric, job, [from, to].map(|member| self.members[member].rank))
+    }
+
+    fn open(&mut self, job: usize, [src, dst]: [NodeId; 2], nth: usize) -> QpId {
         let workload = &self.workloads[job];
-        let [src, dst] =
-            [from, to].map(|member| workload.hosts()[self.members[member].rank] as NodeId);
         let cc = workload.job().cc.unwrap_or(self.cc);
         let is_bare = self.program == Program::Unmodified && cc == cc::Name::None;
         self.network.open(Connection {
@@ -351,12 +365,27 @@ impl<'a, 'n, E: Endpoint> Jobs<'a, 'n, E> {
     }
 }
 
-/// The ranks to which `rank` keeps connections, in order.
-fn peers(workload: &Workload, rank: usize) -> Vec<u32> {
-    let peers: Vec<usize> = match (&workload.job().kind, workload.schedule()) {
-        (Kind::Flows(_), _) => Vec::new(),
-        (_, Some(schedule)) => schedule.peers(rank, workload.hosts().len()).into_iter().collect(),
-        _ => workload.channels(rank).into_keys().collect(),
+/// The NICs between which one rank's data goes to another. Only NCCL changes rails over NVLink.
+pub fn nics(fabric: &Fabric, job: &Job, ranks: [usize; 2]) -> [NodeId; 2] {
+    let [from, to] = ranks.map(|rank| job.hosts[rank]);
+    let from = if job.graph_of_messages().is_some() { fabric.nic_towards(from, to) } else { from };
+    [from, to].map(|host| host as NodeId)
+}
+
+/// The number of the first connection to a peer. A step may have rings and sends to the same one.
+pub fn first_connection(job: &Job, is_ring: bool) -> usize {
+    if matches!(job.kind, Kind::Step) && !is_ring { 2 * job.qps } else { 0 }
+}
+
+/// The ranks to which `rank` keeps connections, in order, each with whether for a ring.
+fn peers(workload: &Workload, rank: usize) -> Vec<(u32, bool)> {
+    let peers: Vec<_> = match (workload.graph(), &workload.job().kind, workload.schedule()) {
+        (Some(graph), ..) => graph.peers(rank),
+        (_, Kind::Flows(_), _) => Vec::new(),
+        (.., Some(schedule)) => {
+            schedule.peers(rank, workload.hosts().len()).into_iter().map(|it| (it, true)).collect()
+        }
+        _ => workload.channels(rank).into_keys().map(|peer| (peer, false)).collect(),
     };
-    peers.into_iter().map(|peer| peer as u32).collect()
+    peers.into_iter().map(|(peer, is_ring)| (peer as u32, is_ring)).collect()
 }

@@ -1,7 +1,6 @@
 //! Replays the input files of the HPCC authors' ns-3 simulator and its descendants, under its model of a NIC.
 
 mod config;
-mod topology;
 mod unused;
 
 use crate::endpoint::nic::{Model, Nic, Quirks};
@@ -16,11 +15,11 @@ use rocecc_model::fabric::{
 use rocecc_model::report::{Run, Setup};
 use rocecc_model::scenario::document::read_text;
 use rocecc_model::scenario::flows::{self, Flow};
+use rocecc_model::scenario::topology_file::{self, TopologyFile};
 use rocecc_model::scenario::{Error, Transport};
 use rocecc_model::workload::FlowRecord;
 use std::collections::{HashMap, HashSet};
 use std::io;
-use topology::TopologyFile;
 
 /// The HPCC simulator's packets have no preamble, gap or checksum.
 const HEADER: u64 = 48;
@@ -66,8 +65,8 @@ impl Replay {
         config_file: Option<&std::path::Path>,
     ) -> Result<Self, Error> {
         let name = topology_file.display().to_string();
-        let TopologyFile { mut topology, nvswitches, warning } =
-            topology::parse(&name, &read_text(topology_file, MAX_FILE_BYTES)?)?;
+        let TopologyFile { mut topology, nvswitches, warning, .. } =
+            topology_file::parse(&name, &read_text(topology_file, MAX_FILE_BYTES)?)?;
         let routes = Routes::new(&topology, 0).map_err(|error| Error::new(&name, error))?;
         let (flows, surplus) = flows::read_with_warning(flow_file, topology.nodes())?;
         let mut config = Config::published(topology.host_rate());

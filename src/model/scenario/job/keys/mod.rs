@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::{Arrivals, Job, Kind, Partition, SpeedChange};
+use crate::graph::Collective;
+use crate::graph::llm::Shard;
 use crate::scenario::distribution::Distribution;
 use crate::scenario::document::within;
 use crate::scenario::flows::{self, MAX_FLOWS, MAX_SIZE};
@@ -15,9 +18,12 @@ use rocecc_core::collective::Spread;
 use rocecc_core::units::{Bytes, Span};
 use rocecc_core::{cc, keyword_enum};
 
+mod graphs;
 mod training;
 
 const MAX_QPS: usize = 64;
+/// NCCL has at least so many channels to each peer.
+const NCCL_QPS: usize = 2;
 const MAX_ITERATIONS: usize = 1_000_000;
 /// Each member records each of its iterations.
 const MAX_MEMBER_ITERATIONS: usize = 50_000_000;
@@ -29,6 +35,11 @@ keyword_enum! {
         Allreduce = "allreduce",
         Incast = "incast",
         Alltoall = "alltoall",
+        Allgather = "allgather" | "all-gather",
+        Reducescatter = "reducescatter" | "reduce-scatter",
+        Send = "send",
+        Llm = "llm",
+        Trace = "trace",
         Flows = "flows",
         ParameterServer = "parameter-server",
     }
@@ -78,6 +89,23 @@ pub(in crate::scenario) struct Keys {
     exponent: Option<f64>,
     speeds: Option<Vec<f64>>,
     change: Option<Vec<SpeedChange>>,
+    layers: Option<usize>,
+    hidden: Option<usize>,
+    ffn: Option<usize>,
+    heads: Option<usize>,
+    kv_heads: Option<usize>,
+    vocab: Option<usize>,
+    sequence: Option<usize>,
+    microbatch: Option<usize>,
+    microbatches: Option<usize>,
+    experts: Option<usize>,
+    top_k: Option<usize>,
+    tp: Option<usize>,
+    pp: Option<usize>,
+    dp: Option<usize>,
+    ep: Option<usize>,
+    shard: Option<Shard>,
+    tflops: Option<f64>,
 }
 
 impl Keys {
@@ -87,7 +115,21 @@ impl Keys {
         folder: &Path,
         positions: &HashMap<String, usize>,
     ) -> Result<Job, Invalid> {
+        let mut graph = None;
+        let mut built = |kind, (hosts, own)| {
+            graph = Some(own);
+            (kind, hosts)
+        };
         let (kind, hosts) = match self.kind {
+            KindName::Llm => built(Kind::Step, self.llm(fabric)?),
+            KindName::Trace => built(Kind::Step, self.trace(fabric, folder)?),
+            KindName::Send => built(Kind::Collective(Collective::Send), self.sends(fabric)?),
+            KindName::Allgather => {
+                (Kind::Collective(Collective::Allgather), self.members(fabric, usize::MAX)?)
+            }
+            KindName::Reducescatter => {
+                (Kind::Collective(Collective::Reducescatter), self.members(fabric, usize::MAX)?)
+            }
             KindName::Allreduce => self.allreduce(fabric)?,
             KindName::ParameterServer => self.parameter_server(fabric)?,
             KindName::Incast => (Kind::Incast, self.incast(fabric)?),
@@ -97,7 +139,7 @@ impl Keys {
         let span =
             |key, span: Option<Span>| within(key, span.unwrap_or_default(), Span::ZERO..=MAX_SPAN);
         let size = match kind {
-            Kind::Flows(_) => Bytes::ZERO,
+            Kind::Flows(_) | Kind::Step => Bytes::ZERO,
             _ => within(
                 "size",
                 needed("size", self.size.take(), self.kind)?,
@@ -109,13 +151,18 @@ impl Keys {
             _ => MAX_ITERATIONS.min(MAX_MEMBER_ITERATIONS / hosts.len()),
         };
         self.refuse_the_rest()?;
+        let usual_qps = if matches!(kind, Kind::Step) { NCCL_QPS } else { 1 };
+        let (kind, graph) = match graph {
+            None => graphs::of_one_transfer(kind, fabric, hosts.len(), size),
+            graph => (kind, graph),
+        };
         Ok(Job {
             start: span("start", self.start)?,
             iterations: within("iterations", self.iterations.unwrap_or(1), 1..=most_iterations)?,
             compute: span("compute", self.compute)?,
             jitter: span("jitter", self.jitter)?,
             cc: self.cc,
-            qps: within("qps", self.qps.unwrap_or(1), 1..=MAX_QPS)?,
+            qps: within("qps", self.qps.unwrap_or(usual_qps), 1..=MAX_QPS)?,
             spread: self.spread.unwrap_or(Spread::Adaptive),
             paced: self.paced.unwrap_or(true),
             after: self.after.map(|name| position_of(&name, positions)).transpose()?,
@@ -123,12 +170,13 @@ impl Keys {
             kind,
             hosts,
             size,
+            graph: graph.map(Arc::new),
         })
     }
 
     fn members(&mut self, fabric: &Fabric, most: usize) -> Result<Vec<usize>, Invalid> {
-        let list = self.hosts.take().unwrap_or_else(|| HostList::all(fabric.hosts));
-        let hosts = list.resolve("hosts", fabric.hosts)?;
+        let list = self.hosts.take().unwrap_or_else(|| HostList::all(fabric.servers()));
+        let hosts = list.resolve("hosts", fabric)?;
         let most = most.min(fabric.hosts);
         if !(2..=most).contains(&hosts.len()) {
             return Err(Invalid::new(
@@ -140,14 +188,19 @@ impl Keys {
     }
 
     fn incast(&mut self, fabric: &Fabric) -> Result<Vec<usize>, Invalid> {
-        let senders = needed("from", self.from.take(), self.kind)?.resolve("from", fabric.hosts)?;
-        let [to] = needed("to", self.to.take(), self.kind)?.resolve("to", fabric.hosts)?[..] else {
+        let senders = needed("from", self.from.take(), self.kind)?.resolve("from", fabric)?;
+        let nics = needed("to", self.to.take(), self.kind)?.resolve("to", fabric)?;
+        if nics.len() > fabric.gpus {
             return Err(Invalid::new("to", "an incast has one receiver"));
-        };
+        }
+        let to = nics[0];
         if senders.contains(&to) {
             return Err(Invalid::new(
                 "to",
-                format!("host {to} is also in `from`; a host cannot send to itself"),
+                format!(
+                    "host {} is also in `from`; a host cannot send to itself",
+                    to / fabric.gpus
+                ),
             ));
         }
         Ok([senders, vec![to]].concat())
@@ -185,12 +238,12 @@ impl Keys {
         const RANDOM_FLOWS: &str = "flows without a `file`";
         const SERVER: &str = "parameter-server";
         let unused = [
-            ("size", self.size.is_some(), "every kind but flows"),
-            ("hosts", self.hosts.is_some(), "allreduce, alltoall and flows without a `file`"),
+            ("size", self.size.is_some(), "every kind but flows, llm and trace"),
+            ("hosts", self.hosts.is_some(), "collectives, llm, trace and flows without a `file`"),
             ("algorithm", self.algorithm.is_some(), "allreduce"),
-            ("from", self.from.is_some(), "incast"),
-            ("to", self.to.is_some(), "incast"),
-            ("file", self.file.is_some(), "flows"),
+            ("from", self.from.is_some(), "incast and send"),
+            ("to", self.to.is_some(), "incast and send"),
+            ("file", self.file.is_some(), "flows and trace"),
             ("distribution", self.distribution.is_some(), RANDOM_FLOWS),
             ("load", self.load.is_some(), RANDOM_FLOWS),
             ("duration", self.duration.is_some(), RANDOM_FLOWS),
@@ -201,11 +254,28 @@ impl Keys {
             ("servers", self.servers.is_some(), SERVER),
             ("partition", self.partition.is_some(), SERVER),
             ("blocks", self.blocks.is_some(), SERVER),
-            ("zipf", self.zipf.is_some(), SERVER),
+            ("zipf", self.zipf.is_some(), "parameter-server and llm"),
             ("update", self.update.is_some(), SERVER),
             ("exponent", self.exponent.is_some(), SERVER),
             ("speeds", self.speeds.is_some(), SERVER),
             ("change", self.change.is_some(), SERVER),
+            ("layers", self.layers.is_some(), "llm"),
+            ("hidden", self.hidden.is_some(), "llm"),
+            ("ffn", self.ffn.is_some(), "llm"),
+            ("heads", self.heads.is_some(), "llm"),
+            ("kv_heads", self.kv_heads.is_some(), "llm"),
+            ("vocab", self.vocab.is_some(), "llm"),
+            ("sequence", self.sequence.is_some(), "llm"),
+            ("microbatch", self.microbatch.is_some(), "llm"),
+            ("microbatches", self.microbatches.is_some(), "llm"),
+            ("experts", self.experts.is_some(), "llm"),
+            ("top_k", self.top_k.is_some(), "llm"),
+            ("tp", self.tp.is_some(), "llm"),
+            ("pp", self.pp.is_some(), "llm"),
+            ("dp", self.dp.is_some(), "llm"),
+            ("ep", self.ep.is_some(), "llm"),
+            ("shard", self.shard.is_some(), "llm"),
+            ("tflops", self.tflops.is_some(), "llm and trace"),
         ];
         match unused.iter().find(|(_, present, _)| *present) {
             Some((key, _, owners)) => Err(Invalid::new(

@@ -68,9 +68,9 @@ impl Keys {
         fabric: &Fabric,
     ) -> Result<(Kind, Vec<usize>), Invalid> {
         let workers =
-            needed("workers", self.workers.take(), self.kind)?.resolve("workers", fabric.hosts)?;
+            needed("workers", self.workers.take(), self.kind)?.resolve("workers", fabric)?;
         let servers =
-            needed("servers", self.servers.take(), self.kind)?.resolve("servers", fabric.hosts)?;
+            needed("servers", self.servers.take(), self.kind)?.resolve("servers", fabric)?;
         if servers.len() > MAX_SERVERS {
             return Err(Invalid::new(
                 "servers",
@@ -148,8 +148,7 @@ fn clusters(
             Invalid::new("clusters", format!("host {host} is not in the job's `hosts`"))
         })
     };
-    let cluster = |list: &HostList| {
-        list.resolve("clusters", fabric.hosts)?.into_iter().map(rank_of).collect()
-    };
+    let cluster =
+        |list: &HostList| list.resolve("clusters", fabric)?.into_iter().map(rank_of).collect();
     listed.iter().map(cluster).collect()
 }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Study {
-    /// The folder whose .toml files are run, in order of their names. scenarios/cluster sets
+    /// A scenario, or the folder whose .toml files are run in order of their names. scenarios/cluster sets
     /// rocecc beside the firmware alone, its best tuning and hardware that sprays packets
     #[arg(default_value = "scenarios/study")]
     folder: PathBuf,
@@ -99,6 +99,9 @@ impl Study {
 }
 
 fn scenario_files(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    if folder.is_file() {
+        return Ok(vec![folder.into()]);
+    }
     let list = || {
         std::fs::read_dir(folder)?
             .map(|entry| Ok(entry?.path()))

@@ -1,12 +1,14 @@
 //! Topology files of the HPCC simulator and its descendants: a line of counts, the ids of the
 //! switches, then `a b rate delay error_rate` for each link.
 
-use rocecc_core::units::{Rate, Span};
-use rocecc_model::fabric::{Cable, MAX_NODES, NodeId, Topology};
-use rocecc_model::scenario::Error;
-use rocecc_model::scenario::flows::{Row, rows};
 use std::collections::HashSet;
 
+use super::Error;
+use super::rows::{Row, rows};
+use crate::fabric::{Cable, MAX_NODES, NodeId, Topology};
+use rocecc_core::units::{Rate, Span};
+
+pub(super) const MAX_FILE_BYTES: u64 = 64 << 20;
 const MAX_LINKS: usize = 1 << 17;
 const HEADERS: &str = "the first line is `nodes switches links`, ns3-datacenter's `nodes switches \
     tors links` (with or without two rates), or SimAI's `nodes gpus_per_server nvswitches switches \
@@ -16,6 +18,7 @@ pub struct TopologyFile {
     pub topology: Topology,
     /// SimAI's switches inside servers.
     pub nvswitches: HashSet<NodeId>,
+    pub gpus_per_server: usize,
     pub warning: Option<String>,
 }
 
@@ -24,6 +27,7 @@ struct Counts {
     /// NVSwitches included, which are listed first.
     switches: usize,
     nvswitches: usize,
+    gpus_per_server: usize,
     links: usize,
 }
 
@@ -32,7 +36,7 @@ pub fn parse(name: &str, text: &str) -> Result<TopologyFile, Error> {
     let mut rows = rows(name, text).skip_while(Row::is_prose);
     let empty = || Error::new(name, format!("the file is empty of numbers; {HEADERS}"));
     let header = rows.next().ok_or_else(empty)?;
-    let Counts { nodes, switches, nvswitches, links } = counts(header.clone())?;
+    let Counts { nodes, switches, nvswitches, gpus_per_server, links } = counts(header.clone())?;
     let truncated = |what: &str, announced: usize, found: usize| {
         header.error(format!(
             "the file is truncated: it announces {announced} {what} and holds {found}"
@@ -62,7 +66,12 @@ pub fn parse(name: &str, text: &str) -> Result<TopologyFile, Error> {
         return Err(truncated("links", links, topology.links.len()));
     }
     let nvswitches = listed.into_iter().take(nvswitches).collect();
-    Ok(TopologyFile { topology, nvswitches, warning: header.surplus("links", links, rows) })
+    Ok(TopologyFile {
+        topology,
+        nvswitches,
+        gpus_per_server,
+        warning: header.surplus("links", links, rows),
+    })
 }
 
 /// The number of fields, and whether the last is a GPU's name, tell the forms apart.
@@ -76,9 +85,9 @@ fn counts(mut header: Row<'_>) -> Result<Counts, Error> {
         _ => return Err(header.error(HEADERS)),
     };
     let nodes = header.field("the number of nodes", 2..=MAX_NODES)?;
-    let mut nvswitches = 0;
+    let (mut nvswitches, mut gpus_per_server) = (0, 1);
     if is_simai {
-        header.field("the number of GPUs in a server", 1..=nodes)?;
+        gpus_per_server = header.field("the number of GPUs in a server", 1..=nodes)?;
         nvswitches = header.field("the number of NVSwitches", 0..=nodes - 2)?;
     }
     let others = header.field("the number of switches", 0..=nodes - 2 - nvswitches)?;
@@ -86,7 +95,7 @@ fn counts(mut header: Row<'_>) -> Result<Counts, Error> {
         header.field("the number of ToRs, the third of four counts,", 0..=others)?;
     }
     let links = header.field("the number of links", 1..=MAX_LINKS)?;
-    Ok(Counts { nodes, switches: nvswitches + others, nvswitches, links })
+    Ok(Counts { nodes, switches: nvswitches + others, nvswitches, gpus_per_server, links })
 }
 
 fn add_link(topology: &mut Topology, mut row: Row<'_>) -> Result<(), Error> {
