@@ -2,6 +2,10 @@
 
 pub mod fabric;
 pub mod graph;
+#[cfg(test)]
+#[path = "../../tests/parsers/mutate.rs"]
+#[expect(dead_code, reason = "no parser here takes only text")]
+mod mutate;
 pub mod plan;
 pub mod report;
 pub mod scenario;

@@ -42,6 +42,25 @@ fn the_simulator_agrees_on_the_victim_of_spreading_pauses() {
     let victim_us = |run: &Run| run.job("victim").unwrap().total_us;
     assert!(none.pfc_pauses > Some(0) && victim_us(none) >= 3.0 * victim_us(swift));
 
+    assert_the_simulator_agrees(arguments, &measured);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_simulator_agrees_on_a_training_step() {
+    for program in ["rocecc", "unmodified"] {
+        let arguments =
+            format!("scenarios/small-llm.toml --cc none,swift --set host.program={program}");
+        let measured = Lab::run(&arguments).runs;
+        for job in measured.iter().map(|run| &run.jobs[0]) {
+            println!("{program}: {:?}", job.counters);
+            assert!(job.wrong == 0 && job.counters["exposed_us"] as f64 > 0.25 * job.mean_us);
+        }
+        assert_the_simulator_agrees(&arguments, &measured);
+    }
+}
+
+fn assert_the_simulator_agrees(arguments: &str, measured: &[Run]) {
     let simulated = Lab::take().ok(&format!(
         "rocecc-sim run {arguments} --set control.transport=rxe --json $SCRATCH/sim.json >&2 \
          && cat $SCRATCH/sim.json"

@@ -45,12 +45,17 @@ fn times(count: usize) {
 }
 
 /// Every kind of job and of topology, and the tables that the ready scenarios leave out.
-const SCENARIOS: [&str; 6] = [
+const SCENARIOS: [&str; 7] = [
     include_str!("../../scenarios/checkpoint.toml"),
     include_str!("../../scenarios/collision.toml"),
     include_str!("../../scenarios/skew.toml"),
     include_str!("../../scenarios/two-clusters.toml"),
     include_str!("../../scenarios/two-jobs.toml"),
+    "[fabric]\ntopology = 'rail'\nhosts = 4\ngpus = 2\npods = 2\ntors = 4\nlink_rate = '25G'\n\
+     [[fault]]\nlink = ['spine1', 'core1']\ndown = true\n\
+     [[job]]\nname = 'm'\nkind = 'llm'\nlayers = 2\nhidden = 64\nsequence = 32\ntp = 2\npp = 2\n\
+     experts = 4\nep = 2\nzipf = 0.5\nshard = 'full'\ntflops = 1\n\
+     [[job]]\nname = 's'\nkind = 'send'\nfrom = [0, 1]\nto = [1, 3]\nsize = 9\n",
     "[fabric]\nhosts = 8\nlink_rate = '25G'\nbuffer = '1MiB'\nloss = 0.01\n\
      [fabric.ecn]\nkmin = '5KB'\nkmax = '200KB'\npmax = 0.2\n\
      [control]\ncc = 'dcqcn'\ninterleave = 'schedule'\nchunk = '16KiB'\n\

@@ -75,6 +75,18 @@ impl<'a> Traffic<'a> {
         self.distant(member, candidates)
     }
 
+    /// The members that must be ready before `member` counts as moving data.
+    pub fn awaited_by(self, member: usize) -> impl Iterator<Item = usize> {
+        let of_send = self.transfer.collective.is_point_to_point().then(|| self.senders(member));
+        self.receivers(member).chain(self.neighbours(member)).chain(of_send.into_iter().flatten())
+    }
+
+    /// The members that await `member`.
+    pub fn waiting_for(self, member: usize) -> impl Iterator<Item = usize> {
+        let of_send = self.transfer.collective.is_point_to_point().then(|| self.receivers(member));
+        self.senders(member).chain(self.neighbours(member)).chain(of_send.into_iter().flatten())
+    }
+
     /// The member on the same ring so many servers ahead, if `member` is on a ring.
     fn along_ring(self, member: usize, ahead: usize) -> Range<usize> {
         let (servers, own) = (&self.group.servers, self.server_of(member));

@@ -97,8 +97,7 @@ fn of_graph(graph: &Graph, job: &Job, from: usize) -> BTreeMap<usize, Channel> {
                 };
                 loads.entry(to).or_default().add(Load { messages: 1, bytes: size }, count);
             }
-            let told = traffic.senders(member).chain(traffic.neighbours(member));
-            for to in told.filter(|_| !graph.is_eager) {
+            for to in traffic.waiting_for(member).filter(|_| !graph.is_eager) {
                 loads.entry(to).or_default().add(Load { messages: 1, bytes: NOTE }, 2);
             }
             for (to, load) in loads {

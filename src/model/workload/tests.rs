@@ -169,6 +169,22 @@ fn incast_and_alltoall_repeat_in_step() {
     assert_eq!((jobs[0].iterations_us.len(), jobs[1].iterations_us.len()), (3, 9));
 }
 
+/// The toy engine checks every message against its channel's bounds, which size real buffers.
+#[test]
+fn a_step_keeps_within_its_channels_in_any_order_of_messages() {
+    let text = r#"
+        fabric = { topology = "rail", hosts = 4, gpus = 4, link_rate = "8Gbps" }
+        job = [{ name = "m", kind = "llm", layers = 3, hidden = 256, vocab = 99, sequence = 64, microbatches = 3, experts = 4, zipf = 1, tflops = 1, iterations = 2, jitter = "1ms" }]"#;
+    for (seed, [tp, pp, ep]) in (1..).zip([[1, 1, 4], [2, 2, 2], [8, 2, 1], [1, 2, 2]]) {
+        let degrees =
+            [format!("job.m.tp={tp}"), format!("job.m.pp={pp}"), format!("job.m.ep={ep}")];
+        for shard in ["job.m.shard=none", "job.m.shard=full"] {
+            let job = job(text, &[&degrees[0], &degrees[1], &degrees[2], shard], seed);
+            assert!(job.iterations_us.len() == 2 && job.counters["exposed_us"] > 0);
+        }
+    }
+}
+
 #[test]
 fn random_flows_offer_the_load() {
     let text = r#"

@@ -1,8 +1,8 @@
 //! One rank's part in transfers, message by message.
 //!
-//! As in NCCL, nothing goes to a peer that has not reached the transfer. So a member sends a note to
-//! its senders and to its neighbours in the server, and moves data once it has such notes from its
-//! receivers and neighbours. Neighbours need each other's data, so they also end together.
+//! As in NCCL, nothing goes to a peer that has not reached the transfer, so members first tell each
+//! other by notes that they are ready. Neighbours in a server need each other's data, so they also
+//! end together.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -62,7 +62,8 @@ struct Exchange {
     phase: Phase,
     is_on_nvlink: bool,
     neighbours: usize,
-    receivers: usize,
+    /// How many notes say that the peers are ready.
+    awaited: usize,
     /// How many messages each channel is to receive.
     expected: u64,
     /// In a ring, the next rank and what each channel sends it.
@@ -90,7 +91,7 @@ impl Exchanges {
         *begun = begun.wrapping_add(1);
         let name = (seat.group, *begun);
         if !self.graph.is_eager {
-            let peers = traffic.senders(member).chain(traffic.neighbours(member));
+            let peers = traffic.waiting_for(member);
             peers.for_each(|peer| send(io, ranks[peer], tag(name, READY), NOTE, Via::Note));
         }
         let successor = traffic.receivers(member).next().filter(|_| transfer.collective.is_ring());
@@ -104,7 +105,7 @@ impl Exchanges {
             phase: Phase::AwaitingPeers,
             is_on_nvlink: false,
             neighbours: traffic.neighbours(member).count(),
-            receivers: traffic.receivers(member).count(),
+            awaited: traffic.awaited_by(member).count(),
             expected: ring.map_or(traffic.senders(member).count() as u64, |(_, it)| it.count),
             ring,
         });
@@ -148,7 +149,7 @@ impl Exchanges {
         let (ranks, is_local) =
             (&self.graph.groups[group].ranks, self.graph.groups[group].is_local());
         if exchange.phase == Phase::AwaitingPeers {
-            if !self.graph.is_eager && counts.ready < exchange.receivers + neighbours {
+            if !self.graph.is_eager && counts.ready < exchange.awaited {
                 return None;
             }
             exchange.phase = Phase::Starting;

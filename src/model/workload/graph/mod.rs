@@ -141,7 +141,7 @@ impl Member {
         (stream.finished, self.unfinished) = (stream.finished + 1, self.unfinished - 1);
         let (since, track) = (stream.since.take(), stream.track.take());
         track.into_iter().for_each(|track| self.account.end(track, now));
-        if let (true, Some(seat), Some(since), Some(_)) =
+        if let (true, Some(seat), Some(since), Some(Track::Transfer(_))) =
             (self.graph.is_sample, stream.seat, since, track)
         {
             self.account.record.transfers.push(Timed {

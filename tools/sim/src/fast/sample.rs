@@ -266,19 +266,25 @@ impl<'a> Chooser<'a> {
         self.chosen.insert(place, parts);
     }
 
-    /// The job's groups, each with its chosen transfers at their times, and no compute.
+    /// The job's groups, each with its chosen transfers at their times. One that follows a slower
+    /// one than predicted still gets its pause before it, as it would compute for that long.
     fn graph(&self, job: usize) -> Graph {
         let whole = self.graphs[job];
         let mut builders: Vec<_> = whole.ranks.iter().map(|_| Builder::default()).collect();
-        for (&place, parts) in
-            self.chosen.iter().filter(|(it, _)| self.log[**it].case.kind.job == job)
+        let mut last_ends = HashMap::new();
+        let own = self.chosen.iter().filter(|(place, _)| self.log[**place].case.kind.job == job);
+        for (place, part) in own.flat_map(|(&place, parts)| parts.iter().map(move |it| (place, it)))
         {
             let group = self.log[place].case.group;
+            let pause =
+                last_ends.insert(group, part.end).map_or(Span::ZERO, |end| part.start - end);
+            let pause = Op::Compute(pause.min(self.durations.end));
             for &rank in &whole.groups[group].ranks {
                 for seat in whole.ranks[rank].seats.iter().filter(|seat| seat.group == group) {
-                    for part in parts {
-                        builders[rank].push(seat.stream, Op::Until(part.start), []);
-                        builders[rank].transfer(seat.stream, self.transfer(place, part), []);
+                    for op in
+                        [pause, Op::Until(part.start), Op::Transfer(self.transfer(place, part))]
+                    {
+                        builders[rank].push(seat.stream, op, []);
                     }
                 }
             }

@@ -10,3 +10,4 @@ mod reference;
 mod sampled;
 mod scenarios;
 mod swift;
+mod training;
