@@ -18,7 +18,8 @@ pub(super) fn from_grant(grant: Grant) -> [u64; 5] {
         grant.window.get(),
         grant.chunk.get(),
         grant.link_rate.as_bps().to_bits(),
-        grant.not_before.ticks(),
+        // The time can spare its lowest bit.
+        grant.not_before.ticks() & !1 | u64::from(grant.keeps_lane),
     ]
 }
 
@@ -30,7 +31,8 @@ pub(super) fn to_grant([rate, window, chunk, link_rate, not_before]: [u64; 5]) -
         window: Bytes::new(window).max(WINDOW_FLOOR),
         chunk: Bytes::new(chunk),
         link_rate: to_rate(link_rate),
-        not_before: Time::from_ticks(not_before),
+        not_before: Time::from_ticks(not_before & !1),
+        keeps_lane: not_before & 1 != 0,
     }
 }
 

@@ -455,6 +455,7 @@ impl Flow {
             },
             link_rate: settings.link_rate,
             not_before,
+            keeps_lane: self.algorithm.is_competing() == Some(true),
         }
     }
 }

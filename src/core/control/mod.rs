@@ -5,6 +5,7 @@
 
 mod budget;
 mod caps;
+mod common_delay;
 mod condition;
 mod flow;
 mod headers;
@@ -36,6 +37,7 @@ use crate::prefetch::prefetch_all;
 use crate::units::{Rate, Span, Time};
 use budget::{Allowances, Offer};
 use caps::Caps;
+use common_delay::CommonDelay;
 use flow::Flow;
 use interleave::{Interleaver, JobId};
 use load::Load;
@@ -84,6 +86,7 @@ pub struct Controller {
     allowances: Allowances,
     loop_delay: Span,
     load: Load,
+    common_delay: CommonDelay,
     unsettled: Vec<FlowId>,
     is_crowded: bool,
     outputs: VecDeque<Output>,
@@ -103,6 +106,7 @@ impl Controller {
             allowances: Allowances::default(),
             loop_delay: Span::ZERO,
             load: Load::default(),
+            common_delay: CommonDelay::default(),
             unsettled: Vec::new(),
             is_crowded: false,
             outputs: VecDeque::new(),
@@ -238,6 +242,13 @@ impl Controller {
         let least = self.peers.base_rtt(flow.peer).unwrap_or(traffic.base_rtt);
         let rtt = traffic.rtt.map(|rtt| (rtt - progress.nic_wait).max(least.min(rtt)));
         traffic.rtt = rtt;
+        let is_data = progress.sample.is_some_and(|sample| sample.size >= flow.spec.mtu);
+        let rtt = rtt.map(|rtt| match is_data {
+            true => {
+                rtt - self.common_delay.observe(flow.peer, rtt - least, self.load.lately_busy())
+            }
+            false => rtt,
+        });
         // A QP that carries only small messages, such as clear-to-sends, takes no share of the link.
         let mtu = flow.spec.mtu;
         self.load.change_flow(traffic.outstanding_before >= mtu, traffic.outstanding >= mtu);

@@ -13,6 +13,9 @@ pub struct Grant {
     pub link_rate: Rate,
     /// Nothing goes before this time: it holds a job's phase to a planned offset.
     pub not_before: Time,
+    /// It stays on one lane. The firmware limits each QP by itself, so a flow that competes with
+    /// unpaced ones would otherwise count as many.
+    pub keeps_lane: bool,
 }
 
 impl Grant {
@@ -27,6 +30,7 @@ impl Grant {
             chunk: Bytes::MAX,
             link_rate,
             not_before: Time::ZERO,
+            keeps_lane: false,
         }
     }
 

@@ -1,6 +1,7 @@
 //! One flow's accounts: what is in flight, when the next chunk may go, and what its RTT was.
 
-use super::{Cap, Config, Grant};
+use super::nic_queue::LONGEST_WAIT;
+use super::{Cap, Config, Grant, Sharing, default_chunk};
 use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
 use std::collections::VecDeque;
 use std::num::NonZeroU8;
@@ -57,12 +58,12 @@ const UNWATCHED_SHARE: u64 = 4;
 const MAX_CATCH_UP: Span = Span::micros(64);
 /// The longest that a window below one post delays the next, beyond the post's time at its rate.
 const MAX_WINDOW_DELAY: Span = Span::millis(100);
-/// On a link that is faster than its stated rate, the estimate of that wait would grow without end.
-const MAX_NIC_WAIT: Span = Span::millis(1);
 /// With no window to keep moving, a sample per so many bytes is enough.
 const MAX_UNSIGNALLED: Bytes = Bytes::kib(256);
 /// Larger chunks would leave too few to share out among lanes.
 const LANE_CHUNK: Bytes = Bytes::kib(64);
+/// The NIC's window leaves every flow so many chunks in flight.
+const LEAST_CHUNKS: u64 = 3;
 
 #[derive(Debug)]
 pub(super) struct Meter {
@@ -92,6 +93,8 @@ pub(super) struct Meter {
     sample: Option<Sample>,
     nic_wait: Span,
     is_spread: bool,
+    /// It is one of the NIC's `spread_flows`.
+    is_counted: bool,
     /// What had completed at the last report.
     reported: Bytes,
     /// Since when held work has been free to go, as far as the flow's own limits go.
@@ -130,6 +133,7 @@ impl Meter {
             sample: None,
             nic_wait: Span::ZERO,
             is_spread: false,
+            is_counted: false,
             reported: Bytes::ZERO,
             due_since: Time::NEVER,
             stalled_since: None,
@@ -172,8 +176,13 @@ impl Meter {
 
     fn size_chunk(&mut self) {
         let chunk = self.grant.chunk_in_force(self.config.mtu);
-        self.chunk =
-            if self.is_spread && chunk < Bytes::MAX { chunk.min(LANE_CHUNK) } else { chunk };
+        self.chunk = chunk;
+        if self.is_spread && chunk < Bytes::MAX {
+            // Each chunk on a lane costs a mark and an ACK, so a low rate does not shrink it.
+            let least = default_chunk(self.grant.link_rate).min(self.grant.chunk);
+            let packets = least.min(self.grant.window / 2).get() / self.config.mtu.get().max(1);
+            self.chunk = chunk.max(self.config.mtu * packets).min(LANE_CHUNK);
+        }
     }
 
     /// Whether completions are worth a report. With lanes they come more often than one is needed.
@@ -216,6 +225,25 @@ impl Meter {
         self.chunk.max(mtu * packets)
     }
 
+    #[inline]
+    pub fn sharing(&self, cap: &Cap, now: Time) -> Sharing {
+        let (nic_wait, flows) = (cap.nic.empty_at() - now, cap.nic.spread_flows);
+        Sharing { nic_wait, flows, keeps_lane: self.grant.keeps_lane }
+    }
+
+    #[inline]
+    fn set_counted(&mut self, is_counted: bool, cap: &mut Cap) {
+        let was_counted = std::mem::replace(&mut self.is_counted, is_counted);
+        let flows = cap.nic.spread_flows + u32::from(is_counted);
+        cap.nic.spread_flows = flows.saturating_sub(was_counted.into());
+    }
+
+    /// The flow ends, and its completions will not come.
+    pub fn leave(&mut self, cap: &mut Cap) {
+        self.set_counted(false, cap);
+        cap.nic.awaited -= self.last_signalled.sent - self.last_completed.sent;
+    }
+
     pub fn mtu(&self) -> Bytes {
         self.config.mtu
     }
@@ -247,7 +275,18 @@ impl Meter {
     /// When the rate and the cap will have paid for all that was posted.
     #[inline(always)]
     pub fn paid_at(&self, cap: &Cap) -> Time {
-        (self.paced_until - self.lead).max(cap.paid_at())
+        (self.paced_until - self.lead).max(if self.is_short() {
+            cap.paid_at
+        } else {
+            cap.room_at()
+        })
+    }
+
+    /// Whether it has so little in flight that the NIC's window does not hold it back. The NIC then
+    /// mixes many flows packet by packet, where turns of whole chunks would collide at the receivers.
+    #[inline(always)]
+    pub fn is_short(&self) -> bool {
+        self.in_flight() < self.chunk.min(LANE_CHUNK) * LEAST_CHUNKS
     }
 
     #[inline(always)]
@@ -260,7 +299,8 @@ impl Meter {
         if self.latest.size > self.grant.window {
             // A window below one post is that fraction of a post per round trip.
             let round_trips = self.latest.size / self.grant.window.max(Bytes::new(1));
-            let delay = self.rtt.scale(round_trips).min(self.price.paced + MAX_WINDOW_DELAY);
+            let rtt = (self.rtt - self.nic_wait).max(self.least_rtt.min(self.rtt));
+            let delay = rtt.scale(round_trips).min(self.price.paced + MAX_WINDOW_DELAY);
             ready_at = ready_at.max(self.latest_at + delay);
         }
         ready_at.max(self.grant.not_before)
@@ -283,6 +323,8 @@ impl Meter {
         self.charge(size, now, cap);
         let signalled = is_wanted || self.is_spread || self.signal_is_due(now, cap);
         if signalled {
+            self.set_counted(self.is_spread, cap);
+            cap.nic.awaited += self.latest.sent - self.last_signalled.sent;
             self.last_signalled = self.latest;
             self.awaited.push_back(self.latest);
         }
@@ -303,16 +345,16 @@ impl Meter {
         self.paced_from = self.paced_until.max(now - lateness);
         self.paced_until = self.paced_from + self.price.paced;
         let departs_at = self.latest.departs_at.max(now) + self.price.on_link;
-        cap.link_free_at = cap.link_free_at.max(now) + self.price.on_link;
+        cap.nic.add(self.price.on_link, now);
         if self.is_spread && self.grant.window < Bytes::MAX {
-            cap.fill_nic_window(self.price.on_link.max(self.lead) * 2, now);
+            cap.nic.fill_window(self.price.on_link.max(self.lead) * 2, now);
         }
         self.latest = Post {
             size,
             sent: self.latest.sent + size,
             posts: self.latest.posts + 1,
             departs_at,
-            nic_wait: cap.link_free_at - departs_at,
+            nic_wait: cap.nic.empty_at() - departs_at,
         };
         self.latest_at = now;
         self.sample = None;
@@ -357,20 +399,21 @@ impl Meter {
         let Some(post) = self.awaited.pop_front() else {
             return;
         };
+        cap.nic.awaited -= post.sent - self.last_completed.sent;
+        let unsent = ticks(cap.nic.awaited.as_f64(), self.link_cost) - self.least_rtt;
+        cap.nic.limit_overhead(unsent, at);
         self.last_completed = post;
         let rtt = at - post.departs_at;
         // A NIC serves its QPs in turn, so later posts of other flows may have gone first as well.
-        let others = cap.link_free_at - self.latest.departs_at.max(at);
-        self.nic_wait = post.nic_wait.max(others).min(MAX_NIC_WAIT);
+        let others = cap.nic.empty_at() - self.latest.departs_at.max(at);
+        self.nic_wait = post.nic_wait.max(others).min(LONGEST_WAIT);
         if self.awaited.is_empty() {
-            cap.link_free_at = cap.link_free_at.min(at + MAX_NIC_WAIT);
-        }
-        // The link is faster than its stated rate, so the estimate must not be what limits it.
-        if rtt.is_zero() {
-            (cap.link_free_at, cap.link_room_at) = (cap.link_free_at.min(at), Time::ZERO);
+            self.set_counted(false, cap);
+            cap.nic.limit(at + LONGEST_WAIT);
         }
         if rtt.is_zero() {
             // The link is faster than its stated rate, so later estimates are ahead as well.
+            cap.nic.limit(at);
             self.latest.departs_at = self.latest.departs_at - (post.departs_at - at);
             return;
         }

@@ -15,6 +15,7 @@
 mod cap;
 mod grant;
 mod meter;
+mod nic_queue;
 pub mod scheduler;
 mod timers;
 
@@ -61,13 +62,32 @@ pub struct Chunk {
     pub signalled: bool,
     /// How much can be split of the request that waits behind this one, if one does.
     pub next: Option<Bytes>,
+    pub sharing: Sharing,
+}
+
+/// How a chunk's flow shares its NIC, for the choice of a lane.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Sharing {
+    /// The work that the NIC has.
+    pub nic_wait: Span,
+    /// How many flows with lanes have posts under way.
+    pub flows: u32,
+    /// See [`Grant::keeps_lane`].
+    pub keeps_lane: bool,
 }
 
 impl Chunk {
     /// A request that goes at once.
     #[inline]
     pub fn whole(len: Bytes, signalled: bool) -> Self {
-        Self { offset: Bytes::ZERO, len, last: true, signalled, next: None }
+        Self {
+            offset: Bytes::ZERO,
+            len,
+            last: true,
+            signalled,
+            next: None,
+            sharing: Sharing::default(),
+        }
     }
 }
 
@@ -120,7 +140,10 @@ impl<R> Pacer<R> {
             return None;
         }
         let signalled = self.meter.post(demand.size, demand.signalled, now, cap);
-        Some(Chunk::whole(demand.size, signalled))
+        Some(Chunk {
+            sharing: self.meter.sharing(cap, now),
+            ..Chunk::whole(demand.size, signalled)
+        })
     }
 
     /// After an [`admit`](Self::admit) at `now`: how many bytes, in how many posts, may follow
@@ -151,6 +174,13 @@ impl<R> Pacer<R> {
     fn enqueue(&mut self, request: R, demand: Demand, concurrency: Option<NonZeroU8>) {
         self.backlog += demand.size;
         self.queue.push_back(Queued { request, demand, concurrency });
+    }
+
+    /// Requests that were queued to go whole may be split after all, where `may_split` says so.
+    fn allow_splitting(&mut self, may_split: impl Fn(&R) -> bool) {
+        for Queued { request, demand, .. } in &mut self.queue {
+            demand.splittable |= may_split(request);
+        }
     }
 
     /// Hands `post` each chunk that may go now, and drops each request after its last chunk.
@@ -189,7 +219,10 @@ impl<R> Pacer<R> {
         };
         let last = len == rest;
         let signalled = self.meter.post(len, last && demand.signalled, now, cap);
-        post(request, Chunk { offset, len, last, signalled, next });
+        post(
+            request,
+            Chunk { offset, len, last, signalled, next, sharing: self.meter.sharing(cap, now) },
+        );
         self.backlog -= len;
         self.offset += len;
         if last {

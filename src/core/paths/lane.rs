@@ -37,6 +37,11 @@ pub(super) struct Lane {
 
 impl Lane {
     #[inline]
+    pub fn is_usable(&self) -> bool {
+        self.state == State::Working && self.probes == 0
+    }
+
+    #[inline]
     pub fn post(&mut self, len: Bytes, now: Time) {
         if self.posts == 0 {
             self.since = now;

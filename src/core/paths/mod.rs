@@ -5,6 +5,7 @@
 //! - [`Sender`]: which chunk goes on which lane, and when. It is fed by the scheduler.
 //! - [`Mailbox`]: how the receiver learns a split message's length, and that all of it has landed.
 
+mod choice;
 mod handshake;
 mod lane;
 mod mailbox;

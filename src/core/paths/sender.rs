@@ -12,6 +12,7 @@
 //! What fails on a lane is sent again on the program's QP. A bad key then fails there just as it
 //! would have, and a lane that has lost its path costs no data.
 
+use super::choice::Choice;
 use super::lane::{DOUBLINGS, Lane, State};
 use super::{Descriptor, LARGE, LaneId, MAX_LANES, MAX_POSTS, MAX_PROBES, OWN, TAIL};
 use crate::pacer::Chunk;
@@ -22,8 +23,6 @@ use std::collections::VecDeque;
 const PROBES_BEFORE_MOVING: u8 = 3;
 /// After so many small posts in a row it runs empty, so that its driver can bypass it.
 const SMALL_STREAK: u32 = 64;
-/// One more lane than a request needs is taken only if it is so many times as fast.
-const WORTH_WIDENING: u64 = 2;
 /// A lane with so many times the best one's RTT counts as avoided.
 const AVOIDED: u64 = 3;
 
@@ -131,6 +130,7 @@ pub struct Sender {
     /// The program's QP, and then the lanes.
     lanes: Vec<Lane>,
     uses_lanes: bool,
+    latest_lane: LaneId,
     link_rate: Rate,
     least_rtt: Span,
     /// The last answer on any of them: when it came, and its RTT.
@@ -167,6 +167,7 @@ impl Sender {
             uses_lanes: lanes.len() > 1,
             lanes,
             link_rate,
+            latest_lane: OWN,
             least_rtt: Span::MAX,
             latest: (Time::ZERO, Span::ZERO),
             log: VecDeque::new(),
@@ -438,6 +439,9 @@ impl Sender {
         };
         let (entry, lane) = (&mut self.log[index], &mut self.lanes[id]);
         (entry.stage, entry.sent_at, entry.post.lane) = (Stage::Sent, now, id);
+        if id != OWN {
+            self.latest_lane = id;
+        }
         if id != OWN && entry.verb == Verb::Write {
             entry.post.mark = Some(self.marks);
             self.marks = self.marks.wrapping_add(1);
@@ -463,33 +467,11 @@ impl Sender {
                 }
             }
         }
-        Some(only.unwrap_or_else(|| self.fastest(entry, now)))
-    }
-
-    /// The lane with the least bytes in flight, these included, times its RTT.
-    ///
-    /// A NIC serves its QPs in turn, so requests on different lanes all end together, and a program
-    /// that waits for the first gains nothing. So unless more waits in the scheduler, a request takes
-    /// only as many lanes as it has chunks, and follows the one before it on those.
-    #[inline]
-    fn fastest(&self, entry: &Entry, now: Time) -> LaneId {
-        let Chunk { len, next, .. } = entry.post.chunk;
-        let is_usable = |lane: &Lane| lane.state == State::Working && lane.probes == 0;
-        let busy = self.lanes[1..].iter().filter(|lane| lane.posts > 0 && is_usable(lane));
-        let (count, load) = busy.fold((0, Bytes::ZERO), |(n, sum), it| (n + 1, sum + it.in_flight));
-        let is_backlogged = next.is_some() && entry.size > LARGE;
-        let is_wide = !is_backlogged && count > 0 && (len + TAIL) * count >= entry.size;
-        let mut best = (f32::INFINITY, OWN);
-        for (id, lane) in self.lanes.iter().enumerate().skip(1) {
-            let bytes = match is_wide && lane.posts == 0 {
-                true => (load / count + len) * WORTH_WIDENING,
-                false => lane.in_flight + len,
-            };
-            let cost = bytes.get() as f32 * lane.expected_rtt(self.least_rtt, now);
-            if cost < best.0 && is_usable(lane) && self.lanes[OWN].state == State::Working {
-                best = (cost, id);
-            }
-        }
-        best.1
+        let Self { ref lanes, latest_lane: latest, least_rtt, .. } = *self;
+        let choice = Choice { lanes, latest, least_rtt, now };
+        Some(only.unwrap_or_else(|| match lanes[OWN].state {
+            State::Working => choice.lane_for(entry.post.chunk, entry.size),
+            _ => OWN,
+        }))
     }
 }

@@ -1,7 +1,7 @@
 //! Seeded runs of the sender, the mailbox and the handshake, with events in random order.
 
 use super::*;
-use crate::pacer::Chunk;
+use crate::pacer::{Chunk, Sharing};
 use crate::units::{Rate, Span, Time};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg32;
@@ -54,7 +54,13 @@ fn draw_chunk(shape: &Shape, offset: Bytes, random: &mut Pcg32) -> Chunk {
     let (len, rest) = (Bytes::kib(random.random_range(4..100)), shape.size - offset);
     let last = shape.verb == Verb::Other || len + TAIL > rest;
     let next = random.random_bool(0.7).then_some(LARGE);
-    Chunk { offset, len: if last { rest } else { len }, last, signalled: random.random(), next }
+    let sharing = Sharing {
+        nic_wait: Span::micros(random.random_range(0..20)),
+        flows: random.random_range(0..20),
+        keeps_lane: random.random_ratio(1, 8),
+    };
+    let len = if last { rest } else { len };
+    Chunk { offset, len, last, signalled: random.random(), next, sharing }
 }
 
 impl Wire {

@@ -3,7 +3,8 @@
 //! rates in proportion to their weights. With no queue, the window grows until it limits nothing.
 //!
 //! Traffic that does not yield would starve such a flow. So when a queue stays longer than all the
-//! known senders would keep it, the flow *falls back* for a while: it keeps its part of half the link.
+//! known senders would keep it, the flow *falls back* for a while: it keeps its part of half the link,
+//! on one lane.
 
 use super::Params;
 use super::gauge::{Gauge, Reading};

@@ -7,6 +7,15 @@ use super::{Cap, Config, Driver, Grant};
 use crate::pacer::Pacer;
 use crate::units::Time;
 
+/// How much a flow may post of what its limits allow. It is less while others wait.
+#[derive(Clone, Copy)]
+pub(super) enum Turn {
+    Whole,
+    OneChunk,
+    /// What the NIC's window does not limit.
+    WhileShort,
+}
+
 #[derive(Debug)]
 pub(super) struct Flow<R> {
     pub qp: usize,
@@ -95,14 +104,17 @@ impl<R> Flow<R> {
         }
     }
 
-    /// Posts the chunks that may go now, with one doorbell. If others wait, its turn `is_one` chunk.
+    /// Posts the chunks that may go now, with one doorbell.
     #[inline]
-    pub fn release(&mut self, now: Time, is_one: bool, cap: &mut Cap, driver: &mut impl Driver<R>) {
+    pub fn release(&mut self, now: Time, turn: Turn, cap: &mut Cap, driver: &mut impl Driver<R>) {
         let mut uncapped = Cap::default();
         let cap = if self.is_exempt { &mut uncapped } else { cap };
         let (qp, mut has_posted) = (self.qp, false);
-        while !(is_one && has_posted)
-            && driver.has_room(qp)
+        while match turn {
+            Turn::Whole => true,
+            Turn::OneChunk => !has_posted,
+            Turn::WhileShort => self.pacer.meter.is_short(),
+        } && driver.has_room(qp)
             && (self.pacer)
                 .release_chunk(now, cap, |request, chunk| driver.post(qp, request, chunk))
                 .is_continue()

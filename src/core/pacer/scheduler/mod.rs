@@ -22,7 +22,7 @@ pub use posting::Posting;
 
 use super::{Cap, Chunk, Config, Demand, Grant, Progress, Timers};
 use crate::units::{Bytes, Rate, Span, Time};
-use flow::Flow;
+use flow::{Flow, Turn};
 use slab::Slab;
 use std::collections::VecDeque;
 use std::num::NonZeroU8;
@@ -126,6 +126,7 @@ impl<R> Scheduler<R> {
     pub fn remove(&mut self, key: FlowKey) -> Vec<R> {
         self.set_holding(key, false);
         let mut flow = self.flows.remove(key.index());
+        flow.pacer.meter.leave(&mut self.cap);
         self.completed.retain(|&completed| completed != key);
         flow.pacer.drain().map(|(request, _)| request).collect()
     }
@@ -221,7 +222,7 @@ impl<R> Scheduler<R> {
     pub fn deadline(&self) -> Time {
         match self.cap_queue.is_empty() {
             true => self.timers_due_at,
-            false => self.timers_due_at.min(self.cap.paid_at()),
+            false => self.timers_due_at.min(self.cap.room_at()),
         }
     }
 
@@ -246,7 +247,9 @@ impl<R> Scheduler<R> {
         let flow = &mut self.flows[key.index()];
         flow.read_grant(now, driver);
         if self.cap_queue.is_empty() || flow.is_exempt {
-            flow.release(now, false, &mut self.cap, driver);
+            flow.release(now, Turn::Whole, &mut self.cap, driver);
+        } else if self.cap.rate() == Rate::UNLIMITED {
+            flow.release(now, Turn::WhileShort, &mut self.cap, driver);
         }
         self.schedule(key, now, driver);
     }
@@ -266,6 +269,11 @@ impl<R> Scheduler<R> {
     #[inline]
     pub fn set_spread(&mut self, key: FlowKey, is_spread: bool) {
         self.flows[key.index()].pacer.meter.set_spread(is_spread);
+    }
+
+    /// The flow's peer can now put together messages that were held to go whole.
+    pub fn allow_splitting(&mut self, key: FlowKey, may_split: impl Fn(&R) -> bool) {
+        self.flows[key.index()].pacer.allow_splitting(may_split);
     }
 
     /// From now on the flow is neither limited nor reported, and what it holds goes at once.
@@ -395,15 +403,16 @@ impl<R> Scheduler<R> {
             self.reconsider(FlowKey(index as u32), now, driver);
         }
         if !self.cap_queue.is_empty() {
-            self.cap.note_visit(now);
+            self.cap.nic.note_lateness(now - self.cap.room_at(), now);
         }
-        while self.cap.paid_at() <= now
+        while self.cap.room_at() <= now
             && let Some(key) = self.cap_queue.pop_front()
         {
             let flow = &mut self.flows[key.index()];
             flow.is_in_cap_queue = false;
             flow.read_grant(now, driver);
-            flow.release(now, !self.cap_queue.is_empty(), &mut self.cap, driver);
+            let turn = if self.cap_queue.is_empty() { Turn::Whole } else { Turn::OneChunk };
+            flow.release(now, turn, &mut self.cap, driver);
             self.schedule(key, now, driver);
         }
         self.timers_due_at = self.timers.earliest();

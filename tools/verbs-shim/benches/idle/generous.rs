@@ -19,6 +19,7 @@ pub const GRANT: Grant = Grant {
     chunk: Bytes::kib(32),
     link_rate: Rate::gbps(100_000.0),
     not_before: Time::ZERO,
+    keeps_lane: false,
 };
 
 /// Returns how many bytes were reported as acknowledged.

@@ -187,6 +187,7 @@ impl Device {
             let peer = multipath.handshake.agreed().filter(|_| *slots >= MIN_SLOTS)?;
             if peer.descriptors > 0 {
                 queue.immediates = Immediates::Restored;
+                self.scheduler.allow_splitting(*key, |held| queue.may_split(held.wr(), held.len()));
             }
             let lanes = multipath.numbers.len().min(peer.lanes.len());
             multipath.sending =

@@ -124,7 +124,7 @@ impl SendQueue {
     }
 
     #[inline]
-    fn may_split(&self, wr: &Wr, len: u64) -> bool {
+    pub fn may_split(&self, wr: &Wr, len: u64) -> bool {
         let is_divisible = match wr.opcode {
             opcode::IBV_WR_RDMA_WRITE | opcode::IBV_WR_RDMA_READ => true,
             opcode::IBV_WR_RDMA_WRITE_WITH_IMM => self.immediates.may_split(len),

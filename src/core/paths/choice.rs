@@ -1,0 +1,64 @@
+//! Which of a connection's QPs takes the next chunk.
+
+use super::lane::Lane;
+use super::{LARGE, LaneId, MAX_LANES, OWN, TAIL};
+use crate::pacer::Chunk;
+use crate::units::{Bytes, Span, Time};
+
+/// One more lane than is needed is taken only if it is so many times as fast.
+const WORTH_WIDENING: u64 = 2;
+
+pub(super) struct Choice<'a> {
+    /// The program's QP, and then the lanes.
+    pub lanes: &'a [Lane],
+    /// The lane that was chosen last. It stays in use through a pause, so a good path is kept.
+    pub latest: LaneId,
+    pub least_rtt: Span,
+    pub now: Time,
+}
+
+impl Choice<'_> {
+    /// The lane with the least bytes in flight, this chunk included, times its RTT.
+    ///
+    /// A NIC serves its QPs in turn, so a flow's part of the link grows with the lanes that it keeps
+    /// busy. Flows that share a NIC must get equal parts, or their receivers would be loaded unequally.
+    /// So they share [`MAX_LANES`] busy lanes, and from that many flows on each prefers its own QP.
+    #[inline]
+    pub fn lane_for(&self, chunk: Chunk, request_size: Bytes) -> LaneId {
+        let Self { lanes, latest, now, .. } = *self;
+        if chunk.sharing.keeps_lane && lanes[latest].is_usable() {
+            return latest;
+        }
+        let is_in_use = |id: LaneId| lanes[id].posts > 0 || id == latest;
+        let usable = || (1..lanes.len()).filter(|&id| lanes[id].is_usable());
+        let (count, load) = (usable().filter(|&id| is_in_use(id)))
+            .fold((0, Bytes::ZERO), |(count, load), id| (count + 1, load + lanes[id].in_flight));
+        let is_wide = count > 0 && has_enough_lanes(count, chunk, request_size);
+        let least = self.least_rtt + chunk.sharing.nic_wait;
+        let rtt = |id: LaneId| lanes[id].expected_rtt(least, now);
+        let mut best = (f32::INFINITY, OWN);
+        for id in usable() {
+            let bytes = match is_wide && !is_in_use(id) {
+                true => (load / count + chunk.len) * WORTH_WIDENING,
+                false => lanes[id].in_flight + chunk.len,
+            };
+            let cost = bytes.get() as f32 * rtt(id);
+            if cost < best.0 {
+                best = (cost, id);
+            }
+        }
+        let prefers_own = chunk.sharing.flows as usize >= MAX_LANES
+            && lanes[OWN].is_usable()
+            && rtt(OWN) < rtt(best.1) * WORTH_WIDENING as f32;
+        if prefers_own { OWN } else { best.1 }
+    }
+}
+
+/// Requests on different lanes all end together, and a program that waits for the first gains
+/// nothing. So unless more waits in the scheduler, a request takes only as many lanes as it has chunks.
+#[inline]
+fn has_enough_lanes(count: u64, chunk: Chunk, request_size: Bytes) -> bool {
+    let is_backlogged = chunk.next.is_some() && request_size > LARGE;
+    count * u64::from(chunk.sharing.flows) >= MAX_LANES as u64
+        || (!is_backlogged && (chunk.len + TAIL) * count >= request_size)
+}
