@@ -42,20 +42,27 @@ static inline void trap_system_calls(void)
         abort();
 }
 
-/* It has a CQ and a peer of its own. */
-static inline struct ibv_qp *connected_qp(void)
+/* It has a CQ of its own. */
+static inline struct ibv_qp *new_qp(void)
 {
     static struct ibv_pd pd;
-    static uint8_t peer = 1;
     pd.context = pd.context ?: ibv_open_device(ibv_get_device_list(NULL)[0]);
     struct ibv_cq *cq = ibv_create_cq(pd.context, 256, NULL, NULL, 0);
-    struct ibv_qp *qp = ibv_create_qp(&pd, &(struct ibv_qp_init_attr){.send_cq = cq, .cap = {256, 1, 1, 1}, .qp_type = IBV_QPT_RC});
-    struct ibv_qp_attr attr = {.path_mtu = IBV_MTU_4096,
+    return ibv_create_qp(&pd, &(struct ibv_qp_init_attr){.send_cq = cq, .recv_cq = cq, .cap = {256, 1, 1, 1}, .qp_type = IBV_QPT_RC});
+}
+
+/* Each QP's peer has an address of its own. */
+static inline struct ibv_qp *connect_to(struct ibv_qp *qp, uint32_t peer_number)
+{
+    static uint8_t peer = 1;
+    struct ibv_qp_attr attr = {.path_mtu = IBV_MTU_4096, .dest_qp_num = peer_number,
                                .ah_attr = {{{.raw = {[10] = 255, 255, 127, 0, 0, ++peer}}}, .is_global = 1, .port_num = 1}};
     for (attr.qp_state = IBV_QPS_RTR; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
-        ibv_modify_qp(qp, &attr, IBV_QP_STATE);
+        ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV);
     return qp;
 }
+
+static inline struct ibv_qp *connected_qp(void) { return connect_to(new_qp(), 0); }
 
 static inline void post(struct ibv_qp *qp, uint32_t size)
 {

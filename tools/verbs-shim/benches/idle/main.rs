@@ -11,6 +11,9 @@ mod support;
 use mock::Host;
 use rocecc_client::protocol::{RUN_DIR_VARIABLE, socket_path};
 use rocecc_core::bench::Row;
+use rocecc_core::pacer::Grant;
+use rocecc_core::paths::{Mode, Paths};
+use std::panic::AssertUnwindSafe;
 use rocecc_core::units::Bytes;
 use std::os::unix::net::UnixListener;
 use std::process::Command;
@@ -29,7 +32,7 @@ fn print(
     unit: &str,
     samples: (&[f64], &[f64]),
     target: &str,
-    is_met: fn(f64, f64) -> bool,
+    is_met: impl Fn(f64, f64) -> bool,
 ) {
     println!(
         "{}",
@@ -37,23 +40,57 @@ fn print(
     );
 }
 
-/// The output of `loop.c`, under the library and a daemon that holds nothing back, and without.
-fn run_loop(host: &Host, size: Bytes, threads: u32, variables: Variables) -> [Vec<f64>; 2] {
+/// The output of a program under the library and a daemon that holds nothing back, and without.
+fn run_generously(
+    (host, program): (&Host, &str),
+    arguments: &[String],
+    variables: Variables,
+    (grant, paths): (Grant, Paths),
+) -> [Vec<f64>; 2] {
     let run_dir = tempfile::tempdir().unwrap();
     let listener = UnixListener::bind(socket_path(run_dir.path(), mock::DEVICE)).unwrap();
     let run = |is_paced| {
-        let mut command = host.command(is_paced, &host.folder.join("loop"));
-        command.args([size.get().to_string(), threads.to_string()]).envs(variables.to_vec());
+        let mut command = host.command(is_paced, &host.folder.join(program));
+        command.args(arguments).envs(variables.to_vec());
         numbers(command.env(RUN_DIR_VARIABLE, run_dir.path()))
     };
     let (direct, is_done) = (run(false), AtomicBool::new(false));
     std::thread::scope(|scope| {
-        let daemon = scope.spawn(|| generous::serve(&listener, &is_done));
-        let ours = run(true);
+        let daemon = scope.spawn(|| generous::serve(&listener, grant, paths, &is_done));
+        let ours = std::panic::catch_unwind(AssertUnwindSafe(|| run(true)));
         is_done.store(true, Relaxed);
-        assert!(!daemon.join().unwrap().is_zero(), "the writes were not paced");
-        [ours, direct]
+        let totals = daemon.join().unwrap();
+        assert!(!totals.acked.is_zero(), "the writes were not paced");
+        assert_eq!(totals.lanes > 0, paths.mode == Mode::Move, "lanes");
+        [ours.unwrap(), direct]
     })
+}
+
+fn run_loop(host: &Host, size: Bytes, threads: u32, variables: Variables) -> [Vec<f64>; 2] {
+    let arguments = [size.get().to_string(), threads.to_string()];
+    run_generously((host, "loop"), &arguments, variables, (generous::GRANT, Paths::OFF))
+}
+
+fn columns<const N: usize>(numbers: &[f64]) -> [Vec<f64>; N] {
+    std::array::from_fn(|column| numbers.iter().skip(column).step_by(N).copied().collect())
+}
+
+/// The thread at each end of NCCL's connections, on a modelled link of 400 Gb/s and 5 us.
+fn both_ends(host: &Host) {
+    let link = [("MOCK_GBPS", "400"), ("MOCK_RTT_NS", "5000")];
+    for (paths, how, points) in [(Paths::default(), "with", 15.0), (Paths::OFF, "without", 5.0)] {
+        let outputs = run_generously((host, "both_ends"), &[], &link, (generous::IDLE_LINK, paths));
+        let [ours, direct] = outputs.map(|numbers| columns::<3>(&numbers));
+        for (column, end) in ["sender", "receiver"].into_iter().enumerate() {
+            let name = format!("NCCL's shape {how} lanes: the {end}'s time in verbs, beside direct calls");
+            let target = format!("at most {points} points more");
+            print(&name, "%", (&ours[column], &direct[column]), &target, |ours, direct| {
+                ours - direct <= points
+            });
+        }
+        let name = format!("NCCL's shape {how} lanes: its rate on a modelled link, beside direct calls");
+        print(&name, "Gb/s", (&ours[2], &direct[2]), "at least 97%", |ours, direct| ours >= 0.97 * direct);
+    }
 }
 
 fn single_writes(host: &Host) {
@@ -100,7 +137,7 @@ fn nccls_shape(host: &Host) {
             command.envs([("MOCK_GBPS", "400"), ("MOCK_RTT_NS", "5000")]).envs(variables.to_vec());
             let mut numbers = numbers(&mut command);
             system_calls += numbers.pop().unwrap();
-            [0, 1].map(|column| numbers.iter().skip(column).step_by(2).copied().collect::<Vec<_>>())
+            columns::<2>(&numbers)
         });
         let name = format!("NCCL's shape{how}: the thread's time in verbs, beside direct calls");
         print(&name, "%", (&ours[0], &direct[0]), "at most 10 points more", |ours, direct| {
@@ -117,11 +154,13 @@ fn nccls_shape(host: &Host) {
 
 fn main() {
     let host = Host::start("idle", "");
-    for program in ["loop", "proxy"] {
+    for program in ["loop", "proxy", "both_ends"] {
         let (source, flags) =
             (format!("benches/idle/{program}.c"), [&host.libraries[0], "-pthread"]);
         support::compile("cc", &source, &host.folder.join(program), &flags);
     }
+    both_ends(&host);
+    if std::env::var("BOTH").is_ok() { return; }
     single_writes(&host);
     nccls_shape(&host);
 }

@@ -2,7 +2,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { QUEUES = 64, QUEUE_LENGTH = 8192 };
+enum { QUEUES = 512, QUEUE_LENGTH = 8192 };
 
 /* Zero for a NIC whose posts complete at once. */
 static uint64_t rtt;

@@ -1,4 +1,6 @@
-/* A libmlx5 whose NIC moves no data. As in rdma-core's, its own calls reach the provider without
+/* A libmlx5 whose NIC moves no data but notes: WRITEs of up to 16 bytes to a QP of the same process.
+ * A WRITE with immediate completes there when it does at its sender.
+ * As in rdma-core's, its own calls reach the provider without
  * passing through ibv_open_device or ibv_create_qp. Like irdma, it cannot read the NIC's clock.
  *
  * MOCK_GBPS, MOCK_RTT_NS  QPs take turns on such a link; without them, posts complete at once
@@ -16,15 +18,22 @@
 #include <sys/socket.h>
 #include <time.h>
 
-enum { RING = 2048, NIC_KHZ = 156250 };
+enum { RING = 2048, NIC_KHZ = 156250, FIRST_QP = 100, MAX_QPS = 4096, LONGEST_NOTE = 16 };
 
 struct cq {
     struct ibv_cq_ex public;
     unsigned produced, consumed, is_armed;
-    struct entry { uint64_t id, due; uint32_t qpn; } ring[RING], current;
+    struct entry {
+        uint64_t id, due;
+        uint32_t qpn, length, is_receive;
+        /* What its completion does at the peer. */
+        struct ibv_qp *receiver;
+        void *note_to, *note_from;
+    } ring[RING], current;
 };
 
 static unsigned handles, queues_in_use;
+static struct ibv_qp *qps[MAX_QPS];
 
 static uint64_t now(void)
 {
@@ -33,9 +42,18 @@ static uint64_t now(void)
     return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
+static struct entry *add_entry(struct ibv_cq *public, struct entry entry)
+{
+    struct cq *cq = (struct cq *)public;
+    if (cq->produced - cq->consumed == (unsigned)public->cqe)
+        abort();
+    cq->ring[cq->produced % RING] = entry;
+    return &cq->ring[cq->produced++ % RING];
+}
+
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
-    struct cq *cq = (struct cq *)qp->send_cq;
+    struct ibv_qp *peer = qps[((struct qp *)qp)->attr.dest_qp_num % MAX_QPS];
     if (rtt)
         share_link(now());
     for (; wr; wr = wr->next, ((struct qp *)qp)->attr.sq_psn++) {
@@ -44,14 +62,17 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_
         if (wr->wr.rdma.remote_addr == 0xcace)
             pthread_testcancel();
         uint64_t *due = NULL;
-        if (wr->send_flags & IBV_SEND_SIGNALED) {
-            if (cq->produced - cq->consumed == (unsigned)cq->public.cqe)
-                abort();
-            struct entry *entry = &cq->ring[cq->produced++ % RING];
-            *entry = (struct entry){wr->wr_id, 0, qp->qp_num}, due = &entry->due;
-        }
+        struct entry entry = {wr->wr_id, 0, qp->qp_num, wr->num_sge ? wr->sg_list->length : 0};
+        if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+            entry.receiver = peer;
+        else if (peer && entry.length && entry.length <= LONGEST_NOTE)
+            entry.note_to = (void *)wr->wr.rdma.remote_addr, entry.note_from = (void *)wr->sg_list->addr;
+        if (wr->send_flags & IBV_SEND_SIGNALED)
+            due = &add_entry(qp->send_cq, entry)->due;
+        else if (entry.note_to)
+            memcpy(entry.note_to, entry.note_from, entry.length);
         if (rtt)
-            enqueue(&queues[qp->handle % queues_in_use], wr->sg_list->length, due);
+            enqueue(&queues[qp->handle % queues_in_use], entry.length, due);
     }
     return 0;
 }
@@ -64,6 +85,10 @@ static struct entry *take(struct cq *cq)
     /* Nothing runs between calls, so an event comes only when its completion is polled. */
     if (cq->is_armed)
         cq->is_armed = 0, send(cq->public.context->async_fd, &cq, sizeof cq, MSG_DONTWAIT);
+    if (next->note_to)
+        memcpy(next->note_to, next->note_from, next->length);
+    if (next->receiver)
+        add_entry(next->receiver->recv_cq, (struct entry){.qpn = next->receiver->qp_num, next->length, .is_receive = 1});
     return cq->consumed++, next;
 }
 
@@ -71,7 +96,8 @@ static int poll_cq(struct ibv_cq *cq, int room, struct ibv_wc *wc)
 {
     int count = 0;
     for (struct entry *entry; count < room && (entry = take((struct cq *)cq));)
-        wc[count++] = (struct ibv_wc){.wr_id = entry->id, .opcode = IBV_WC_RDMA_WRITE, .qp_num = entry->qpn};
+        wc[count++] = (struct ibv_wc){.wr_id = entry->id, .qp_num = entry->qpn, .byte_len = entry->is_receive * entry->length,
+                                      .opcode = entry->is_receive ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RDMA_WRITE};
     return count;
 }
 
@@ -114,9 +140,9 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
     if (((struct ibv_cq_ex *)init->send_cq)->read_completion_ts && !strcmp(getenv("MOCK_STAMPS") ?: "", "no-qp"))
         return errno = EOPNOTSUPP, NULL;
     struct qp *qp = aligned_alloc(128, 512);
-    *qp = (struct qp){{context, .send_cq = init->send_cq, .handle = handles++, .qp_type = init->qp_type}};
-    qp->public.qp_num = 100 + qp->public.handle;
-    return &qp->public;
+    *qp = (struct qp){{context, .send_cq = init->send_cq, .recv_cq = init->recv_cq, .handle = handles++, .qp_type = init->qp_type}};
+    qp->public.qp_num = FIRST_QP + qp->public.handle;
+    return qps[qp->public.qp_num % MAX_QPS] = &qp->public;
 }
 
 static int query_device_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,

@@ -7,6 +7,7 @@
 
 #undef ibv_query_port
 #undef ibv_get_device_list
+#undef ibv_reg_mr
 
 struct ibv_device **ibv_get_device_list(int *count)
 {
@@ -75,14 +76,24 @@ int ibv_dealloc_pd(struct ibv_pd *pd) { return free(pd), 0; }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
-    return provider_of(pd->context->device)->create_qp(pd->context, init);
+    struct ibv_qp *qp = provider_of(pd->context->device)->create_qp(pd->context, init);
+    if (qp)
+        qp->pd = pd;
+    return qp;
 }
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int access)
+{
+    return calloc(1, sizeof(struct ibv_mr));
+}
+
+int ibv_dereg_mr(struct ibv_mr *mr) { return free(mr), 0; }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 {
     qp->state = ((struct qp *)qp)->attr.qp_state = attr->qp_state;
     if (mask & IBV_QP_AV)
-        ((struct qp *)qp)->attr.ah_attr = attr->ah_attr;
+        ((struct qp *)qp)->attr.ah_attr = attr->ah_attr, ((struct qp *)qp)->attr.dest_qp_num = attr->dest_qp_num;
     return !provider_of(qp->context->device);
 }
 
