@@ -2,11 +2,12 @@
 
 use super::lane::Lane;
 use super::{LARGE, LaneId, MAX_LANES, OWN, TAIL};
-use crate::pacer::Chunk;
-use crate::units::{Bytes, Span, Time};
+use crate::pacer::{Chunk, default_chunk};
+use crate::units::{Bytes, Rate, Span, Time};
 
 /// One more lane than is needed is taken only if it is so many times as fast.
 const WORTH_WIDENING: u64 = 2;
+const FEW_CHUNKS: u64 = 2;
 
 pub(super) struct Choice<'a> {
     /// The program's QP, and then the lanes.
@@ -14,6 +15,7 @@ pub(super) struct Choice<'a> {
     /// The lane that was chosen last. It stays in use through a pause, so a good path is kept.
     pub latest: LaneId,
     pub least_rtt: Span,
+    pub link_rate: Rate,
     pub now: Time,
 }
 
@@ -26,7 +28,7 @@ impl Choice<'_> {
     #[inline]
     pub fn lane_for(&self, chunk: Chunk, request_size: Bytes) -> LaneId {
         let Self { lanes, latest, now, .. } = *self;
-        if chunk.sharing.keeps_lane && lanes[latest].is_usable() {
+        if lanes[latest].is_usable() && (chunk.sharing.keeps_lane || self.is_settled(chunk)) {
             return latest;
         }
         let is_in_use = |id: LaneId| lanes[id].posts > 0 || id == latest;
@@ -51,6 +53,18 @@ impl Choice<'_> {
             && lanes[OWN].is_usable()
             && rtt(OWN) < rtt(best.1) * WORTH_WIDENING as f32;
         if prefers_own { OWN } else { best.1 }
+    }
+
+    /// Where a round trip holds only a few chunks, scattering them would often leave a trunk idle.
+    /// A flow then keeps its lane while that shows no queue, so flows settle on different trunks.
+    #[inline]
+    fn is_settled(&self, chunk: Chunk) -> bool {
+        let Self { lanes, latest, least_rtt, link_rate, now } = *self;
+        let unqueued = || least_rtt + chunk.sharing.nic_wait + chunk.len * FEW_CHUNKS / link_rate;
+        link_rate * least_rtt < default_chunk(link_rate) * FEW_CHUNKS
+            && latest != OWN
+            && (chunk.sharing.flows as usize) < MAX_LANES
+            && lanes[latest].expected_rtt(Span::ZERO, now) <= unqueued().ticks() as f32
     }
 }
 

@@ -467,8 +467,8 @@ impl Sender {
                 }
             }
         }
-        let Self { ref lanes, latest_lane: latest, least_rtt, .. } = *self;
-        let choice = Choice { lanes, latest, least_rtt, now };
+        let Self { ref lanes, latest_lane: latest, least_rtt, link_rate, .. } = *self;
+        let choice = Choice { lanes, latest, least_rtt, link_rate, now };
         Some(only.unwrap_or_else(|| match lanes[OWN].state {
             State::Working => choice.lane_for(entry.post.chunk, entry.size),
             _ => OWN,
