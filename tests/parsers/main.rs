@@ -52,7 +52,7 @@ const SCENARIOS: [&str; 7] = [
     include_str!("../../scenarios/two-clusters.toml"),
     include_str!("../../scenarios/two-jobs.toml"),
     "[fabric]\ntopology = 'rail'\nhosts = 4\ngpus = 2\npods = 2\ntors = 4\nlink_rate = '25G'\n\
-     [[fault]]\nlink = ['spine1', 'core1']\ndown = true\n\
+     [[fault]]\nlink = ['spine1', 'core2']\ndown = true\n\
      [[job]]\nname = 'm'\nkind = 'llm'\nlayers = 2\nhidden = 64\nsequence = 32\ntp = 2\npp = 2\n\
      experts = 4\nep = 2\nzipf = 0.5\nshard = 'full'\ntflops = 1\n\
      [[job]]\nname = 's'\nkind = 'send'\nfrom = [0, 1]\nto = [1, 3]\nsize = 9\n",

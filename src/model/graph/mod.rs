@@ -10,6 +10,8 @@ pub mod llm;
 pub mod pipeline;
 mod traffic;
 
+use std::collections::HashSet;
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -179,7 +181,7 @@ pub struct RankPlan {
 }
 
 /// A job takes whole servers, so rank `r` is GPU `r % gpus` of its server.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Graph {
     pub ranks: Vec<RankPlan>,
     pub groups: Vec<Group>,
@@ -308,6 +310,13 @@ impl Graph {
         (0..self.groups.len()).filter(|&group| !self.groups[group].is_local())
     }
 
+    /// Each that some rank runs, once.
+    pub fn programs(&self) -> impl Iterator<Item = &Program> {
+        let mut seen = HashSet::new();
+        let programs = self.ranks.iter().map(|rank| &rank.program);
+        programs.filter(move |&program| seen.insert(Arc::as_ptr(program))).map(Arc::as_ref)
+    }
+
     /// Over all ranks.
     pub fn nodes(&self) -> u64 {
         self.ranks.iter().map(|rank| rank.program.nodes()).sum()
@@ -318,6 +327,13 @@ impl Graph {
         let transfers = self.ranks[0].seats.iter().flat_map(|seat| self.transfers(seat.group));
         let collectives = transfers.filter(|it| !it.collective.is_point_to_point());
         collectives.fold((0, Bytes::ZERO), |(count, sum), it| (count + 1, sum + it.size))
+    }
+}
+
+/// Shows a program once, however many ranks share it.
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.programs()).entries(&self.groups).entries(&self.loads).finish()
     }
 }
 

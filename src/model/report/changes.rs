@@ -43,7 +43,9 @@ fn changes(before: &Group<'_>, after: &Group<'_>) -> Vec<String> {
     };
     let counts = |read: fn(&Run) -> Option<u64>| {
         let (old, new) = means(&|run| Some(read(run)? as f64))?;
-        Some((old.round() as u64, new.round() as u64)).filter(|(old, new)| old != new)
+        // In the fast mode each run has its own samples, so their counts do not compare.
+        let counts = Some((old.round() as u64, new.round() as u64));
+        counts.filter(|(old, new)| old != new && !after.runs[0].is_sampled())
     };
     let mut lines = Vec::new();
     for job in after.runs[0].jobs.iter().take(MAX_JOBS) {

@@ -6,7 +6,7 @@ use super::table::Table;
 use super::unit::{TIMES, Unit};
 use super::{JobResult, Report, Run};
 use crate::graph::{Graph, Role};
-use crate::scenario::Job;
+use crate::scenario::{Job, Mode};
 use crate::workload::{RankRecord, Track};
 use rocecc_core::units::Span;
 
@@ -104,7 +104,11 @@ impl Run {
         self.extra.get(MODE)?.as_str()
     }
 
-    pub fn with_mode(mut self, mode: crate::scenario::Mode) -> Self {
+    pub fn is_sampled(&self) -> bool {
+        self.mode() == Some("fast")
+    }
+
+    pub fn with_mode(mut self, mode: Mode) -> Self {
         self.extra.insert(MODE.into(), mode.to_string().into());
         self
     }
@@ -133,11 +137,15 @@ impl Report {
         Table::new(&["job", "cc", "mode"], &figures, rows)
     }
 
-    /// What a reader must know about runs in the fast mode, if there are any.
+    /// Says how simulated steps ran, and anything else that ran in the fast mode.
     pub(super) fn mode_note(&self) -> Option<&'static str> {
-        self.runs.iter().any(|run| run.mode() == Some("fast")).then_some(
-            "Fast mode: only samples of the traffic ran as packets, and the figures of queues, pauses \
-             and drops are theirs. --set control.mode=exact simulates every packet.",
-        )
+        if self.runs.iter().any(Run::is_sampled) {
+            return Some(
+                "Fast mode: only samples of the traffic ran as packets, and the figures of queues, \
+                 pauses and drops are theirs. --set control.mode=exact simulates every packet.",
+            );
+        }
+        let has_step = |run: &Run| run.mode().is_some() && run.jobs.iter().any(JobResult::is_step);
+        self.runs.iter().any(has_step).then_some("Exact mode: every packet was simulated.")
     }
 }

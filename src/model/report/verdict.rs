@@ -212,8 +212,11 @@ fn rows(groups: &[Group<'_>], algorithms: &[Name]) -> Vec<Row> {
         }
         let slowdown = |run: &Run| Some(run.flows.as_ref()?.slowdown_p99);
         rows.push(row("p99 slowdown".into(), RATIOS, Some(1.0), &slowdown));
-        rows.push(row("pauses".into(), COUNTS, Some(0.0), &|run| Some(run.pfc_pauses? as f64)));
-        rows.push(row("drops".into(), COUNTS, Some(0.0), &|run| Some(run.drops? as f64)));
+        // Each run has its own samples, so their counts do not compare.
+        if !first.is_sampled() {
+            rows.push(row("pauses".into(), COUNTS, Some(0.0), &|run| Some(run.pfc_pauses? as f64)));
+            rows.push(row("drops".into(), COUNTS, Some(0.0), &|run| Some(run.drops? as f64)));
+        }
     }
     rows.retain(|row| row.values.iter().flatten().any(|value| value.max > 0.0));
     rows

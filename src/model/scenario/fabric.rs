@@ -265,7 +265,7 @@ impl Keys {
         }
         (self.hosts, self.gpus) = (Some(nics / gpus), Some(gpus));
         self.nvlink_rate = self.nvlink_rate.or(nvlink_rate);
-        self.link_rate = Some(listed.wiring.host_rate());
+        self.link_rate = Some(listed.host_rate());
         Ok(Some(listed))
     }
 

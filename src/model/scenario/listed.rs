@@ -18,6 +18,8 @@ pub struct Listed {
     /// How many hosts share an NVSwitch, and the rate of each one's links to them.
     pub nvlink: Option<(usize, Rate)>,
     pub warning: Option<String>,
+    /// The far end and the rate of each host's links, in order.
+    uplinks: Vec<Vec<(NodeId, Rate)>>,
 }
 
 impl Listed {
@@ -47,7 +49,14 @@ impl Listed {
             links: outside.iter().map(renumbered).collect(),
         };
         let routes = Routes::new(&wiring, 0).map_err(|error| error.to_string())?;
-        let listed = Self { wiring, routes, numbers, nvlink: None, warning };
+        let mut uplinks = vec![Vec::new(); numbers.len()];
+        for &Link { ends: [a, b], cable } in &wiring.links {
+            uplinks[a as usize].push((b, cable.rate));
+            uplinks[b as usize].push((a, cable.rate));
+        }
+        uplinks.truncate(hosts);
+        uplinks.iter_mut().for_each(|links| links.sort_by_key(|link| link.0));
+        let listed = Self { wiring, routes, numbers, nvlink: None, warning, uplinks };
         listed.check_connected(hosts)?;
         let of_first = inside.iter().filter(|link| link.ends.contains(&listed.numbers[0]));
         let rate: Rate = of_first.map(|link| link.cable.rate).sum();
@@ -59,14 +68,10 @@ impl Listed {
 
     /// Hosts do not forward, so each must reach every switch that has hosts by itself.
     fn check_connected(&self, hosts: usize) -> Result<(), String> {
-        let mut peers = vec![Vec::new(); self.wiring.nodes()];
-        for &Link { ends: [a, b], .. } in &self.wiring.links {
-            peers[a as usize].push(b);
-            peers[b as usize].push(a);
-        }
+        let peers = |host: &usize| Vec::from_iter(self.uplinks[*host].iter().map(|link| link.0));
         let mut ends: Vec<_> = (0..hosts).collect();
-        ends.sort_by_key(|&host| &peers[host]);
-        ends.dedup_by_key(|host| &peers[*host]);
+        ends.sort_by_cached_key(peers);
+        ends.dedup_by_key(|host| peers(host));
         let pairs = ends.iter().flat_map(|&from| ends.iter().map(move |&to| (from, to)));
         let mut pairs = pairs.chain((1..hosts).map(|to| (0, to)));
         match pairs.find(|&(from, to)| self.path(from, to).is_none()) {
@@ -82,11 +87,15 @@ impl Listed {
         self.routes.path(&Tuple { src: from as NodeId, dst: to as NodeId, ..Tuple::default() })
     }
 
-    /// The switch that `host` is cabled to, counted from 0. Of several, any one.
+    /// The switch that `host` is cabled to, counted from 0. Of several, the first.
     pub fn edge_switch(&self, host: usize) -> usize {
-        let hosts = self.wiring.is_switch.partition_point(|is_switch| !is_switch);
-        let first_hop = self.path(host, usize::from(host == 0)).map(|path| path.ports[0]);
-        first_hop.map_or(0, |port| (self.routes.peer(port) as usize).saturating_sub(hosts))
+        (self.uplinks[host][0].0 as usize).saturating_sub(self.uplinks.len())
+    }
+
+    /// Of the slowest host, over all of its links.
+    pub fn host_rate(&self) -> Rate {
+        let rates = self.uplinks.iter().map(|links| links.iter().map(|link| link.1).sum());
+        rates.fold(Rate::UNLIMITED, Rate::min)
     }
 }
 

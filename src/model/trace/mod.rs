@@ -9,7 +9,7 @@ mod recording;
 mod tests;
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::read::MultiGzDecoder;
@@ -22,6 +22,7 @@ use rocecc_core::units::Bytes;
 /// Of one file once it is unpacked, and of all files of a folder.
 const MAX_FILE: Bytes = Bytes::mib(2 << 10);
 const MAX_FOLDER: Bytes = Bytes::mib(32 << 10);
+const QUICK_TO_READ: Bytes = Bytes::mib(512);
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -63,8 +64,12 @@ pub fn read(path: &Path, target: Target<'_>) -> Result<Graph, Error> {
         )));
     }
     let mut recordings = Vec::new();
-    for file in &files {
+    let shows_progress = total > QUICK_TO_READ && io::stderr().is_terminal();
+    for (nth, file) in (1..).zip(&files) {
         let name = file.display().to_string();
+        if shows_progress {
+            eprint!("reading trace {nth} of {}\r", files.len());
+        }
         match parse(&name, &unpack(file).map_err(|it| Error::new(&name, it))?, target)? {
             Parsed::OneRank(recording) => recordings.push(*recording),
             Parsed::AllRanks(graph) if files.len() == 1 => return Ok(*graph),

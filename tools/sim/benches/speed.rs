@@ -47,21 +47,57 @@ fn beside_ns3(package: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn large_ring(package: &Path) -> anyhow::Result<()> {
-    let scenario = Scenario::load(&package.join("scenarios/clos1024.toml"), &[])?;
-    let seconds = cpu_seconds(1, || simulate(&scenario, Name::default(), 1, &mut ()))?;
+/// The memory is the peak of this process so far.
+fn large(
+    path: &Path,
+    cc: Name,
+    job: &str,
+    [most_seconds, most_mib]: [f64; 2],
+) -> anyhow::Result<()> {
+    let seconds = cpu_seconds(1, || simulate(&Scenario::load(path, &[])?, cc, 1, &mut ()))?;
     let mebibytes = getrusage(UsageWho::RUSAGE_SELF)?.max_rss() as f64 / 1024.0;
     for (what, unit, ours, limit) in
-        [("time", "s", seconds[0], 30.0), ("memory", "MiB", mebibytes, 1024.0)]
+        [("time", "s", seconds[0], most_seconds), ("memory", "MiB", mebibytes, most_mib)]
     {
-        let name =
-            format!("simulator's {what} for a 16 MiB ring on 1,024 hosts at 400 Gb/s (native)");
+        let name = format!("simulator's {what} for {job} (native)");
         let target = format!("under {limit} {unit}");
         println!(
             "{}",
             Row::from_samples(name, unit, (&[ours], &[]), &target, |ours, _| ours < limit).line()
         );
     }
+    Ok(())
+}
+
+fn long_trace() -> anyhow::Result<()> {
+    let mut text = String::from(r#"{"traceEvents": [{}"#);
+    for nth in 0.. {
+        let (name, call) = match nth % 100 {
+            0 => (
+                "ncclKernel",
+                r#""Collective name": "allreduce", "In msg nelems": 9, "dtype": "Half","#,
+            ),
+            _ => ("void at::native::vectorized_elementwise_kernel<4>", ""),
+        };
+        for category in ["cpu_op", "cuda_runtime", "kernel"] {
+            text += &format!(
+                r#", {{"ph": "X", "cat": "{category}", "name": "{name}", "ts": {nth}0.125, "dur": 7.5, "args": {{{call} "correlation": {nth}, "grid": [8, 1, 1]}}}}"#
+            );
+        }
+        if text.len() > 200_000_000 {
+            break;
+        }
+    }
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, text + "]}")?;
+    let scenario = format!(
+        "fabric = {{ hosts = 2, link_rate = '100G' }}\njob = [{{ name = 't', kind = 'trace', file = {:?} }}]",
+        file.path()
+    );
+    let seconds = cpu_seconds(REPEATS, || Ok(Scenario::from_text("trace", &scenario, &[])?))?;
+    let name = "reading a profiler's trace of 200 MB (native)";
+    let row = Row::from_samples(name, "s", (&seconds, &[]), "under 10 s", |ours, _| ours < 10.0);
+    println!("{}", row.line());
     Ok(())
 }
 
@@ -93,6 +129,12 @@ fn ten_times_the_flows() -> anyhow::Result<()> {
 fn main() -> anyhow::Result<()> {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));
     beside_ns3(package)?;
-    large_ring(package)?;
+    let ring = "a 16 MiB ring on 1,024 hosts at 400 Gb/s";
+    large(&package.join("scenarios/clos1024.toml"), Name::default(), ring, [30.0, 1024.0])?;
+    for cc in [Name::None, Name::default()] {
+        let step = format!("a step of 70 billion parameters on 1,024 GPUs under {cc}");
+        large(&package.join("../../scenarios/training/dense.toml"), cc, &step, [120.0, 4096.0])?;
+    }
+    long_trace()?;
     ten_times_the_flows()
 }

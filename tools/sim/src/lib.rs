@@ -13,5 +13,5 @@ mod trace;
 pub use memory::memory_needed;
 pub use replay::{Outcome, Replay};
 pub use scenario::simulate_sending;
-pub use scenario::{check, packet_bytes, simulate};
+pub use scenario::{check, simulate, work};
 pub use trace::{Observer, Sample};

@@ -73,10 +73,12 @@ fn check_mode(scenario: &Scenario) -> Result<(), Invalid> {
     Err(Invalid::new(key, message))
 }
 
-/// About how much payload a run simulates as packets: the length of a progress bar.
-pub fn packet_bytes(scenario: &Scenario) -> Bytes {
-    let all: Bytes = Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum();
-    if fast::mode_of(scenario) == Mode::Fast { all.min(fast::BUDGET) } else { all }
+/// About how much progress a run reports to its [`Observer`]: the length of a progress bar.
+pub fn work(scenario: &Scenario) -> Bytes {
+    match fast::mode_of(scenario) {
+        Mode::Fast => fast::work(scenario),
+        _ => Workload::all(scenario, 1).iter().map(Workload::total_bytes).sum(),
+    }
 }
 
 /// Runs every job of a scenario that [`check`] passed, under `cc` unless a job names its own.

@@ -106,7 +106,7 @@ impl Batch {
         let memory = rocecc_sim::memory_needed(scenario);
         check_memory(scenario.document().name(), memory)?;
         rocecc_sim::check(scenario)?;
-        let payload = rocecc_sim::packet_bytes(scenario);
+        let payload = rocecc_sim::work(scenario);
         self.add_cases(cases, variant, algorithms, Cost { payload, memory })
     }
 

@@ -11,6 +11,7 @@ struct Ratios {
     /// Measured time over predicted time, each with the sum of the weights up to it.
     each: Vec<(f64, f64)>,
     total_weight: f64,
+    weighted_sum: f64,
     /// From 0 to 1: where the next draw falls.
     phase: f64,
 }
@@ -25,7 +26,12 @@ pub struct Corrections {
 impl Ratios {
     fn add(&mut self, ratio: f64, weight: Span) {
         self.total_weight += weight.as_secs_f64();
+        self.weighted_sum += ratio * weight.as_secs_f64();
         self.each.push((ratio, self.total_weight));
+    }
+
+    fn mean(&self) -> f64 {
+        self.weighted_sum / self.total_weight
     }
 
     /// A step waits for its slowest transfers, so they must vary as the samples did. Steps of the
@@ -43,12 +49,25 @@ impl Corrections {
         let mut times = durations(measured);
         let mut corrections =
             Self { cases: HashMap::new(), kinds: BTreeMap::new(), stand_ins: HashMap::new() };
+        let mut samples = Vec::new();
         for logged in predicted {
-            let time =
-                times.get_mut(&(logged.case.kind.job, logged.case.group)).and_then(Iterator::next);
-            let ratio =
-                time.expect("both runs have the same transfers") / (logged.end - logged.start);
-            for phase in logged.phases.iter().filter(|phase| !phase.time.is_zero()) {
+            let times = times.get_mut(&(logged.case.kind.job, logged.case.group));
+            let time = times.and_then(Iterator::next).expect("both runs have the same transfers");
+            samples.push((logged, time));
+        }
+        // Those that never met other kinds come first, as they explain part of the others' time.
+        samples.sort_by_key(|(logged, _)| logged.phases.iter().any(|it| it.contention.is_mixed));
+        for (logged, mut time) in samples {
+            let mut phases: Vec<_> = logged.phases.iter().filter(|it| !it.time.is_zero()).collect();
+            if phases.iter().any(|phase| phase.contention.is_mixed) {
+                let ratio = time / (logged.end - logged.start);
+                for plain in phases.extract_if(.., |phase| !phase.contention.is_mixed) {
+                    let known = corrections.kinds.get(&logged.case_under(plain.contention).kind);
+                    time -= plain.time.scale(known.map_or(1.0, Ratios::mean).min(ratio));
+                }
+            }
+            let ratio = time / phases.iter().map(|phase| phase.time).sum::<Span>();
+            for phase in phases {
                 let case = logged.case_under(phase.contention);
                 corrections.cases.entry(case).or_default().add(ratio, phase.time);
                 corrections.kinds.entry(case.kind).or_default().add(ratio, phase.time);
@@ -63,8 +82,7 @@ impl Corrections {
             return own.draw();
         }
         let nearest = self.stand_ins.entry(case.kind).or_insert_with(|| {
-            let distances = self.kinds.keys().filter_map(|&it| Some((case.kind.distance(it)?, it)));
-            distances.min().map(|(_, kind)| kind)
+            self.kinds.keys().copied().min_by_key(|&kind| case.kind.distance(kind))
         });
         nearest.and_then(|kind| self.kinds.get_mut(&kind)).map_or(1.0, Ratios::draw)
     }

@@ -8,15 +8,17 @@ use super::sample::long_transfer;
 use crate::network::Stuck;
 use crate::trace::Observer;
 use rocecc_core::units::{Bytes, Span, Time};
-use rocecc_model::graph::{Graph, Transfer};
+use rocecc_model::graph::{Graph, Role, Transfer};
 use rocecc_model::workload::{Action, Chain, Event, Rank, RankRecord, Workload};
 use slab::Slab;
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-/// The observer, which may end the run, is called once in so many events.
-const EVENTS_BETWEEN_CALLS: u64 = 1 << 18;
+/// The observer, which may end the run, hears of progress once in so many nodes.
+const NODES_BETWEEN_CALLS: u64 = 1 << 16;
+/// About how much payload runs as packets in the time that one rank's node takes here.
+pub const NODE_AS_PAYLOAD: Bytes = Bytes::kib(1);
 
 /// One transfer over the fabric.
 pub struct Logged {
@@ -63,6 +65,8 @@ struct Sharing {
     load: f64,
     connections: f64,
     users: Vec<usize>,
+    /// How many of them have each role.
+    roles: [i32; Role::ALL.len()],
     has_changed: bool,
 }
 
@@ -144,14 +148,14 @@ pub fn run(
 
 impl Engine<'_, '_> {
     fn run(&mut self, observer: &mut dyn Observer) {
-        let (mut actions, mut handled) = (Vec::new(), 0u64);
+        let (mut actions, mut nodes) = (Vec::new(), 0);
         loop {
             while let Some((job, rank, event)) = self.events.pop_front() {
                 self.ranks[job][rank].handle(self.now, event, &mut actions);
+                nodes += actions.len() as u64;
                 actions.drain(..).for_each(|action| self.act(job, rank, action));
-                handled += 1;
-                if handled.is_multiple_of(EVENTS_BETWEEN_CALLS) {
-                    observer.progress(Bytes::ZERO);
+                if nodes >= NODES_BETWEEN_CALLS {
+                    observer.progress(NODE_AS_PAYLOAD * std::mem::take(&mut nodes));
                 }
             }
             self.share_out();
@@ -261,6 +265,7 @@ impl Engine<'_, '_> {
         let weight = if begins { *intensity } else { -intensity };
         for it in &logged.route.uses {
             let link = &mut self.sharing[it.link];
+            link.roles[logged.case.kind.role as usize] += if begins { 1 } else { -1 };
             link.load += it.load * weight;
             link.connections += it.connections * weight;
             if begins {
@@ -304,17 +309,21 @@ impl Engine<'_, '_> {
     }
 
     /// As a share of its speed alone.
-    fn speed_of(&self, Moving { logged, intensity, .. }: &Moving) -> (f64, Contention) {
+    fn speed_of(&self, Moving { logged, intensity, contention, .. }: &Moving) -> (f64, Contention) {
+        let mut is_mixed = contention.is_some_and(|it| it.is_mixed);
         let (mut speed, mut has_queues) = (1.0f64, logged.route.hinders_itself);
         for it in &logged.route.uses {
             let (link, wanted) = (&self.sharing[it.link], it.load * intensity);
-            has_queues |= link.load > self.links.links[it.link].calm_load;
+            if link.load > self.links.links[it.link].calm_load {
+                has_queues = true;
+                is_mixed |= link.roles[logged.case.kind.role as usize] < link.users.len() as i32;
+            }
             if link.load > 1.0 && wanted > 0.0 {
                 let fair = it.connections * intensity / link.connections;
                 speed = speed.min(fair.max(1.0 - (link.load - wanted)) / wanted);
             }
         }
-        (speed, Contention { slowdown: (-2.0 * speed.log2()).round() as u8, has_queues })
+        (speed, Contention { slowdown: (-2.0 * speed.log2()).round() as u8, has_queues, is_mixed })
     }
 }
 

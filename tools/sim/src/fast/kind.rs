@@ -9,6 +9,9 @@ pub struct Contention {
     pub slowdown: u8,
     /// Whether one of its links is so loaded that queues form.
     pub has_queues: bool,
+    /// Whether it has met another kind of parallelism in such a queue. Congestion control remembers
+    /// that, so it holds until the transfer ends.
+    pub is_mixed: bool,
 }
 
 /// Everything but the group, for transfers on rails that are alike.
@@ -42,16 +45,16 @@ pub struct Case {
 }
 
 impl Kind {
-    /// How poorly `other` would stand for it. `None` if it cannot.
-    pub fn distance(self, other: Self) -> Option<u32> {
+    /// How poorly `other` would stand for it.
+    pub fn distance(self, other: Self) -> u32 {
         let (own, theirs) = (self.contention, other.contention);
-        ((self.job, self.pattern) == (other.job, other.pattern)).then(|| {
-            u32::from(self.hops != other.hops)
-                + u32::from(self.role != other.role)
-                + 2 * u32::from(self.is_first != other.is_first)
-                + 2 * u32::from(self.length.abs_diff(other.length))
-                + 2 * u32::from(own.slowdown.abs_diff(theirs.slowdown))
-                + 4 * u32::from(own.has_queues != theirs.has_queues)
-        })
+        u32::from(self.hops != other.hops)
+            + u32::from((self.job, self.role) != (other.job, other.role))
+            + 2 * u32::from(self.is_first != other.is_first)
+            + 2 * u32::from(self.length.abs_diff(other.length))
+            + 2 * u32::from(own.slowdown.abs_diff(theirs.slowdown))
+            + 4 * u32::from(own.has_queues != theirs.has_queues)
+            + 4 * u32::from(own.is_mixed != theirs.is_mixed)
+            + 16 * u32::from(self.pattern != other.pattern)
     }
 }

@@ -12,8 +12,6 @@ mod kind;
 mod links;
 mod sample;
 
-pub use sample::BUDGET;
-
 use crate::scenario::{Setting, run_packets};
 use crate::trace::Observer;
 use corrections::Corrections;
@@ -50,6 +48,13 @@ pub fn fabric_bytes(scenario: &Scenario) -> Bytes {
     scenario.jobs.iter().filter_map(of_job).sum()
 }
 
+/// About how much progress a run reports.
+pub fn work(scenario: &Scenario) -> Bytes {
+    let nodes = |job: &Job| Some(job.graph.as_ref()?.nodes() * job.iterations as u64);
+    let one_run = flow::NODE_AS_PAYLOAD * scenario.jobs.iter().filter_map(nodes).sum::<u64>();
+    one_run * 2 + fabric_bytes(scenario).min(sample::BUDGET)
+}
+
 /// What keeps `scenario` from running in the fast mode.
 pub fn obstacle(scenario: &Scenario) -> Option<Invalid> {
     let is_lasting = |fault: &Fault| fault.during == (Time::ZERO..Time::NEVER);
@@ -80,7 +85,9 @@ pub fn simulate(setting: Setting<'_>, observer: &mut dyn Observer) -> anyhow::Re
     let sample = Sample::choose(&workloads, &draft, &links);
     drop(draft);
     let predicted = flow::run(&sample.workloads, &mut links, None, observer)?.log;
-    let (mut run, measured) = run_packets(setting, &sample.workloads, observer)?;
+    let (run, measured) = run_packets(setting, &sample.workloads, observer)?;
+    // These are averages over time, most of which a sample leaves idle.
+    let mut run = Run { utilisation: None, queue_p99_bytes: None, ..run };
     let mut corrections = Corrections::new(&predicted, &measured);
     let records = flow::run(&workloads, &mut links, Some(&mut corrections), observer)?.records;
     run.extra.insert("sampled_bytes".into(), sample.bytes.get().into());

@@ -1,11 +1,11 @@
 //! Chooses what runs as packets.
 //!
 //! A stretch is a few transfers of one group in a row, or part of a long one, together with all that
-//! shares links with them. It keeps its place in the run, so idle times stay as they were. First each
+//! shares links with them. It keeps its place in the run, and its idle times. First each
 //! kind of transfer gets a stretch. What is left of the budget goes to the groups that meet queues,
-//! since their paths differ.
+//! since their paths differ, and then to a second stretch of each, since queues make times vary.
 
-use super::flow::Logged;
+use super::flow::{Logged, Phase};
 use super::kind::{Case, Kind};
 use super::links::Links;
 use rocecc_core::units::{Bytes, Span, Time};
@@ -24,7 +24,11 @@ const STRETCH_BUDGET: Bytes = Bytes::mib(6 << 10);
 const LONGEST_STRETCH: Bytes = Bytes::mib(256);
 const SHORTEST_STRETCH: Bytes = Bytes::mib(16);
 const MOST_IN_A_ROW: usize = 16;
-const MOST_STRETCHES: usize = 4_096;
+const MOST_CASES: usize = 4_096;
+/// Where in a kind's time its first and its second stretch begin.
+const QUANTILES: [f64; 2] = [0.2, 0.6];
+/// The sample shortens silences to this, in which congestion control returns to its start.
+const LONGEST_SILENCE: Span = Span::millis(200);
 /// A kind or case gets no stretch of its own below this share of its role's or group's time.
 const LEAST_KIND: f64 = 0.005;
 const LEAST_CASE: f64 = 0.1;
@@ -55,12 +59,15 @@ struct Chooser<'a> {
     cases: HashMap<Case, Span>,
 }
 
-/// A kind's or case's time in all, and the place and start of its longest phase.
-#[derive(Clone, Copy, Default)]
+/// A place in the log, and a time during that transfer.
+type Moment = (usize, Time);
+
+/// A kind's or case's time in all, and the moments by which each of [`QUANTILES`] of it had passed.
+#[derive(Clone, Default)]
 struct Weight {
     time: Span,
-    longest: Span,
-    at: (usize, Time),
+    passed: Span,
+    moments: Vec<Moment>,
 }
 
 /// Those that have at least the share `least` of their family's time, the heaviest first.
@@ -71,20 +78,27 @@ fn weighty<K: Copy + Ord + Hash, F: Eq + Hash>(
     least: f64,
 ) -> Vec<(K, Weight)> {
     let (mut weights, mut totals) = (HashMap::<K, Weight>::new(), HashMap::<F, Span>::new());
-    for (place, logged) in log.iter().enumerate() {
-        for phase in &logged.phases {
-            let weight = weights.entry(key(logged.case_under(phase.contention))).or_default();
-            weight.time += phase.time;
-            // Of phases that are about as long, the earliest.
-            if phase.time > weight.longest.scale(1.05) {
-                (weight.longest, weight.at) = (phase.time, (place, phase.since));
-            }
-        }
-    }
+    let phases = || {
+        let places = log.iter().enumerate();
+        places.flat_map(|(place, it)| it.phases.iter().map(move |phase| (place, phase)))
+    };
+    let key = |place: usize, phase: &Phase| key(log[place].case_under(phase.contention));
+    phases().for_each(|(place, it)| weights.entry(key(place, it)).or_default().time += it.time);
     weights.iter().for_each(|(&key, it)| *totals.entry(family(key)).or_default() += it.time);
-    let share = |(key, weight): &(K, Weight)| weight.time / totals[&family(*key)];
-    let mut weights: Vec<_> = weights.into_iter().filter(|it| share(it) >= least).collect();
-    weights.sort_by_key(|&(key, weight)| (std::cmp::Reverse(weight.time), key));
+    weights.retain(|&key, weight| weight.time / totals[&family(key)] >= least);
+    for (place, phase) in phases() {
+        let Some(Weight { time, passed, moments }) = weights.get_mut(&key(place, phase)) else {
+            continue;
+        };
+        while let Some(due) = QUANTILES.get(moments.len()).map(|&share| time.scale(share))
+            && due <= *passed + phase.time
+        {
+            moments.push((place, phase.since + (due - *passed)));
+        }
+        *passed += phase.time;
+    }
+    let mut weights: Vec<_> = weights.into_iter().collect();
+    weights.sort_by_key(|(key, weight)| (std::cmp::Reverse(weight.time), *key));
     weights
 }
 
@@ -98,23 +112,25 @@ impl Sample {
         kinds.sort_by_cached_key(|(kind, _)| {
             *places.entry((kind.job, kind.role)).and_modify(|it| *it += 1).or_insert(0)
         });
-        let enough = |weight: Weight| weight.time.min(chooser.durations.start) / 2;
-        let kinds: Vec<_> = kinds.into_iter().map(|(kind, it)| (kind, it.at, enough(it))).collect();
-        let cases = weighty(log, |case| case, |case| (case.kind.job, case.group), LEAST_CASE);
-        let cases = cases.into_iter().filter(|(case, _)| case.kind.contention.has_queues);
-        let cases: Vec<_> = cases.map(|(case, it)| (case, it.at, enough(it))).collect();
-        for (kind, at, enough) in kinds {
-            if chooser.kinds.get(&kind) < Some(&enough) && chooser.bytes < BUDGET.scale(1.5) {
-                chooser.add_stretch(at);
+        let mut cases = weighty(log, |case| case, |case| (case.kind.job, case.group), LEAST_CASE);
+        cases.retain(|(case, _)| case.kind.contention.has_queues);
+        cases.truncate(MOST_CASES);
+        let Range { start: shortest, end: longest } = chooser.durations;
+        for (kind, Weight { time, moments, .. }) in &kinds {
+            let is_covered = chooser.kinds.get(kind) >= Some(&(shortest.min(*time) / 2));
+            if !is_covered && chooser.bytes < BUDGET.scale(1.5) {
+                chooser.add_stretch(moments[0]);
             }
         }
-        for (case, at, enough) in cases.into_iter().take(MOST_STRETCHES) {
-            if chooser.cases.get(&case) < Some(&enough) && chooser.bytes < BUDGET {
-                chooser.add_stretch(at);
+        for round in 0..QUANTILES.len() {
+            for (case, Weight { time, moments, .. }) in &cases {
+                let enough = [shortest.min(*time) / 2, (longest * 2).min(*time / 3)][round];
+                if chooser.cases.get(case) < Some(&enough) && chooser.bytes < BUDGET {
+                    chooser.add_stretch(moments[round]);
+                }
             }
         }
-        let workloads =
-            workloads.iter().enumerate().map(|(job, it)| it.running(chooser.graph(job)));
+        let workloads = workloads.iter().zip(chooser.graphs()).map(|(it, graph)| it.running(graph));
         Self { workloads: workloads.collect(), bytes: chooser.bytes }
     }
 }
@@ -149,7 +165,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// Around the transfer at `place` in the log, from the time `since` on.
-    fn add_stretch(&mut self, (place, since): (usize, Time)) {
+    fn add_stretch(&mut self, (place, since): Moment) {
         let Logged { case, .. } = &self.log[place];
         let places = self.of_group[&(case.kind.job, case.group)].clone();
         let nth = places.partition_point(|&it| it < place);
@@ -266,29 +282,34 @@ impl<'a> Chooser<'a> {
         self.chosen.insert(place, parts);
     }
 
-    /// The job's groups, each with its chosen transfers at their times. One that follows a slower
-    /// one than predicted still gets its pause before it, as it would compute for that long.
-    fn graph(&self, job: usize) -> Graph {
-        let whole = self.graphs[job];
-        let mut builders: Vec<_> = whole.ranks.iter().map(|_| Builder::default()).collect();
-        let mut last_ends = HashMap::new();
-        let own = self.chosen.iter().filter(|(place, _)| self.log[**place].case.kind.job == job);
-        for (place, part) in own.flat_map(|(&place, parts)| parts.iter().map(move |it| (place, it)))
-        {
-            let group = self.log[place].case.group;
-            let pause =
-                last_ends.insert(group, part.end).map_or(Span::ZERO, |end| part.start - end);
-            let pause = Op::Compute(pause.min(self.durations.end));
-            for &rank in &whole.groups[group].ranks {
-                for seat in whole.ranks[rank].seats.iter().filter(|seat| seat.group == group) {
-                    for op in
-                        [pause, Op::Until(part.start), Op::Transfer(self.transfer(place, part))]
-                    {
-                        builders[rank].push(seat.stream, op, []);
-                    }
+    /// Each job's groups, with their chosen transfers at their times. One that follows a slower one
+    /// than predicted still gets its pause before it, as it would compute for that long.
+    fn graphs(&self) -> impl Iterator<Item = Graph> {
+        let builders = |graph: &&Graph| graph.ranks.iter().map(|_| Builder::default()).collect();
+        let mut builders: Vec<Vec<_>> = self.graphs.iter().map(builders).collect();
+        let parts = self.chosen.iter().flat_map(|(&at, all)| all.iter().map(move |it| (at, it)));
+        let mut parts: Vec<_> = parts.collect();
+        parts.sort_by_key(|&(place, part)| (part.start, place));
+        let (mut last_ends, mut last_end, mut skipped) = (HashMap::new(), Time::ZERO, Span::ZERO);
+        for (place, part) in parts {
+            skipped += part.start - last_end - LONGEST_SILENCE;
+            last_end = last_end.max(part.end);
+            let Case { kind: Kind { job, .. }, group, .. } = self.log[place].case;
+            let before = last_ends.insert((job, group), part.end).unwrap_or(part.start);
+            let ops = [
+                Op::Compute((part.start - before).min(self.durations.end)),
+                Op::Until(part.start - skipped),
+                Op::Transfer(self.transfer(place, part)),
+            ];
+            for &rank in &self.graphs[job].groups[group].ranks {
+                let seats = self.graphs[job].ranks[rank].seats.iter();
+                for seat in seats.filter(|seat| seat.group == group) {
+                    ops.into_iter()
+                        .for_each(|op| _ = builders[job][rank].push(seat.stream, op, []));
                 }
             }
         }
-        whole.sample(builders.into_iter().map(Builder::finish))
+        let programs = builders.into_iter().map(|job| job.into_iter().map(Builder::finish));
+        self.graphs.iter().zip(programs).map(|(whole, programs)| whole.sample(programs))
     }
 }

@@ -167,7 +167,7 @@ fn a_busy_expert_holds_up_the_others() {
 #[test]
 fn the_fast_mode_samples_a_congested_step_and_agrees_with_the_exact_one() {
     let fabric = "topology = 'clos', hosts = 4, gpus = 2, tors = 2, spines = 2, link_rate = '100G'";
-    let step = "kind = 'llm', layers = 8, hidden = 384, sequence = 1024, microbatches = 8, shard = 'full', tflops = 100";
+    let step = "kind = 'llm', layers = 8, hidden = 384, sequence = 1024, microbatches = 12, shard = 'full', tflops = 100";
     for cc in [Name::None, Name::Swift] {
         let [exact, fast, again] = ["auto", "fast", "fast"].map(|mode| {
             run(

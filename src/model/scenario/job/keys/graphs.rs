@@ -3,15 +3,17 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use super::{Keys, MAX_ALLTOALL_HOSTS, needed};
+use super::{Keys, MAX_ALLTOALL_HOSTS, MAX_SIZE, MAX_SPAN, needed};
 use crate::graph::layout::Layout;
 use crate::graph::llm::{Llm, Shard};
-use crate::graph::{Builder, Collective, Graph, MAX_NODES_RUN, MAX_PROGRAM_NODES, Role, Transfer};
+use crate::graph::{
+    Builder, Collective, Graph, MAX_NODES_RUN, MAX_PROGRAM_NODES, Op, Role, Transfer,
+};
 use crate::scenario::document::within;
 use crate::scenario::{Allreduce, Fabric, Invalid, Kind};
 use crate::trace;
 use rocecc_core::collective::Schedule;
-use rocecc_core::units::Bytes;
+use rocecc_core::units::{Bytes, Span};
 
 const MAX_LAYERS: usize = 4_096;
 const MAX_WIDTH: usize = 1 << 24;
@@ -68,7 +70,7 @@ impl Keys {
         let target = trace::Target { fabric, ranks: hosts.len(), flops: self.flops()? };
         let graph = trace::read(&path, target).map_err(|error| Invalid::new("file", error))?;
         self.check_work("file", graph.nodes())?;
-        Ok((hosts, graph))
+        Ok((hosts, check_sizes(graph, ["file", "file"])?))
     }
 
     pub(super) fn llm(&mut self, fabric: &Fabric) -> Result<(Vec<usize>, Graph), Invalid> {
@@ -131,7 +133,7 @@ impl Keys {
             return Err(Invalid::new("microbatches", message));
         }
         self.check_work("microbatches", nodes * hosts.len() as u64)?;
-        Ok((hosts, llm.graph(fabric)))
+        Ok((hosts, check_sizes(llm.graph(fabric), ["hidden", "tflops"])?))
     }
 
     fn flops(&mut self) -> Result<Option<f64>, Invalid> {
@@ -148,4 +150,26 @@ impl Keys {
         );
         Err(Invalid::new(if nodes_in_step > MAX_NODES_RUN { key } else { "iterations" }, message))
     }
+}
+
+/// Refuses a step with too large a transfer or too much compute, under the first or the second key.
+fn check_sizes(graph: Graph, [size_key, time_key]: [&str; 2]) -> Result<Graph, Invalid> {
+    for stream in graph.programs().flat_map(|program| &program.streams) {
+        let mut compute = Span::ZERO;
+        for node in stream {
+            match node.op {
+                Op::Transfer(Transfer { size, .. }) if size > MAX_SIZE => {
+                    let message = format!("a transfer has {size:.1}; allowed: up to {MAX_SIZE}");
+                    return Err(Invalid::new(size_key, message));
+                }
+                Op::Compute(time) => compute += time,
+                _ => {}
+            }
+        }
+        if compute > MAX_SPAN {
+            let message = format!("a step computes for {compute:.0}; allowed: up to {MAX_SPAN}");
+            return Err(Invalid::new(time_key, message));
+        }
+    }
+    Ok(graph)
 }

@@ -131,7 +131,8 @@ fn as_part(scenario: &str, mut run: Run) -> Run {
             .extend(figures.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
     }
     run.warnings.iter_mut().for_each(|warning| *warning = format!("{scenario}: {warning}"));
-    Run { utilisation: None, extra: Default::default(), ..run }
+    run.extra.retain(|key, _| key == "mode");
+    Run { utilisation: None, ..run }
 }
 
 /// One run for each algorithm and seed, with the jobs of every scenario and the first one's traces.
@@ -149,6 +150,9 @@ fn merged(parts: Vec<Run>) -> Vec<Run> {
         add(&mut run.drops, part.drops);
         add(&mut run.retransmits, part.retransmits);
         run.wall_s += part.wall_s;
+        if part.is_sampled() {
+            run.extra = part.extra;
+        }
         run.jobs.extend(part.jobs);
         run.warnings.extend(part.warnings);
         run.flows = run.flows.take().or(part.flows);
