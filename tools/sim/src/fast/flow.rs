@@ -65,8 +65,8 @@ struct Sharing {
     load: f64,
     connections: f64,
     users: Vec<usize>,
-    /// How many of them have each role.
-    roles: [i32; Role::ALL.len()],
+    /// How many of them each job has in each role, where it has any.
+    families: Vec<((usize, Role), i32)>,
     has_changed: bool,
 }
 
@@ -265,7 +265,7 @@ impl Engine<'_, '_> {
         let weight = if begins { *intensity } else { -intensity };
         for it in &logged.route.uses {
             let link = &mut self.sharing[it.link];
-            link.roles[logged.case.kind.role as usize] += if begins { 1 } else { -1 };
+            link.count((logged.case.kind.job, logged.case.kind.role), if begins { 1 } else { -1 });
             link.load += it.load * weight;
             link.connections += it.connections * weight;
             if begins {
@@ -316,7 +316,7 @@ impl Engine<'_, '_> {
             let (link, wanted) = (&self.sharing[it.link], it.load * intensity);
             if link.load > self.links.links[it.link].calm_load {
                 has_queues = true;
-                is_mixed |= link.roles[logged.case.kind.role as usize] < link.users.len() as i32;
+                is_mixed |= link.families.len() > 1;
             }
             if link.load > 1.0 && wanted > 0.0 {
                 let fair = it.connections * intensity / link.connections;
@@ -324,6 +324,16 @@ impl Engine<'_, '_> {
             }
         }
         (speed, Contention { slowdown: (-2.0 * speed.log2()).round() as u8, has_queues, is_mixed })
+    }
+}
+
+impl Sharing {
+    fn count(&mut self, family: (usize, Role), change: i32) {
+        match self.families.iter_mut().find(|it| it.0 == family) {
+            Some((_, count)) => *count += change,
+            None => self.families.push((family, change)),
+        }
+        self.families.retain(|&(_, count)| count > 0);
     }
 }
 

@@ -9,8 +9,8 @@ pub struct Contention {
     pub slowdown: u8,
     /// Whether one of its links is so loaded that queues form.
     pub has_queues: bool,
-    /// Whether it has met another kind of parallelism in such a queue. Congestion control remembers
-    /// that, so it holds until the transfer ends.
+    /// Whether it has met another job or kind of parallelism in such a queue. Congestion control
+    /// remembers that, so it holds until the transfer ends.
     pub is_mixed: bool,
 }
 

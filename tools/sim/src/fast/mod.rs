@@ -23,9 +23,6 @@ use rocecc_model::scenario::{Interleave, Invalid, Job, Kind, Mode, Scenario};
 use rocecc_model::workload::Workload;
 use sample::Sample;
 
-/// Less traffic than this takes seconds to simulate in full.
-const WORTH_SAMPLING: Bytes = Bytes::mib(16 << 10);
-
 /// The mode in which `scenario` runs, which is never `auto`.
 pub fn mode_of(scenario: &Scenario) -> Mode {
     let is_step = |job: &Job| matches!(job.kind, Kind::Step);
@@ -33,7 +30,7 @@ pub fn mode_of(scenario: &Scenario) -> Mode {
         Mode::Auto
             if scenario.jobs.iter().any(is_step)
                 && obstacle(scenario).is_none()
-                && fabric_bytes(scenario) > WORTH_SAMPLING =>
+                && fabric_bytes(scenario) > sample::BUDGET =>
         {
             Mode::Fast
         }

@@ -7,8 +7,8 @@ use rocecc_client::protocol::{Answer, Relayed, Update, line};
 use rocecc_client::{FlowId, Registration};
 use rocecc_core::host::ProcessLimits;
 use rocecc_core::pacer::Grant;
-use rocecc_core::units::{Bytes, Rate, Time};
 use rocecc_core::paths::Paths;
+use rocecc_core::units::{Bytes, Rate, Time};
 use std::io::{BufRead, BufReader, IoSlice, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -25,11 +25,8 @@ pub const GRANT: Grant = Grant {
 };
 
 /// What the default law grants on an idle link of 400 Gb/s.
-pub const IDLE_LINK: Grant = Grant {
-    window: Bytes::mib(1),
-    chunk: Bytes::kib(256),
-    ..Grant::unlimited(Rate::gbps(400.0))
-};
+pub const IDLE_LINK: Grant =
+    Grant { window: Bytes::mib(1), chunk: Bytes::kib(256), ..Grant::unlimited(Rate::gbps(400.0)) };
 
 pub struct Totals {
     pub acked: Bytes,

@@ -13,9 +13,9 @@ use rocecc_client::protocol::{RUN_DIR_VARIABLE, socket_path};
 use rocecc_core::bench::Row;
 use rocecc_core::pacer::Grant;
 use rocecc_core::paths::{Mode, Paths};
-use std::panic::AssertUnwindSafe;
 use rocecc_core::units::Bytes;
 use std::os::unix::net::UnixListener;
+use std::panic::AssertUnwindSafe;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -82,14 +82,18 @@ fn both_ends(host: &Host) {
         let outputs = run_generously((host, "both_ends"), &[], &link, (generous::IDLE_LINK, paths));
         let [ours, direct] = outputs.map(|numbers| columns::<3>(&numbers));
         for (column, end) in ["sender", "receiver"].into_iter().enumerate() {
-            let name = format!("NCCL's shape {how} lanes: the {end}'s time in verbs, beside direct calls");
+            let name =
+                format!("NCCL's shape {how} lanes: the {end}'s time in verbs, beside direct calls");
             let target = format!("at most {points} points more");
             print(&name, "%", (&ours[column], &direct[column]), &target, |ours, direct| {
                 ours - direct <= points
             });
         }
-        let name = format!("NCCL's shape {how} lanes: its rate on a modelled link, beside direct calls");
-        print(&name, "Gb/s", (&ours[2], &direct[2]), "at least 97%", |ours, direct| ours >= 0.97 * direct);
+        let name =
+            format!("NCCL's shape {how} lanes: its rate on a modelled link, beside direct calls");
+        print(&name, "Gb/s", (&ours[2], &direct[2]), "at least 97%", |ours, direct| {
+            ours >= 0.97 * direct
+        });
     }
 }
 
@@ -160,7 +164,9 @@ fn main() {
         support::compile("cc", &source, &host.folder.join(program), &flags);
     }
     both_ends(&host);
-    if std::env::var("BOTH").is_ok() { return; }
+    if std::env::var("BOTH").is_ok() {
+        return;
+    }
     single_writes(&host);
     nccls_shape(&host);
 }
