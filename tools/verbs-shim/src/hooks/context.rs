@@ -93,6 +93,7 @@ impl Shared {
             (!device.has_thread()).then(|| Options::new(&device.traits().name, device.clock()))
         });
         let Some(Some(options)) = options else { return Ok(()) };
+        let options = Options { nccl: crate::provider::nccl_version(), ..options };
         let spawn = || threads::spawn_pacer(move || self.serve());
         let started = catch_unwind(|| Client::connect(options))
             .ok()

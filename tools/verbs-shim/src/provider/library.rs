@@ -55,6 +55,21 @@ impl Object {
     }
 }
 
+/// The version of the NCCL that the program has loaded, or linked in and exported.
+pub fn nccl_version() -> Option<u32> {
+    let Scope(handle) = Scope::loaded(c"libnccl.so.2").unwrap_or(Scope(libc::RTLD_DEFAULT));
+    let mut version = 0;
+    // SAFETY: the handle is the loader's, and the name ends in NUL. NCCL's function has this
+    // signature, and only writes a constant. A failed lookup must not show in `dlerror`.
+    unsafe {
+        let found = libc::dlsym(handle, c"ncclGetVersion".as_ptr());
+        libc::dlerror();
+        type Get = Option<unsafe extern "C" fn(*mut c_int) -> c_int>;
+        std::mem::transmute::<*mut c_void, Get>(found)?(&mut version);
+    }
+    u32::try_from(version).ok()
+}
+
 /// A loaded library and its dependencies, or with `RTLD_NEXT` all that follow this one.
 #[derive(Clone, Copy)]
 struct Scope(*mut c_void);

@@ -15,7 +15,7 @@ pub use cq::{ExtendedPoll, RawCq};
 pub use lanes::{RawMailbox, is_lane};
 #[cfg(not(test))]
 pub use library::Dlopen;
-pub use library::{Object, Verbs, real_dlopen};
+pub use library::{Object, Verbs, nccl_version, real_dlopen};
 pub use qp::{Changes, Moved, Passing, RawQp, Refusal};
 
 use ibverbs_sys::{self as ffi, ibv_cq, ibv_qp};
