@@ -2,6 +2,7 @@
 
 use crate::network::{Connection, QpId};
 use rocecc_core::cc::Limits;
+use rocecc_core::host::Host;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 use rocecc_model::fabric::{NodeId, Notice, PortStats};
 
@@ -49,6 +50,12 @@ pub trait Observer {
     /// A switch tells a sender that its flow congests a port.
     fn notice(&mut self, _notice: &Notice) {}
 
+    /// Each host's daemon as traffic begins, with the time on its clock. An operator may steer it.
+    fn daemon_begins(&mut self, _host: usize, _daemon: &mut Host<u32>, _now: Time) {}
+
+    /// The same, after the run.
+    fn daemon_ends(&mut self, _host: usize, _daemon: &mut Host<u32>, _now: Time) {}
+
     /// Every switch port, after the run.
     fn port(&mut self, _port: &PortStats) {}
 
@@ -69,7 +76,7 @@ struct Meter {
 
 /// Turns acknowledgements into an [`Observer`]'s calls.
 pub struct Recorder<'a> {
-    observer: &'a mut dyn Observer,
+    pub observer: &'a mut dyn Observer,
     unreported: Bytes,
     acknowledgements: u32,
     interval: Span,

@@ -5,7 +5,7 @@ pub mod userspace;
 
 use crate::network::{Alarm, Connection, Hosts, Packet, QpId};
 use rocecc_core::cc::Limits;
-use rocecc_core::host::Transmit;
+use rocecc_core::host::{Host, Transmit};
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 use rocecc_model::fabric::{Header, NodeId};
 use rocecc_model::report::Run;
@@ -24,6 +24,13 @@ pub trait Endpoint {
 
     /// The set-up is over, and traffic begins.
     fn begin(&mut self, _hosts: &mut Hosts) {}
+
+    fn visit_daemons(
+        &mut self,
+        _hosts: &mut Hosts,
+        _visit: impl FnMut(usize, &mut Host<u32>, Time),
+    ) {
+    }
 
     /// A round of the host's thread, up to `unwatched` after the one before.
     fn poll(&mut self, _hosts: &mut Hosts, _host: NodeId, _unwatched: Span) {}

@@ -169,6 +169,9 @@ impl<'a, E: Endpoint> Network<'a, E> {
     /// Ends the set-up, in which the jobs opened their lasting connections on an idle fabric.
     pub fn begin(&mut self) {
         self.endpoint.begin(&mut self.hosts);
+        let observer = &mut self.recorder.observer;
+        self.endpoint
+            .visit_daemons(&mut self.hosts, |n, it, now| observer.daemon_begins(n, it, now));
     }
 
     #[inline]
@@ -361,7 +364,9 @@ impl<'a, E: Endpoint> Network<'a, E> {
     }
 
     /// Ends the run, and adds the fabric's figures to its result.
-    pub fn finish(self, mut run: Run) -> Run {
+    pub fn finish(mut self, mut run: Run) -> Run {
+        let observer = &mut self.recorder.observer;
+        self.endpoint.visit_daemons(&mut self.hosts, |n, it, now| observer.daemon_ends(n, it, now));
         let fabric = &self.hosts.fabric;
         let (totals, busiest) = (fabric.totals(), fabric.busiest_port());
         run.utilisation = busiest.map(|port| port.utilisation());

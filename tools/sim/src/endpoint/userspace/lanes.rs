@@ -6,7 +6,9 @@ use super::{Flow, Userspace};
 use crate::endpoint::{Wakeup, place};
 use crate::network::{Alarm, Happening, Hosts, QpId};
 use rocecc_core::pacer::Chunk;
-use rocecc_core::paths::{Action, Immediate, Label, LaneId, Post, Sender, Shape, Verb, lanes_for};
+use rocecc_core::paths::{
+    Action, Immediate, Label, LaneId, Mode, Post, Sender, Shape, Verb, lanes_for,
+};
 use rocecc_core::units::{Bytes, Span, Time};
 use rocecc_model::fabric::{NodeId, Tuple};
 use std::collections::VecDeque;
@@ -139,8 +141,7 @@ impl Userspace {
             place(&mut self.flows, lane, Flow::default());
         }
         qps.iter().for_each(|&lane| hosts.qps[lane].owner = Some(qp as u32));
-        let scheduler = &mut self.libraries[ends[0]].scheduler;
-        scheduler.set_spread(key, true);
+        let scheduler = &self.libraries[ends[0]].scheduler;
         self.flows[qp].multipath = Some(Box::new(Multipath {
             sender: Sender::new(count, scheduler.grant(key).link_rate),
             qps,
@@ -151,6 +152,19 @@ impl Userspace {
             next_address: 0,
             timer: Wakeup::UNSET,
         }));
+        self.follow_paths_setting(ends[0], qp);
+    }
+
+    /// A job that is only observed keeps its lanes, but does not use them.
+    pub(super) fn follow_paths_setting(&mut self, host: usize, qp: QpId) {
+        if let Flow { multipath: Some(multipath), paced: Some((key, id)), .. } = &mut self.flows[qp]
+        {
+            let daemon = &self.daemons[host].host;
+            let limits =
+                daemon.process(daemon.flow(*id as usize).process).limits(daemon.settings());
+            multipath.sender.use_lanes(limits.paths.mode == Mode::Move);
+            self.libraries[host].scheduler.set_spread(*key, limits.paths.mode == Mode::Move);
+        }
     }
 
     pub(super) fn hear_from_lanes(&mut self, hosts: &mut Hosts, qp: QpId) -> Bytes {

@@ -20,7 +20,7 @@ use rand::SeedableRng;
 use rand_pcg::Pcg32;
 use rocecc_core::cc::{self, Limits};
 use rocecc_core::control::rule::Cap;
-use rocecc_core::host::{Output, Transmit};
+use rocecc_core::host::{Host, Output, Transmit};
 use rocecc_core::pacer::scheduler::{FlowKey, Scheduler};
 use rocecc_core::pacer::{Demand, Grant};
 use rocecc_core::paths::LARGE;
@@ -164,6 +164,13 @@ impl Userspace {
                 false => self.hand_over(hosts, qp, self.in_run_time(index, grant)),
             },
             Output::Transmit(_, transmit) => self.send(hosts, index as NodeId, transmit),
+            Output::Limits(_) if self.has_begun => {
+                for qp in 0..self.flows.len() {
+                    if hosts.qps[qp].header.tuple.src as usize == index {
+                        self.follow_paths_setting(index, qp);
+                    }
+                }
+            }
             _ => {}
         }
     }
@@ -285,6 +292,18 @@ impl Endpoint for Userspace {
         self.set_up(hosts);
         self.has_begun = true;
         (0..self.daemons.len()).for_each(|host| self.drain_outputs(hosts, host));
+    }
+
+    fn visit_daemons(
+        &mut self,
+        hosts: &mut Hosts,
+        mut visit: impl FnMut(usize, &mut Host<u32>, Time),
+    ) {
+        for index in 0..self.daemons.len() {
+            let Daemon { host, clock, .. } = &mut self.daemons[index];
+            visit(index, host, clock.read(hosts.now()));
+            self.drain_outputs(hosts, index);
+        }
     }
 
     fn poll(&mut self, hosts: &mut Hosts, host: NodeId, unwatched: Span) {
