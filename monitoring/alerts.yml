@@ -48,7 +48,7 @@ groups:
         annotations:
           summary: >-
             {{ $labels.instance }} {{ $labels.device }} must resend {{ $value | humanize }} times a second
-          action: "`rocecc doctor --peer HOST` shows whether the path loses packets or changes their class."
+          action: "`rocecc doctor --hosts HOSTS` names a link that loses packets."
 
       # Only a port that has been up, so that spare ones stay quiet.
       - alert: RoceccPortDown
@@ -71,6 +71,17 @@ groups:
   # A job sends in bursts, so a scrape may find its flows idle.
   - name: rocecc-jobs
     rules:
+      # NCCL gives up after about 30 s, so this one cannot wait.
+      - alert: RoceccFlowsStalled
+        expr: max_over_time(rocecc_harmed_flows{condition="stalled"}[2m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $value }} flows of job {{ $labels.workload }} on {{ $labels.instance }} {{ $labels.device }}
+            get no acknowledgement
+          action: "`rocecc why JOB --hosts HOSTS --since 10m` tells a dead peer from a dead link."
+
       - alert: RoceccFlowsStarved
         expr: max_over_time(rocecc_harmed_flows{condition="starved"}[2m]) > 0
         for: 5m

@@ -133,7 +133,7 @@ impl Device {
             tokio::time::sleep(USER_STATUS_GAP).await;
         }
         let signals = self.engine.ask(Command::Signals).await?;
-        let Jobs { jobs, hidden_flows, health, only_places, trials, taken_at } =
+        let Jobs { jobs, hidden_flows, health, only_places, trials, survey, mtu, taken_at } =
             self.engine.ask(|answer| Command::Jobs(only, answer)).await?;
         let readings = timeout(COUNTER_WAIT, self.read_ports()).await;
         let (setup, sysfs) = (self.setup(), self.sysfs.clone());
@@ -173,6 +173,9 @@ impl Device {
             clock_us: Some(taken_at.since_zero().as_micros_f64()),
             port: readings.map_or(PortTotals::default(), |it| port_readings::totals(&it)),
             nic: nic.unwrap_or_default(),
+            mtu,
+            // It tells whom other users' jobs talk to.
+            survey: Some(survey).filter(|_| only.is_none()),
             trials,
             trial: None,
         })

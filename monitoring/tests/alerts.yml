@@ -70,7 +70,7 @@ tests:
           - exp_labels: {severity: warning, instance: bad, device: rxe0, port: "1"}
             exp_annotations:
               summary: bad rxe0 must resend 5 times a second
-              action: "`rocecc doctor --peer HOST` shows whether the path loses packets or changes their class."
+              action: "`rocecc doctor --hosts HOSTS` names a link that loses packets."
 
   - name: a port that went down, but not a spare one
     interval: 1m
@@ -219,3 +219,19 @@ tests:
             exp_annotations:
               summary: Enforcing slowed job job0, so its trial has left it only observed
               action: "`rocecc trial JOB --hosts HOSTS` gives the figures. Look for a cap in `rocecc status`."
+
+  - name: a flow that stalls, even if its job dies before the next scrape
+    interval: 1m
+    input_series:
+      - series: rocecc_harmed_flows{instance="bad",device="rxe0",workload="job0",condition="stalled"}
+        values: 0 0 3 0
+      - series: rocecc_harmed_flows{instance="earlier",device="rxe0",workload="job0",condition="stalled"}
+        values: 3 0 0 0
+    alert_rule_test:
+      - alertname: RoceccFlowsStalled
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, device: rxe0, workload: job0, condition: stalled}
+            exp_annotations:
+              summary: 3 flows of job job0 on bad rxe0 get no acknowledgement
+              action: "`rocecc why JOB --hosts HOSTS --since 10m` tells a dead peer from a dead link."

@@ -55,6 +55,7 @@ const PATHS: usize = 5;
 const RELAYS_OFFERS: u64 = 1 << 2;
 const USES_LANES: u64 = 1 << 3;
 const REPLACES_LABELS: u64 = 1 << 4;
+const READS_PATH_REPORTS: u64 = 1 << 5;
 
 /// A slot's last word: the generation that it belongs to, and the flow's [`Traits`].
 const TRAITS: usize = 7;
@@ -165,7 +166,7 @@ impl DaemonMemory {
         header[DEFAULT_TRAFFIC_CLASS].store(limits.default_class.unwrap_or(0).into(), Relaxed);
         let lanes = USES_LANES * u64::from(paths.mode == Mode::Move);
         let labels = REPLACES_LABELS * u64::from(paths.replace_labels);
-        header[PATHS].store(RELAYS_OFFERS | lanes | labels, Relaxed);
+        header[PATHS].store(RELAYS_OFFERS | READS_PATH_REPORTS | lanes | labels, Relaxed);
         store(self.layout.line(STARTING_GRANT), words::from_grant(limits.starting_grant));
     }
 
@@ -311,6 +312,11 @@ impl ClientMemory {
         let mode = if word & USES_LANES == 0 { Mode::Off } else { Mode::Move };
         let replace_labels = word & REPLACES_LABELS != 0;
         (word & RELAYS_OFFERS != 0).then_some(Paths { mode, replace_labels, ..Paths::OFF })
+    }
+
+    /// An older daemon hangs up on an update that it does not know.
+    pub fn reads_path_reports(&self) -> bool {
+        self.layout.line(HEADER)[PATHS].load(Relaxed) & READS_PATH_REPORTS != 0
     }
 
     /// False if the ring is full.

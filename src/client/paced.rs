@@ -24,7 +24,7 @@ use crate::clock::{Clock, monotonic};
 use rocecc_core::cc;
 use rocecc_core::pacer::scheduler::MAX_GATE;
 use rocecc_core::pacer::{Grant, Progress};
-use rocecc_core::paths::{Offer, Paths};
+use rocecc_core::paths::{Offer, PathReport, Paths};
 use rocecc_core::units::{Rate, Time};
 
 const ANSWER_WAIT: Duration = Duration::from_millis(500);
@@ -186,6 +186,15 @@ impl Client {
     pub fn send_offer(&mut self, flow: FlowId, offer: Offer) {
         if self.paths().is_some() {
             self.update(flow, Update::Offer(Relayed(flow, offer.to_bytes())));
+        }
+    }
+
+    /// It is dropped if the daemon is behind.
+    pub fn report_paths(&mut self, flow: FlowId, report: PathReport) {
+        if self.live_memory().is_some_and(ClientMemory::reads_path_reports)
+            && self.connection.as_ref().is_some_and(Connection::is_flushed)
+        {
+            self.update(flow, Update::Paths(flow, report));
         }
     }
 

@@ -12,6 +12,7 @@ use super::status::DeviceStatus;
 use super::topic::Topic;
 use rocecc_core::cc;
 pub use rocecc_core::host::{Registration, Traits};
+use rocecc_core::paths::PathReport;
 
 /// Covers these messages and the layout of shared memory. The two sides must match exactly.
 pub const VERSION: u32 = 1;
@@ -105,6 +106,7 @@ pub enum Update {
     Resume(FlowId, Registration),
     Deregister(FlowId),
     Offer(Relayed),
+    Paths(FlowId, PathReport),
 }
 
 /// The bytes of an [`Offer`](rocecc_core::paths::Offer), to or from the other end of a flow.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::settings::{Cap, DefaultClass, Rule, Settings};
 use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::Condition;
+use rocecc_core::links::Survey;
 use rocecc_core::{paths, trial};
 
 /// Quantities are plain numbers in the unit that ends their name. Times are fabric time. A field
@@ -64,6 +65,9 @@ pub struct DeviceStatus {
     pub port: PortTotals,
     #[serde(default)]
     pub nic: Nic,
+    /// The RoCE MTU of its main address.
+    pub mtu: Option<u16>,
+    pub survey: Option<Survey>,
     /// The trials that decide a job's mode now. Other hosts see only those of jobs that run.
     #[serde(default)]
     pub trials: Vec<TrialStatus>,
@@ -146,6 +150,11 @@ pub struct FlowHealth {
     pub busy_us: f64,
     /// The sum of its idle gaps' squares.
     pub idle_squares_us2: f64,
+    /// The length of the gap in which a typical idle moment has fallen, and the time since its last report.
+    pub usual_gap_us: f64,
+    pub quiet_us: f64,
+    /// It has carried only small messages, such as NCCL's clear-to-sends.
+    pub is_small: bool,
     /// What its RTT samples have taken beyond the base RTT, and their number.
     pub queued_us: f64,
     pub rtt_samples: u64,
@@ -170,7 +179,7 @@ impl FlowHealth {
 
     /// Every condition but the normal one, the worst first.
     pub const HARMS: &[Condition] =
-        &[Condition::Starved, Condition::HostLimited, Condition::Competing];
+        &[Condition::Stalled, Condition::Starved, Condition::HostLimited, Condition::Competing];
 }
 
 /// One process's connection.

@@ -133,7 +133,7 @@ impl Communicator {
                 flow_label,
             };
             let traits = client::Traits::new(service_level, false);
-            let route = Route { gid: agreed.gid, class, service_level, flow_label };
+            let route = Route { service_level, flow_label, ..Route::new(agreed.gid, class) };
             let retry = options.retry.dilated(setup.clock.dilation());
             qp.connect(&Connection { route, peer_qp, mtu, retry })?;
             let wake_slack = match setup.wait {

@@ -11,6 +11,7 @@ pub mod control;
 pub mod document;
 pub mod host;
 mod keyword;
+pub mod links;
 pub mod pacer;
 pub mod paths;
 pub mod prefetch;

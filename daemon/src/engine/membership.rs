@@ -80,6 +80,11 @@ impl Engine {
                     self.host.send_offer(flow, offer);
                 }
             }
+            Update::Paths(slot, report) => {
+                if let Some(flow) = self.clients.get(key).and_then(|client| client.flow(slot)) {
+                    self.host.on_path_report(flow, report, self.clock.now());
+                }
+            }
             Update::Deregister(slot) => {
                 self.catch_up(id);
                 if self.clients.get_mut(key).is_some_and(|client| client.flow(slot).is_some()) {

@@ -67,8 +67,8 @@ pub struct Engine {
     arrivals: Vec<(IpAddr, Arrival)>,
     /// The last of the host's heartbeats that the clients were shown.
     heartbeats: u64,
-    /// Fallbacks are logged again from this time, on the wall clock.
-    quiet_until: [Duration; 2],
+    /// Fallbacks, stalls and their ends are each logged again from this time, on the wall clock.
+    quiet_until: [Duration; 4],
 }
 
 impl Engine {

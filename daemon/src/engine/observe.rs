@@ -9,6 +9,7 @@ use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::interleave::Rhythm;
 use rocecc_core::control::{BindingCap, Condition, FlowId};
 use rocecc_core::host::Counters;
+use rocecc_core::links::Survey;
 use rocecc_core::trial::Trial;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
 
@@ -50,6 +51,8 @@ pub struct Jobs {
     pub health: BTreeMap<u32, FlowHealth>,
     pub only_places: bool,
     pub trials: Vec<TrialStatus>,
+    pub survey: Survey,
+    pub mtu: Option<u16>,
     pub taken_at: Time,
 }
 
@@ -136,6 +139,8 @@ impl Engine {
             health: health.collect(),
             only_places: self.host.counters().only_places,
             trials: self.trials(only),
+            survey: self.host.survey(now),
+            mtu: self.addresses.best().ok().map(|endpoint| endpoint.describe().mtu),
             taken_at: now,
         }
     }
@@ -151,6 +156,9 @@ impl Engine {
     }
 
     fn condition(&self, id: FlowId, now: Time) -> Condition {
+        if self.host.flow(id).is_stalled() {
+            return Condition::Stalled;
+        }
         let lapses_at = self.host.totals(id).reported_at + self.clock.to_fabric(VERDICT_LASTS);
         let harm = self.host.controller().condition(id).filter(|&it| it != Condition::Normal);
         harm.filter(|_| now < lapses_at).unwrap_or_default()
@@ -176,6 +184,9 @@ impl Engine {
             moves: flow.moves,
             busy_us: waits.busy.as_micros_f64(),
             idle_squares_us2: waits.idle_squares * 1e12,
+            usual_gap_us: waits.idle_squares / waits.idle.max(1e-9) * 1e6,
+            quiet_us: (now - self.host.totals(id).reported_at).as_micros_f64(),
+            is_small: !waits.is_bulk,
             queued_us: waits.queued * 1e6,
             rtt_samples: waits.samples,
             cap: self.binding_cap(id),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rocecc_client::clock::monotonic;
 use rocecc_client::protocol::Relayed;
 use rocecc_core::cc::Name;
-use rocecc_core::control::FlowId;
+use rocecc_core::control::{FlowId, STALL};
 use rocecc_core::host::{Output, Transmit};
 use rocecc_core::units::Time;
 use tracing::{debug, info, warn};
@@ -121,6 +121,16 @@ impl Engine {
                     warn!(
                         "{flow} falls back to {fallback}: its signal `{signal}` has stopped; it needs {source}"
                     );
+                }
+            }
+            Output::Stalled(id, is_stalled) => {
+                let job = self.host.process(self.host.flow(id).process).job.clone();
+                match self.worth_logging(2 + usize::from(is_stalled), id) {
+                    Some(flow) if is_stalled => warn!(
+                        "{flow} of job {job:?} is stalled: nothing has been acknowledged for {STALL:?}"
+                    ),
+                    Some(flow) => info!("{flow} of job {job:?} is no longer stalled"),
+                    None => {}
                 }
             }
             Output::Recovered(id) => {

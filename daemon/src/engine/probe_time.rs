@@ -42,7 +42,10 @@ impl Engine {
         self.stats.probe_time += thread_cpu_time().saturating_sub(before);
         let (cost, time) = (&mut self.probe_cost, self.stats.probe_time);
         let sent = &self.host.counters().sent;
-        let probes = sent[Kind::Probe as usize] + sent[Kind::Reply as usize];
+        let probes = [Kind::Probe, Kind::Reply, Kind::PathProbe, Kind::PathAnswer]
+            .map(|it| sent[it as usize]);
+        let probes =
+            probes.iter().sum::<u64>() + self.host.counters().received[Kind::PathProbe as usize];
         if probes >= cost.probes + SAMPLE {
             // Time also goes to probes that never leave, and to strangers' packets.
             let mean = (time - cost.time).div_f64((probes - cost.probes) as f64);

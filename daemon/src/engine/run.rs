@@ -183,7 +183,7 @@ impl Engine {
             Source::Datagrams | Source::DataDatagrams => {
                 self.probing(|engine| engine.take_arrivals(at, source));
             }
-            Source::Control | Source::Packets => self.take_arrivals(at, source),
+            Source::Control | Source::Packets | Source::Expiries => self.take_arrivals(at, source),
         }
     }
 

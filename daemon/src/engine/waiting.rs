@@ -33,6 +33,7 @@ impl From<Token> for u64 {
             Token::Address(id, Source::Datagrams) => (4, id),
             Token::Address(id, Source::DataDatagrams) => (5, id),
             Token::Address(id, Source::Packets) => (6, id),
+            Token::Address(id, Source::Expiries) => (7, id),
         };
         (index as u64) << 8 | kind
     }
@@ -48,7 +49,8 @@ impl From<u64> for Token {
             3 => Self::Address(index, Source::Control),
             4 => Self::Address(index, Source::Datagrams),
             5 => Self::Address(index, Source::DataDatagrams),
-            _ => Self::Address(index, Source::Packets),
+            6 => Self::Address(index, Source::Packets),
+            _ => Self::Address(index, Source::Expiries),
         }
     }
 }

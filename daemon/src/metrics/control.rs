@@ -103,7 +103,7 @@ fn workloads(page: &mut Page, device: &str, snapshot: &Snapshot) {
         page.gauge("rate_bytes_per_second", help, labels, activity.rate.bytes_per_second());
         for harm in FlowHealth::HARMS {
             let (name, count) = (harm.to_string(), activity.harms.iter().filter(|it| *it == harm));
-            let help = "Flows that are starved, competing, or slowed by their own host.";
+            let help = "Flows that are stalled, starved, competing, or slowed by their own host.";
             let labels = &[labels[0], labels[1], ("condition", &name)];
             page.gauge("harmed_flows", help, labels, count.count() as f64);
         }

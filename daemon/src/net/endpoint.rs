@@ -13,10 +13,11 @@ use rocecc_core::host::{self, Arrival, LocalAddress, Transmit};
 use rocecc_core::units::Bytes;
 use rocecc_core::wire::{
     CONTROL_PORT, Datagram, Envelope, Frame, MAX_ANNOUNCEMENT, Message, Opcode, PRIVILEGED_PORTS,
-    QKEY, TrafficClass, flow_label_for,
+    QKEY, TrafficClass, flow_label_for, limit_hops,
 };
 use socket2::{Domain, Socket, Type};
 
+use super::expiries::Expiries;
 use super::packet_socket;
 
 /// With full-sized buffers, these lock 1.5 MiB of memory.
@@ -35,6 +36,7 @@ pub enum Source {
     /// Replies to the probes that went in a data class.
     DataDatagrams,
     Packets,
+    Expiries,
 }
 
 /// Soft-RoCE's packets pass through the kernel, so the daemon can see them and make its own.
@@ -62,6 +64,7 @@ pub struct Endpoint {
     /// A queue pair sends in order, so a probe that PFC holds up must not be ahead of a reply.
     data_datagrams: Datagrams,
     packets: Result<PacketAccess, String>,
+    expiries: Expiries,
 }
 
 impl Endpoint {
@@ -96,6 +99,7 @@ impl Endpoint {
             datagrams: queue_pair(QUEUE_DEPTH)?,
             data_datagrams: queue_pair(DATA_QUEUE_DEPTH)?,
             packets,
+            expiries: Expiries::new()?,
         })
     }
 
@@ -126,15 +130,20 @@ impl Endpoint {
         let tap = self.packets.iter().map(|packets| (Source::Packets, packets.tap.as_fd()));
         [(Source::Control, self.control.as_fd()), (Source::Datagrams, self.datagrams.as_fd())]
             .into_iter()
-            .chain([(Source::DataDatagrams, self.data_datagrams.as_fd())])
+            .chain([
+                (Source::DataDatagrams, self.data_datagrams.as_fd()),
+                (Source::Expiries, self.expiries.as_fd()),
+            ])
             .chain(tap)
     }
 
     pub fn send(&mut self, transmit: &Transmit) -> io::Result<()> {
         match *transmit {
             Transmit::Udp { peer, port, ref message } => {
-                // An offer may be about a dead trunk, so each takes another path than the last.
-                if matches!(**message, Message::Pairing(_)) && !self.privileged.is_empty() {
+                // These must get past a dead trunk, so each takes another path than the last.
+                if matches!(**message, Message::Pairing(_) | Message::Hello(_) | Message::Trial(_))
+                    && !self.privileged.is_empty()
+                {
                     self.privileged.rotate_left(1);
                 }
                 // Anything but a daemon is answered from the port that it wrote to.
@@ -144,6 +153,11 @@ impl Endpoint {
                 socket.send_to(&message.to_bytes(), to).map(drop)
             }
             Transmit::Datagram { route, qpn, len, ref message } => {
+                if route.hop_limit < host::Route::HOP_LIMIT {
+                    // If a program has that port, the trace still tells how far the peer is.
+                    let _ =
+                        self.expiries.listen(scoped(self.address, route.source_port, self.scope));
+                }
                 let mut payload = message.to_bytes();
                 payload.resize(payload.len().max(self.mtu.min(len.get() as usize)), 0);
                 self.send_datagram(route, qpn, &payload)
@@ -163,6 +177,7 @@ impl Endpoint {
         let route = Route {
             flow_label: flow_label_for(path.source_port),
             service_level: path.service_level,
+            hop_limit: path.hop_limit,
             ..Route::new(path.peer.into(), class)
         };
         let is_control = path.class == TrafficClass::CONTROL;
@@ -177,7 +192,9 @@ impl Endpoint {
     fn ud_packet(&self, route: host::Route, destination_qpn: u32, payload: &[u8]) -> Vec<u8> {
         let datagram =
             Datagram { source_qpn: self.datagrams.number(), destination_qpn, qkey: QKEY };
-        self.envelope(route).ud_send(datagram, payload)
+        let mut packet = self.envelope(route).ud_send(datagram, payload);
+        limit_hops(&mut packet, route.hop_limit);
+        packet
     }
 
     fn envelope(&self, path: host::Route) -> Envelope {
@@ -223,6 +240,11 @@ impl Endpoint {
                 into.extend(std::iter::from_fn(next).take(RECEIVE_BATCH).flatten());
             }
             (Source::Packets, Err(_)) => {}
+            (Source::Expiries, _) => {
+                into.extend(
+                    std::iter::from_fn(|| self.expiries.receive()).take(RECEIVE_BATCH).flatten(),
+                );
+            }
             (Source::Datagrams, _) => receive_datagrams(&mut self.datagrams, clock, into)?,
             (Source::DataDatagrams, _) => receive_datagrams(&mut self.data_datagrams, clock, into)?,
         }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod endpoint;
+mod expiries;
 mod packet_socket;
 
 pub use addresses::Addresses;

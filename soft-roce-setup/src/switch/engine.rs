@@ -6,22 +6,24 @@ use super::firmware::Firmware;
 use super::observer::Observer;
 use super::packet::{self, Notifier, Packet};
 use super::{Faults, Tap};
-use crate::lab::network::{SWITCH_MAC, host_with_mac};
+use crate::lab::network::{SWITCH_MAC, host_with_mac, mac};
 use crate::setup::Setup;
 use anyhow::Result;
+use etherparse::{Ethernet2Header, Ipv4HeaderSlice};
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use rocecc_client::clock::Clock;
 use rocecc_core::cc::Signal;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
-use rocecc_core::wire::{Frame, Pfc};
+use rocecc_core::wire::{self, Frame, Pfc};
 use rocecc_model::fabric::{
-    Config, Event, FRAMING, Fabric, Fault, Header, Kind, NodeId, PortStats,
+    Config, Event, Expiry, FRAMING, Fabric, Fault, Header, IcmpLimits, Kind, NodeId, PortStats,
 };
 use rocecc_model::report::{Line, PortNames, Traces};
 use rocecc_model::scenario::{self, Scenario};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::net::Ipv4Addr;
 
 /// More than any frame at the largest MTU that an interface may be given.
 const MAX_FRAME: usize = 65_536;
@@ -54,6 +56,7 @@ pub struct Engine {
     lateness: [u64; 256],
     rng: Pcg64Mcg,
     lost_to_faults: u64,
+    icmp: IcmpLimits,
 }
 
 impl Engine {
@@ -106,6 +109,7 @@ impl Engine {
             lateness: [0; 256],
             rng: Pcg64Mcg::seed_from_u64(setup.seed),
             lost_to_faults: 0,
+            icmp: IcmpLimits::new(clock.dilation()),
             link_faults: Some((config, scenario.faults.clone())),
         })
     }
@@ -204,10 +208,34 @@ impl Engine {
         self.observer.sent(&header, &packet);
         if self.is_lost(&header, &packet) {
             self.lost_to_faults += 1;
+        } else if let Some(expiry) = self.expire(&header, &packet) {
+            self.answer_trace(host, expiry, packet.frame.as_bytes());
         } else if let (Some(firmware), Kind::Data) = (&mut self.firmware, header.kind) {
             firmware.send(&mut self.fabric, header, packet);
         } else {
             self.fabric.send(header, packet);
+        }
+    }
+
+    /// Only daemons' untagged IPv4 packets lose hops.
+    fn expire(&mut self, header: &Header, packet: &Packet) -> Option<Expiry> {
+        let ip = packet
+            .frame
+            .as_bytes()
+            .get(Ethernet2Header::LEN..)
+            .filter(|_| header.kind == Kind::Control)?;
+        let hop_limit = Ipv4HeaderSlice::from_slice(ip).ok()?.ttl();
+        self.fabric.expire(&header.tuple, hop_limit, &mut self.icmp, self.clock.now())
+    }
+
+    /// Like ARP, it takes no time. The switches are 10.78.0.1 and up: the ToRs, and then the spines.
+    fn answer_trace(&self, host: usize, expiry: Expiry, frame: &[u8]) {
+        if let (Expiry::Answered(switch), false) = (expiry, self.faults.no_traces) {
+            let from = Ipv4Addr::new(10, 78, 0, 1).to_bits() + switch - self.taps.len() as u32;
+            let error = wire::time_exceeded(from.into(), &frame[Ethernet2Header::LEN..]);
+            error.inspect(|error| {
+                self.taps[host].send(&wire::ethernet(SWITCH_MAC, mac(host), error))
+            });
         }
     }
 
@@ -260,6 +288,7 @@ impl Engine {
             marks: totals.marks,
             cnps: self.observer.cnps,
             notices: totals.notices,
+            refused_traces: self.icmp.refused,
             feedback_share: self.observer.feedback_share(self.link_rate),
             probe_share: self.observer.probe_share(self.link_rate),
             late_p99_us: late.as_micros_f64(),

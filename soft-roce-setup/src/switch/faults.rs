@@ -13,6 +13,9 @@ pub struct Faults {
     /// Switches send no FACC notices
     #[arg(long)]
     pub no_notices: bool,
+    /// Switches do not answer traces
+    #[arg(long)]
+    pub no_traces: bool,
     /// Everything that daemons send each other is lost: CNPs, echoes and probes
     #[arg(long)]
     pub no_feedback: bool,

@@ -21,6 +21,8 @@ pub struct Counters {
     pub marks: u64,
     pub cnps: u64,
     pub notices: u64,
+    /// Traces that a switch left unanswered for its limit on ICMP.
+    pub refused_traces: u64,
     /// The largest share of any host's link, in either direction, that probes and feedback took
     /// between the first data packet and the last.
     pub feedback_share: f64,

@@ -112,10 +112,11 @@ pub struct Route {
     /// 20 bits that choose a connection's UDP source port, and so its ECMP path. With 0 the
     /// kernel derives them from the two QP numbers.
     pub flow_label: u32,
+    pub hop_limit: u8,
 }
 
 impl Route {
     pub fn new(gid: Gid, class: TrafficClass) -> Self {
-        Self { gid, class, service_level: 0, flow_label: 0 }
+        Self { gid, class, service_level: 0, flow_label: 0, hop_limit: 64 }
     }
 }

@@ -133,7 +133,7 @@ impl Device {
                 dgid: ffi::ibv_gid { raw: route.gid.0.octets() },
                 flow_label: route.flow_label & 0xf_ffff,
                 sgid_index: self.0.gid.index,
-                hop_limit: 64,
+                hop_limit: route.hop_limit,
                 traffic_class: route.class.0,
             },
             sl: route.service_level,

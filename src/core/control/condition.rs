@@ -18,8 +18,13 @@ keyword_enum! {
         Competing = "competing",
         /// The path is free, but its program polls too late to use what it is allowed.
         HostLimited = "host-limited",
+        /// Nothing of what it has posted has been acknowledged for [`STALL`].
+        Stalled = "stalled",
     }
 }
+
+/// On the wall clock. NCCL's first retry comes after 4.3 s.
+pub const STALL: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// A verdict covers this many round trips.
 const ROUND_TRIPS: u64 = 16;

@@ -23,7 +23,7 @@ pub mod shares;
 mod status;
 mod waits;
 
-pub use condition::Condition;
+pub use condition::{Condition, STALL};
 pub use modes::{Interleave, Signals};
 pub use probing::{Probe, Reply};
 pub use receiver::{Notification, Receiver};
@@ -253,7 +253,7 @@ impl Controller {
         let mtu = flow.spec.mtu;
         self.load.change_flow(traffic.outstanding_before >= mtu, traffic.outstanding >= mtu);
         flow.assess(now);
-        flow.waits.count(&traffic, least, self.settings.link_rate, now);
+        flow.waits.count(&traffic, (progress.sample, least), self.settings.link_rate, now);
         self.port_loop.count(traffic.acked);
         flow.boost.phase_progress =
             self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);

@@ -2,7 +2,11 @@
 
 use super::interleave::Traffic;
 use super::{Controller, FlowId, Policy};
-use crate::units::{Rate, Span, Time};
+use crate::pacer::Sample;
+use crate::paths::Tally;
+use crate::units::{Bytes, Rate, Span, Time};
+
+const BULK: Bytes = Bytes::kib(1);
 
 /// Running totals. The two sums are floating, since they can grow far faster than time passes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -15,14 +19,27 @@ pub struct Waits {
     /// What its RTT samples took beyond the base RTT, in seconds.
     pub queued: f64,
     pub samples: u64,
+    /// The idle time, in seconds.
+    pub idle: f64,
+    /// It has completed a post of [`BULK`] or more. A QP for clear-to-sends never does.
+    pub is_bulk: bool,
     reported_at: Option<Time>,
+    tally: Tally,
 }
 
 impl Waits {
     #[inline]
-    pub(super) fn count(&mut self, traffic: &Traffic, base_rtt: Span, link_rate: Rate, now: Time) {
+    pub(super) fn count(
+        &mut self,
+        traffic: &Traffic,
+        (sample, base_rtt): (Option<Sample>, Span),
+        link_rate: Rate,
+        now: Time,
+    ) {
         let gap = now - self.reported_at.replace(now).unwrap_or(now);
-        if let Some(rtt) = traffic.rtt {
+        if let Some((rtt, Sample { size, .. })) = traffic.rtt.zip(sample) {
+            self.tally.count(size, rtt + size / link_rate);
+            self.is_bulk |= size >= BULK;
             self.queued += (rtt - base_rtt).as_secs_f64();
             self.samples += 1;
         }
@@ -30,6 +47,7 @@ impl Waits {
             // What it has just completed was posted without a report.
             let under_way = gap.min(traffic.rtt.unwrap_or_default() + traffic.acked / link_rate);
             self.busy += under_way;
+            self.idle += (gap - under_way).as_secs_f64();
             self.idle_squares += (gap - under_way).as_secs_f64().powi(2);
         } else {
             self.busy += gap;
@@ -56,6 +74,16 @@ impl Controller {
             waits.busy += now - reported_at;
         }
         Some(waits)
+    }
+
+    /// What its samples have shown since the last call, and whether work waits for posts in flight.
+    pub fn take_tally(&mut self, id: FlowId) -> (Tally, bool) {
+        let Some(Some(flow)) = self.flows.get_mut(id) else { return Default::default() };
+        let progress = *flow.progress();
+        (
+            std::mem::take(&mut flow.waits.tally),
+            !progress.backlog.is_zero() && progress.sent > progress.acked,
+        )
     }
 
     pub fn binding_cap(&self, id: FlowId) -> Option<BindingCap> {

@@ -17,10 +17,12 @@ pub enum Kind {
     Allotment,
     Pairing,
     Trial,
+    PathProbe,
+    PathAnswer,
 }
 
 impl Kind {
-    pub const LABELS: [&str; 12] = [
+    pub const LABELS: [&str; 14] = [
         "cnp",
         "echo",
         "probe",
@@ -33,6 +35,8 @@ impl Kind {
         "allotment",
         "pairing",
         "trial",
+        "path-probe",
+        "path-answer",
     ];
 
     pub fn label(self) -> &'static str {

@@ -7,6 +7,7 @@ use std::ops::{Index, IndexMut};
 use super::marks::Marks;
 use super::probes::ProbeState;
 use super::shares::FlowShare;
+use super::survey::FlowSurvey;
 use super::{AddressId, ProcessId, Registration, Route, Traits};
 use crate::control::FlowId;
 use crate::pacer::Progress;
@@ -32,6 +33,7 @@ pub struct Flow {
     /// Few flows ever subscribe to marks.
     pub(super) marks: Option<Box<Marks>>,
     pub(super) share: FlowShare,
+    pub(super) survey: FlowSurvey,
 }
 
 /// The little that every report and grant touches, kept apart so that it stays in the cache.
@@ -97,12 +99,18 @@ impl Flow {
             probes: ProbeState::default(),
             marks: None,
             share: FlowShare::default(),
+            survey: FlowSurvey::default(),
         }
     }
 
     /// This host's address, and the peer's.
     pub fn ends(&self) -> (IpAddr, IpAddr) {
         (self.registration.address(), self.registration.peer_address())
+    }
+
+    /// See [`Condition::Stalled`](crate::control::Condition::Stalled).
+    pub fn is_stalled(&self) -> bool {
+        self.survey.is_stalled
     }
 
     /// Its class has the bits of a CE mark, so marks on its packets say nothing of the fabric.
@@ -119,6 +127,7 @@ impl Flow {
             class: TrafficClass(traffic_class).without_mark(),
             service_level: self.traits.service_level,
             source_port: flow_source_port(flow_label, qpn, peer_qpn),
+            hop_limit: Route::HOP_LIMIT,
         }
     }
 

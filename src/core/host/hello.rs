@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::{AddressId, Host, Kind, Transmit};
 use crate::control::{FlowId, Probe};
+use crate::links::Count;
 use crate::units::Time;
-use crate::wire::{Hello, Message};
+use crate::wire::{Hello, Message, PathProbe};
 
 /// The least time between two hellos to one peer.
 const HELLO_GAP: Duration = Duration::from_millis(100);
@@ -26,6 +27,7 @@ struct Peer {
     next_hello: Time,
     unanswered: u32,
     waiting: Vec<(FlowId, Probe)>,
+    path_probes: Count,
 }
 
 /// The daemons known at one local address.
@@ -70,12 +72,29 @@ impl<T: Copy> Host<T> {
     ) -> Option<u32> {
         let address = self.flows[id].ends().1;
         let peer = self.peer(at, address)?;
-        peer.unanswered = peer.unanswered.saturating_add(1);
-        let qpn = peer.qpn;
-        if qpn.is_none() && peer.waiting.len() < MAX_WAITING && !peer.waiting.contains(&(id, probe))
+        if peer.qpn.is_none()
+            && peer.waiting.len() < MAX_WAITING
+            && !peer.waiting.contains(&(id, probe))
         {
             peer.waiting.push((id, probe));
         }
+        self.daemon_at(at, address, now)
+    }
+
+    pub(super) fn count_path_probe(
+        &mut self,
+        at: AddressId,
+        from: IpAddr,
+        probe: PathProbe,
+    ) -> Option<PathProbe> {
+        self.peer(at, from)?.path_probes.take(probe)
+    }
+
+    /// The UD queue pair for one more probe. It is asked for if it is unknown, or may have changed.
+    pub(super) fn daemon_at(&mut self, at: AddressId, address: IpAddr, now: Time) -> Option<u32> {
+        let peer = self.peer(at, address)?;
+        peer.unanswered = peer.unanswered.saturating_add(1);
+        let qpn = peer.qpn;
         if qpn.is_none() || peer.unanswered > UNANSWERED_PROBES {
             self.greet(at, address, now);
         }

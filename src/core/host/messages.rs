@@ -38,14 +38,24 @@ pub struct Route {
     pub class: TrafficClass,
     pub service_level: u8,
     pub source_port: u16,
+    pub hop_limit: u8,
 }
 
 impl Route {
+    /// That of every packet but a trace.
+    pub const HOP_LIMIT: u8 = 64;
+
     /// Any way to `peer`, in the control class.
     pub fn control(peer: IpAddr) -> Self {
         // Where a fabric goes by VLAN priority, the service level picks the queue.
         let class = TrafficClass::CONTROL;
-        Self { peer, class, service_level: class.priority(), source_port: 0xc000 }
+        Self {
+            peer,
+            class,
+            service_level: class.priority(),
+            source_port: 0xc000,
+            hop_limit: Self::HOP_LIMIT,
+        }
     }
 }
 
@@ -94,6 +104,11 @@ pub enum Arrival {
         payload: Bytes,
         is_read_response: bool,
     },
+    /// From a switch: a packet on this path has run out of hops there.
+    Expiry {
+        peer: IpAddr,
+        source_port: u16,
+    },
     Malformed,
 }
 
@@ -132,6 +147,8 @@ impl<T: Copy> Host<T> {
                 Message::Reply(reply) => {
                     self.on_reply((at, local), from, reply, arrived_at - reply.turnaround, now)
                 }
+                Message::PathProbe(probe) => Ok(self.on_path_probe(at, (from, qpn), probe)),
+                Message::PathAnswer(answer) => Ok(self.on_path_answer(at, from, answer, now)),
                 // `rocecc doctor --peer` asks what became of its packet on the way here.
                 Message::Check(check) => {
                     let answer = Message::Checked(Check { class, mtu: local.mtu, ..check });
@@ -157,6 +174,9 @@ impl<T: Copy> Host<T> {
                     self.on_mark(id, payload, is_read_response, now);
                 }
                 return;
+            }
+            Arrival::Expiry { peer, source_port } => {
+                return self.on_expiry(from, (peer, source_port), now);
             }
             Arrival::Malformed => Err(Dropped::Malformed),
         };

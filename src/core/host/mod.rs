@@ -15,6 +15,7 @@ mod processes;
 mod registration;
 mod settings;
 mod shares;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod trials;
@@ -39,6 +40,7 @@ use crate::units::{Span, Time};
 use flows::Flows;
 use hello::Peers;
 use shares::Shares;
+use survey::{HEARTBEATS_PER_HARVEST, Surveyor};
 use trials::Trials;
 
 pub type ProcessId = usize;
@@ -58,6 +60,8 @@ pub enum Output {
     /// For the log: the flow's signal stopped, and later that it is back.
     FellBack(FlowId, Signal),
     Recovered(FlowId),
+    /// For the log: whether the flow is now [stalled](Flow::is_stalled).
+    Stalled(FlowId, bool),
     /// This job's trial has changed and is worth saving. With a verdict, it has just ended.
     Trial(String, Option<Verdict>),
 }
@@ -73,6 +77,7 @@ pub struct Host<T> {
     held: Timers,
     shares: Shares,
     trials: Trials,
+    surveyor: Surveyor,
     counters: Counters,
     heartbeats: u64,
     heartbeat_at: Time,
@@ -90,6 +95,7 @@ impl<T: Copy> Host<T> {
             held: Timers::default(),
             shares: Shares::default(),
             trials: Trials::default(),
+            surveyor: Surveyor::default(),
             counters: Counters::default(),
             heartbeats: 0,
             heartbeat_at: Time::NEVER,
@@ -117,6 +123,7 @@ impl<T: Copy> Host<T> {
         // A device may answer as many probes as it sends, so each direction has half of the share.
         let gap = cost.mul_f64(2.0 / self.settings.probe_cpu);
         self.controller.set_probe_gap(self.settings.to_fabric(gap));
+        self.surveyor.least_gap = self.settings.to_fabric(gap);
     }
 
     /// How long it now takes, as a rule, from a completion to its new grant.
@@ -146,10 +153,10 @@ impl<T: Copy> Host<T> {
         self.controller.settle(now);
     }
 
-    /// [`Time::NEVER`] while there is no process and no trial.
+    /// [`Time::NEVER`] while there is no process, trial or exam of a path.
     #[inline]
     pub fn deadline(&mut self) -> Time {
-        let own = self.heartbeat_at.min(self.trials.deadline);
+        let own = self.heartbeat_at.min(self.trials.deadline).min(self.surveyor.deadline());
         self.controller.deadline().min(self.held.earliest()).min(own)
     }
 
@@ -171,6 +178,12 @@ impl<T: Copy> Host<T> {
             };
             self.share_ports(now);
             self.processes.iter_mut().for_each(|(_, process)| process.offers = 0);
+            if self.heartbeats.is_multiple_of(HEARTBEATS_PER_HARVEST) {
+                self.harvest(now);
+            }
+        }
+        if now >= self.surveyor.deadline() {
+            self.run_exam(now);
         }
     }
 
@@ -242,6 +255,7 @@ impl Output {
             Self::Grant(id, _)
             | Self::Offer(id, _)
             | Self::FellBack(id, _)
+            | Self::Stalled(id, _)
             | Self::Recovered(id) => Some(id),
             Self::Transmit(..) | Self::Limits(_) | Self::Trial(..) => None,
         }

@@ -1,5 +1,6 @@
 //! What a sender knows of one of a connection's QPs.
 
+use super::Tally;
 use crate::units::{Bytes, Span, Time};
 
 /// An idle lane's RTT counts half after so many times itself, so that a bad path is tried again.
@@ -11,6 +12,8 @@ const MOST_GROWTH: u64 = 4;
 /// The wait doubles so many times. After so many attempts, it is left to the QP's own retries.
 pub(super) const DOUBLINGS: u8 = 8;
 const MAX_ATTEMPTS: u8 = 32;
+/// After so many with no answer, the daemon is told that its path is silent.
+const SILENT_PROBES: u8 = 3;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum State {
@@ -33,6 +36,7 @@ pub(super) struct Lane {
     pub rtt: Span,
     /// When it last answered, or began to wait for an answer.
     pub since: Time,
+    pub tally: Tally,
 }
 
 impl Lane {
@@ -56,6 +60,10 @@ impl Lane {
         let rtt = if was_stalled { rtt.min(self.rtt * MOST_GROWTH) } else { rtt };
         self.rtt = if self.rtt.is_zero() { rtt } else { (self.rtt * 3 + rtt) / 4 };
         (self.since, self.probes) = (now, 0);
+    }
+
+    pub fn take_tally(&mut self) -> Tally {
+        Tally { is_silent: self.probes >= SILENT_PROBES, ..std::mem::take(&mut self.tally) }
     }
 
     /// Its RTT as it may be now, in ticks.

@@ -11,6 +11,7 @@ mod lane;
 mod mailbox;
 mod sender;
 mod settings;
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +19,7 @@ pub use handshake::{Handshake, Offer, Terms};
 pub use mailbox::{Descriptor, Mailbox, Note};
 pub use sender::{Action, Immediate, Post, Sender, Shape, Verb};
 pub use settings::{Label, Mode, Paths};
+pub use tally::{PathReport, Tally};
 
 use crate::units::Bytes;
 

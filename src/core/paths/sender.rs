@@ -262,6 +262,7 @@ impl Sender {
             lane.state = State::Failed;
         } else {
             lane.answer(rtt, now);
+            lane.tally.count(chunk.len, rtt);
         }
         let is_done = !has_failed || id == OWN;
         if is_done {
@@ -375,6 +376,11 @@ impl Sender {
     pub fn awaited(&self) -> u32 {
         let is_awaited = |it: &&Entry| it.stage != Stage::Done && it.post.chunk.signalled;
         self.log.iter().filter(is_awaited).count() as u32
+    }
+
+    /// What the QP's path has shown since the last call.
+    pub fn take_tally(&mut self, id: LaneId) -> super::Tally {
+        self.lanes.get_mut(id).map(Lane::take_tally).unwrap_or_default()
     }
 
     /// A bit for each lane, from the lowest, that is dead, silent or much slower than the best.

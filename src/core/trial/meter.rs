@@ -83,14 +83,13 @@ impl Meter {
         self.drained_at = is_drained.then_some(now);
     }
 
-    /// The bytes a second, and those of an iteration if there were at least two.
+    /// The bytes a second, and those of an iteration if it had pauses between them.
     pub fn finish(&self, now: Time) -> (f64, Option<f64>) {
         let elapsed = (now - self.began).max(Span::nanos(1));
         let highest = |least_intervals| {
             self.pauses.iter().rev().filter(|it| it.intervals >= least_intervals).find_map(|it| {
                 let (time, bytes) = it.regular().filter(|it| it.0 / elapsed >= LEAST_COVERED)?;
-                let iteration =
-                    (it.intervals > 1).then(|| bytes.as_f64() / f64::from(it.intervals));
+                let iteration = Some(bytes.as_f64() / f64::from(it.intervals));
                 Some((bytes.as_f64() / time.as_secs_f64(), iteration))
             })
         };

@@ -93,12 +93,15 @@ impl Results {
 
     /// The bytes of an iteration, if most slots of both kinds agree on them.
     pub fn iteration_bytes(&self) -> Option<f64> {
+        let are_alike = |a: f64, b: f64| a.max(b) < a.min(b) * meter::ALIKE_BYTES;
         let typical = |arm| {
             let slots = || self.slots.iter().filter(move |slot| slot.is_enforced == arm);
             let bytes = Vec::from_iter(slots().filter_map(|slot| slot.iteration_bytes));
-            (2 * bytes.len() > slots().count()).then(|| crate::bench::quantile(&bytes, 0.5))
+            let median = crate::bench::quantile(&bytes, 0.5);
+            let agreeing = bytes.iter().filter(|&&it| are_alike(it, median)).count();
+            (2 * agreeing > slots().count()).then_some(median)
         };
         let (enforced, observed) = (typical(true)?, typical(false)?);
-        (enforced.max(observed) < enforced.min(observed) * meter::ALIKE_BYTES).then_some(observed)
+        are_alike(enforced, observed).then_some(observed)
     }
 }

@@ -6,7 +6,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::shares::SharesMessage;
 use super::{
     Check, Echo, FlowKey, Hello, Leg, MAX_ANNOUNCEMENT, MAX_HOPS, MAX_OFFER, Malformed, Message,
-    Notice, Pairing, Probe, Record, Telemetry, TrafficClass, TrialNews, VERSION,
+    Notice, Pairing, PathProbe, Probe, Record, Telemetry, TrafficClass, TrialNews, VERSION,
 };
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
@@ -25,6 +25,8 @@ pub(super) const CLAIMS: u8 = 9;
 pub(super) const ALLOTMENTS: u8 = 10;
 const PAIRING: u8 = 11;
 const TRIAL: u8 = 12;
+const PATH_PROBE: u8 = 13;
+const PATH_ANSWER: u8 = 14;
 
 const LONGEST_TURNAROUND_NANOS: u64 = (1 << 24) - 1;
 
@@ -136,6 +138,8 @@ impl Message {
             }
             ANNOUNCEMENT if body.len() <= MAX_ANNOUNCEMENT => Ok(Self::Announcement(body.into())),
             CLAIMS | ALLOTMENTS => SharesMessage::parse(*kind, body).map(Self::Shares),
+            PATH_PROBE => PathProbe::parse(body).map(Self::PathProbe),
+            PATH_ANSWER => PathProbe::parse(body).map(Self::PathAnswer),
             TRIAL => TrialNews::parse(body).map(Self::Trial),
             ANNOUNCEMENT => Err(Malformed::Field("length")),
             _ => Err(Malformed::Field("kind")),
@@ -176,6 +180,8 @@ impl Message {
             }
             Self::Announcement(ref body) => framed(ANNOUNCEMENT, body),
             Self::Shares(ref shares) => framed(shares.kind(), &shares.body()),
+            Self::PathProbe(probe) => framed(PATH_PROBE, &probe.body()),
+            Self::PathAnswer(answer) => framed(PATH_ANSWER, &answer.body()),
             Self::Trial(news) => framed(TRIAL, &news.body()),
         }
     }

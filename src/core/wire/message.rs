@@ -1,7 +1,7 @@
 //! The messages that daemons send each other, and that a FACC switch sends them.
 
 use super::shares::SharesMessage;
-use super::{Telemetry, TrafficClass, TrialNews};
+use super::{PathProbe, Telemetry, TrafficClass, TrialNews};
 use crate::cc::Signal;
 use crate::units::{Bytes, Rate, Span, Time};
 
@@ -33,6 +33,8 @@ pub enum Message {
     Pairing(Pairing),
     Shares(SharesMessage),
     Trial(TrialNews),
+    PathProbe(PathProbe),
+    PathAnswer(PathProbe),
 }
 
 /// What the library at one end of a connection says to the library at the other.

@@ -15,6 +15,7 @@ mod switch;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod trace;
 mod trial;
 
 pub use bth::{Bth, Opcode, ROCE_PORT, flow_label_for, flow_source_port};
@@ -28,6 +29,7 @@ pub use message::{
 pub use pfc::Pfc;
 pub use switch::notice_frame;
 pub use telemetry::{MAX_HOPS, PINT_BASE, PINT_STEPS, Record, Telemetry, pint_load};
+pub use trace::{PathProbe, limit_hops, time_exceeded};
 pub use trial::TrialNews;
 
 /// An Ethernet address.

@@ -96,7 +96,7 @@ fn hop(nanos: u64, sent: u64) -> Hop {
     }
 }
 
-fn messages() -> [Message; 10] {
+fn messages() -> [Message; 12] {
     let (flow, receiver) = (FlowKey { sender_qpn: 1, receiver_qpn: 2 }, [10, 77, 0, 1].into());
     let check = Check { number: 7, class: TrafficClass::DATA, mtu: 4096 };
     [
@@ -114,6 +114,8 @@ fn messages() -> [Message; 10] {
         Message::Check(check),
         Message::Checked(check),
         Message::Pairing(Pairing { flow, uid: 1000, offer: vec![1, 2, 3] }),
+        Message::PathProbe(PathProbe { exam: 9, hop: 2, wants_answer: true, ..Default::default() }),
+        Message::PathAnswer(PathProbe { exam: 9, number: 200, gaps: 4, ..Default::default() }),
         Message::Trial(TrialNews {
             job: 7,
             calendar: std::time::Duration::from_secs(1_800_000_000),

@@ -27,6 +27,7 @@ mod adaptive;
 mod agenda;
 mod buffer;
 mod config;
+mod expiry;
 mod facc;
 mod fault;
 mod firmware;
@@ -42,6 +43,7 @@ mod topology;
 
 pub use adaptive::Routing;
 pub use config::{Config, Pfc};
+pub use expiry::{Expiry, IcmpLimits};
 pub use fault::{Damage, Fault};
 pub use firmware::Limiter;
 pub use inspect::Totals;

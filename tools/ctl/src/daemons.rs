@@ -13,7 +13,7 @@ use crate::BadInput;
 pub struct Devices {
     /// Only this device; may be repeated [default: every device that a daemon serves]
     #[arg(long, visible_alias = "ib-dev", value_name = "DEVICE", value_delimiter = ',')]
-    device: Vec<String>,
+    pub device: Vec<String>,
 }
 
 impl Devices {

@@ -4,6 +4,7 @@ use rocecc_core::control::Condition;
 
 pub fn cause(condition: Condition) -> &'static str {
     match condition {
+        Condition::Stalled => "nothing that it has posted is acknowledged",
         Condition::Starved => "it gives way to a queue that other traffic keeps full",
         Condition::Competing => "its cuts did not shorten the queue, so it pushes for its share",
         Condition::HostLimited => "the path is free, but its program polls too late to fill it",
@@ -13,6 +14,9 @@ pub fn cause(condition: Condition) -> &'static str {
 
 pub fn remedy(condition: Condition) -> &'static str {
     match condition {
+        Condition::Stalled => {
+            "Run `rocecc why JOB --hosts HOSTS`, which tells a dead peer from a dead link"
+        }
         Condition::Starved => {
             "Run `rocecc set --cc swift`, which by default competes for a share, or pace the other \
              traffic too"

@@ -6,6 +6,7 @@ mod doctor;
 mod fleet;
 mod harm;
 mod library;
+mod links;
 mod plan;
 mod run;
 mod sample;
@@ -40,7 +41,7 @@ enum Command {
     Why(why::Args),
     /// Reports what a job's trial has shown: its speed when enforced and when only observed
     Trial(trial::Args),
-    /// Checks this host's RoCE set-up and the paths to its peers, and gives a fix for each fault
+    /// Checks this host's RoCE set-up and its paths, or with --hosts a fabric's links, and gives a fix for each fault
     Doctor(doctor::Args),
 }
 

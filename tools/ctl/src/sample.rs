@@ -1,7 +1,7 @@
 //! The daemons' status, with its running totals turned into rates.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rocecc_client::clock::Clock;
 use rocecc_client::status::{DeviceStatus, FlowHealth, FlowStatus, PortTotals};
@@ -189,4 +189,20 @@ impl Sampler {
         sample.devices.push(Device { name, status, port, answered_at: came_at });
         now
     }
+}
+
+/// The second of two samples, which has rates.
+pub fn watch(fleet: Fleet, interval: Duration) -> anyhow::Result<Sample> {
+    let mut sampler = Sampler::new(fleet)?;
+    let mut first = sampler.take();
+    sampler.fleet.give_up_on(&first.unanswered);
+    // The time spent waiting for silent hosts counts towards the interval.
+    if let Some(last_answer) = first.devices.iter().map(|device| device.answered_at).max() {
+        std::thread::sleep(interval.saturating_sub(last_answer.elapsed()));
+    }
+    let mut second = sampler.take();
+    second.unanswered.append(&mut first.unanswered);
+    second.unanswered.sort_by(|a, b| a.name.cmp(&b.name));
+    second.unanswered.dedup_by(|a, b| a.name == b.name);
+    Ok(second)
 }

@@ -63,7 +63,10 @@ fn harms(status: &DeviceStatus) -> Vec<Finding> {
     };
     let mut found: Vec<_> = FlowHealth::HARMS.iter().filter_map(finding).collect();
     if found.is_empty() && status.health.values().any(|health| !health.observe_only) {
-        found.push(Finding::ok("flows", "none is starved, competing or slowed by its host"));
+        found.push(Finding::ok(
+            "flows",
+            "none is stalled, starved, competing or slowed by its host",
+        ));
     }
     found
 }

@@ -61,14 +61,24 @@ impl Findings {
         );
     }
 
-    pub fn print(&self, json: bool, strict: bool) -> anyhow::Result<ExitCode> {
+    /// The keys of `more` go into the JSON too.
+    pub fn print(
+        &self,
+        more: serde_json::Value,
+        json: bool,
+        strict: bool,
+    ) -> anyhow::Result<ExitCode> {
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let worst = self.0.iter().map(|finding| finding.status).max();
         let mut out = io::stdout().lock();
         let printed = if json {
-            let report = serde_json::json!({
+            let mut report = serde_json::json!({
                 "version": 1, "host": host, "status": worst, "findings": self.0,
             });
+            more.as_object()
+                .into_iter()
+                .flatten()
+                .for_each(|(key, value)| report[key] = value.clone());
             writeln!(out, "{report:#}")
         } else {
             self.write_text(&mut out, &host)

@@ -1,6 +1,7 @@
 //! `rocecc doctor`. It changes nothing, and needs neither root nor a daemon.
 
 mod class;
+mod cluster;
 mod daemon;
 mod finding;
 mod listen;
@@ -11,12 +12,15 @@ mod rails;
 mod sockets;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::bail;
 use rocecc::communicator::{Sources, Variables};
 use rocecc_client::verbs::{self, Device, DeviceFilter, Port, Sysfs};
 
 use crate::BadInput;
+use crate::daemons::Devices;
+use crate::fleet::{Fleet, FleetArgs, wall_time};
 use finding::{Finding, Findings};
 
 #[derive(clap::Args)]
@@ -39,6 +43,12 @@ pub struct Args {
     /// Also probes the path to this host, where roceccd or `rocecc doctor --listen` must run; may be repeated
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     peer: Vec<String>,
+    /// In place of this host, checks these hosts' links and compares their settings: names, gpu[001-064] or @FILE
+    #[arg(long, value_name = "HOSTS", conflicts_with_all = ["peer", "listen", "ib_port", "gid_index", "tclass"])]
+    hosts: Vec<String>,
+    /// How long each of those hosts may take to answer
+    #[arg(long, value_name = "TIME", default_value = "1.5s", value_parser = wall_time, requires = "hosts")]
+    timeout: Duration,
     /// Checks nothing, and answers other hosts' probes until it is stopped
     #[arg(long, conflicts_with_all = ["peer", "json", "strict"])]
     listen: bool,
@@ -51,6 +61,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    if !args.hosts.is_empty() {
+        let (devices, hosts) = (Devices { device: args.device.clone() }, args.hosts.clone());
+        let fleet = Fleet::new(&FleetArgs { devices, hosts, timeout: args.timeout })?;
+        return cluster::run(fleet, args.json, args.strict);
+    }
     let sysfs = Sysfs::from_env();
     let variables = Variables::from_env();
     let mut sources = Sources::new(&variables);
@@ -109,7 +124,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             findings.add(subject, path::check(device, peer, class));
         }
     }
-    findings.print(args.json, args.strict)
+    findings.print(serde_json::Value::Null, args.json, args.strict)
 }
 
 impl Args {

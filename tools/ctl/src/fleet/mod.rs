@@ -24,13 +24,13 @@ const NAMES_SHOWN: usize = 12;
 #[derive(Clone, Debug, clap::Args)]
 pub struct FleetArgs {
     #[command(flatten)]
-    devices: Devices,
+    pub devices: Devices,
     /// Reads these hosts' daemons: names or addresses, a Slurm list such as gpu[001-064], or @FILE
     #[arg(long, value_name = "HOSTS")]
-    hosts: Vec<String>,
+    pub hosts: Vec<String>,
     /// How long each of those hosts may take to answer
     #[arg(long, value_name = "TIME", default_value = "1.5s", value_parser = wall_time)]
-    timeout: Duration,
+    pub timeout: Duration,
 }
 
 /// A bare number counts seconds, as in top.

@@ -15,7 +15,7 @@ use anyhow::bail;
 use rocecc_client::clean_job_name;
 
 use crate::fleet::{self, Fleet, FleetArgs, listed, wall_time};
-use crate::sample::{Sample, Sampler};
+use crate::sample::{Sample, watch};
 use finding::Finding;
 pub use finding::quoted;
 use traffic::{Direction, Traffic, Transfer};
@@ -70,22 +70,6 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         }
     }
     Ok(ExitCode::from(u8::from(!missing.is_empty())))
-}
-
-/// The second of two samples, which has rates.
-fn watch(fleet: Fleet, interval: Duration) -> anyhow::Result<Sample> {
-    let mut sampler = Sampler::new(fleet)?;
-    let mut first = sampler.take();
-    sampler.fleet.give_up_on(&first.unanswered);
-    // The time spent waiting for silent hosts counts towards the interval.
-    if let Some(last_answer) = first.devices.iter().map(|device| device.answered_at).max() {
-        std::thread::sleep(interval.saturating_sub(last_answer.elapsed()));
-    }
-    let mut second = sampler.take();
-    second.unanswered.append(&mut first.unanswered);
-    second.unanswered.sort_by(|a, b| a.name.cmp(&b.name));
-    second.unanswered.dedup_by(|a, b| a.name == b.name);
-    Ok(second)
 }
 
 fn not_found(name: &str, sample: &Sample) -> String {

@@ -9,6 +9,7 @@ mod attendance;
 mod channels;
 mod cq;
 mod events;
+mod evidence;
 mod fail_open;
 mod guarded;
 mod lifecycle;
@@ -69,6 +70,7 @@ pub struct Device {
     /// How many lanes its QPs have together.
     lanes: usize,
     pairings_due_at: Time,
+    heartbeats: u32,
     cannot_move: bool,
 }
 
@@ -90,6 +92,7 @@ impl Device {
             has_refused: false,
             lanes: 0,
             pairings_due_at: Time::ZERO,
+            heartbeats: 0,
             cannot_move: false,
         }
     }

@@ -80,6 +80,8 @@ pub struct Job {
     lanes: Vec<RawQp>,
     is_software: bool,
     random: Pcg32,
+    /// Those that it has given to the lanes, or to the QP that it has moved.
+    labels: Vec<Label>,
 }
 
 pub enum Outcome {
@@ -92,7 +94,10 @@ impl Job {
     pub(super) fn run(&mut self) -> Outcome {
         if let Task::Move { .. } = self.task {
             return Outcome::Moved(
-                self.raw.move_to(Label::draw(&mut self.random), self.is_software),
+                self.raw.move_to(
+                    *self.labels.push_mut(Label::draw(&mut self.random)),
+                    self.is_software,
+                ),
             );
         }
         let opened = self.wanted.and_then(|wanted| self.open(wanted));
@@ -102,7 +107,8 @@ impl Job {
         if let Task::Hear(offer) = self.task {
             // A lane that cannot be connected fails its first probe, and is never used.
             for (lane, number) in self.lanes.iter().zip(offer.terms().lanes) {
-                if !self.raw.connect_lane(lane, number, Label::draw(&mut self.random)) {
+                let label = *self.labels.push_mut(Label::draw(&mut self.random));
+                if !self.raw.connect_lane(lane, number, label) {
                     lane.move_to_error();
                 }
             }
@@ -240,6 +246,7 @@ impl Device {
             }
         }
         self.rescue_stalled();
+        self.report_paths();
     }
 
     /// [`Device::end_job`] must follow.
@@ -257,7 +264,8 @@ impl Device {
         let qp = self.nic.qps.identify(id).filter(|qp| !qp.is_paused)?;
         let (connection, daemon) = (qp.connection?, self.nic.daemon.as_ref());
         let (raw, is_software) = (qp.raw.clone(), self.traits.is_software);
-        let job = Job { id, task, raw, wanted: None, lanes: Vec::new(), is_software, random };
+        let (lanes, labels) = Default::default();
+        let job = Job { id, task, raw, wanted: None, lanes, is_software, random, labels };
         let offered = match (task, &qp.multipath) {
             (Task::Move { lane, .. }, Some(it)) if !(self.cannot_move || it.is_closed) => {
                 return Some(Job { raw: qp.lane(lane)?.clone(), ..job });
@@ -286,8 +294,13 @@ impl Device {
         daemon?.paths().map(|_| Job { wanted: Some(wanted), ..job })
     }
 
-    pub(super) fn end_job(&mut self, Job { id, task, .. }: &Job, outcome: Outcome) -> Option<()> {
+    pub(super) fn end_job(
+        &mut self,
+        Job { id, task, labels, .. }: &Job,
+        outcome: Outcome,
+    ) -> Option<()> {
         let now = self.now();
+        self.note_labels(*id, *task, labels, &outcome);
         let qp = self.nic.qps.identify(*id)?;
         let (connection, daemon) = (qp.connection.as_mut()?, &mut self.nic.daemon);
         match outcome {

@@ -1,5 +1,6 @@
 //! What the library keeps of an RC QP.
 
+use super::evidence::Watch;
 use super::pairing::Multipath;
 use super::rescue::Stall;
 use super::sending::Sending;
@@ -65,13 +66,26 @@ pub(super) struct Connection {
     pub attempts: u8,
     pub next_attempt: Time,
     pub stall: Stall,
+    pub watch: Watch,
 }
 
 impl Connection {
     pub fn new(flow: FlowId, mtu: Bytes, asked: Asked, is_local: bool) -> Self {
         let traits = client::Traits::new(asked.service_level, false);
-        let (tails, carried, attempts, next_attempt, stall) = Default::default();
-        Self { flow, mtu, asked, traits, is_local, tails, carried, attempts, next_attempt, stall }
+        let (tails, carried, attempts, next_attempt, stall, watch) = Default::default();
+        Self {
+            flow,
+            mtu,
+            asked,
+            traits,
+            is_local,
+            tails,
+            carried,
+            attempts,
+            next_attempt,
+            stall,
+            watch,
+        }
     }
 }
 

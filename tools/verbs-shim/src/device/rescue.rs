@@ -25,7 +25,7 @@ pub struct Stall {
 
 impl Qp {
     /// The QP and the number of the oldest post for which a completion is to come.
-    fn oldest_awaited(&mut self) -> Option<(LaneId, u32)> {
+    pub(super) fn oldest_awaited(&mut self) -> Option<(LaneId, u32)> {
         let Stage::Paced(_, queue) = &self.stage else { return None };
         let direct = queue.oldest_awaited().map(|position| (OWN, position));
         direct.or_else(|| self.sending()?.sender.oldest().map(|post| (post.lane, post.id)))

@@ -5,9 +5,10 @@ use super::library::Verbs;
 use super::{Flow, Userspace};
 use crate::endpoint::{Wakeup, place};
 use crate::network::{Alarm, Happening, Hosts, QpId};
+use rocecc_core::host::Traits;
 use rocecc_core::pacer::Chunk;
 use rocecc_core::paths::{
-    Action, Immediate, Label, LaneId, Mode, Post, Sender, Shape, Verb, lanes_for,
+    Action, Immediate, Label, LaneId, Mode, PathReport, Post, Sender, Shape, Verb, lanes_for,
 };
 use rocecc_core::units::{Bytes, Span, Time};
 use rocecc_model::fabric::{NodeId, Tuple};
@@ -18,6 +19,8 @@ const MARK: Bytes = Bytes::new(4);
 const DESCRIPTOR: Bytes = Bytes::new(12);
 /// A token is a post's id, or this and a lane.
 const PROBE: u64 = 1 << 32;
+/// How often the library reports on a connection's paths.
+const REPORT_GAP: Span = Span::millis(500);
 
 pub struct Multipath {
     pub sender: Sender,
@@ -31,6 +34,7 @@ pub struct Multipath {
     arrived: usize,
     next_address: u64,
     timer: Wakeup,
+    reported_at: Time,
 }
 
 struct Message {
@@ -133,7 +137,9 @@ impl Userspace {
         let count = lanes_for(self.libraries[ends[0]].lanes.max(self.libraries[ends[1]].lanes));
         ends.iter().for_each(|&host| self.libraries[host].lanes += count);
         self.flows[qp].may_have_lanes = false;
-        let (Some((key, _)), 1..) = (self.flows[qp].paced, count) else { return };
+        let (Some((key, id)), 1..) = (self.flows[qp].paced, count) else { return };
+        let traits = Traits { lanes: count as u8, ..Traits::default() };
+        self.daemons[ends[0]].host.describe(id as usize, traits);
         let mut qps = vec![qp];
         for _ in 0..count {
             let src_port = Label::draw(&mut self.random).source_port();
@@ -151,6 +157,7 @@ impl Userspace {
             arrived: 0,
             next_address: 0,
             timer: Wakeup::UNSET,
+            reported_at: hosts.now(),
         }));
         self.follow_paths_setting(ends[0], qp);
     }
@@ -236,17 +243,40 @@ impl Userspace {
                     multipath.sender.on_timer(now);
                 }
                 multipath.flush(hosts, &mut self.outbox.moves);
+                if now - multipath.reported_at >= REPORT_GAP {
+                    multipath.reported_at = now;
+                    self.report_paths(hosts, qp, None);
+                }
             }
         }
         touched
     }
 
+    /// Tells the daemon what a connection's paths have shown: all, or one that is found `silent`.
+    fn report_paths(&mut self, hosts: &Hosts, qp: QpId, silent: Option<QpId>) {
+        let Flow { multipath: Some(multipath), paced: Some((_, id)), .. } = &mut self.flows[qp]
+        else {
+            return;
+        };
+        let lanes =
+            multipath.qps.iter().enumerate().filter(|it| silent.is_none_or(|qp| qp == *it.1));
+        let tallies = lanes.map(|(lane, &qp)| {
+            let mut tally = multipath.sender.take_tally(lane);
+            tally.is_silent |= silent.is_some();
+            (hosts.qps[qp].header.tuple.src_port, tally)
+        });
+        let report = PathReport { tallies: tallies.collect(), is_stalled: false };
+        let daemon = &mut self.daemons[hosts.qps[qp].header.tuple.src as usize];
+        daemon.host.on_path_report(*id as usize, report, daemon.clock.read(hosts.now()));
+    }
+
     /// Both ends take their new source port at the same moment.
     pub(super) fn end_moves(&mut self, hosts: &mut Hosts) {
         while let Some((_, qp)) = self.outbox.moves.pop_front_if(|(at, _)| *at <= hosts.now()) {
+            let owner = hosts.qps[qp].owner.map_or(qp, |owner| owner as QpId);
+            self.report_paths(hosts, owner, Some(qp));
             hosts.qps[qp].header.tuple.src_port = Label::draw(&mut self.random).source_port();
             self.moves += 1;
-            let owner = hosts.qps[qp].owner.map_or(qp, |owner| owner as QpId);
             if let Some(multipath) = &mut self.flows[owner].multipath
                 && let Some(lane) = multipath.qps.iter().position(|&it| it == qp)
             {

@@ -25,7 +25,7 @@ use rocecc_core::pacer::scheduler::{FlowKey, Scheduler};
 use rocecc_core::pacer::{Demand, Grant};
 use rocecc_core::paths::LARGE;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
-use rocecc_model::fabric::{Header, NodeId};
+use rocecc_model::fabric::{Header, IcmpLimits, NodeId};
 use rocecc_model::report::Run;
 use rocecc_model::scenario::{Interleave, Scenario, Transport};
 use std::collections::{BTreeSet, VecDeque};
@@ -79,6 +79,7 @@ pub struct Userspace {
     /// For the source ports of lanes.
     random: Pcg32,
     moves: u64,
+    icmp: IcmpLimits,
 }
 
 impl Userspace {
@@ -94,6 +95,7 @@ impl Userspace {
             .filter_map(|job| rules.for_job(&job.name, 0).warning(job.cc.unwrap_or(cc), Cap::NONE));
         Self {
             warnings: warnings.collect(),
+            icmp: IcmpLimits::new(daemons[0].host.settings().dilation),
             daemons,
             libraries: (0..scenario.fabric.hosts).map(|_| Library::default()).collect(),
             flows: Vec::new(),
@@ -430,6 +432,9 @@ impl Endpoint for Userspace {
         let counters = || self.daemons.iter().map(|daemon| daemon.host.counters());
         run.extra
             .insert("fallbacks".into(), counters().flat_map(|it| it.fallbacks).sum::<u64>().into());
+        if self.icmp.refused > 0 {
+            run.extra.insert("refused_traces".into(), self.icmp.refused.into());
+        }
         let lanes = self.libraries.iter().map(|library| library.lanes).sum::<usize>() / 2;
         if lanes > 0 {
             run.extra.insert("lanes".into(), lanes.into());

@@ -8,7 +8,7 @@ use rocecc_core::cc::Signal;
 use rocecc_core::host::{Arrival, Route, Transmit};
 use rocecc_core::units::{Bytes, Time};
 use rocecc_core::wire::{CONTROL_PORT, Message, Notice, PRIVILEGED_PORTS, ROCE_PORT, TrafficClass};
-use rocecc_model::fabric::{FRAMING, Header, Kind, NodeId, Telemetry, Tuple, hpcc_address};
+use rocecc_model::fabric::{Expiry, FRAMING, Header, Kind, NodeId, Telemetry, Tuple, hpcc_address};
 use std::net::{IpAddr, Ipv4Addr};
 
 /// Ethernet, IPv4 and UDP; then a BTH, a DETH and the ICRC; and a whole CNP after its UDP header.
@@ -90,10 +90,20 @@ pub fn arrival_of(
 }
 
 impl Userspace {
-    pub(super) fn send(&mut self, hosts: &Hosts, src: NodeId, mut transmit: Transmit) {
+    pub(super) fn send(&mut self, hosts: &mut Hosts, src: NodeId, mut transmit: Transmit) {
         let header = header_of(src, &transmit);
         if !self.has_begun {
             return self.early_packets.push_back((header, transmit));
+        }
+        if let Transmit::Datagram { route: Route { peer, source_port, hop_limit, .. }, .. } =
+            transmit
+            && let (now, true) = (hosts.now(), hop_limit < Route::HOP_LIMIT)
+            && let Some(expiry) = hosts.fabric.expire(&header.tuple, hop_limit, &mut self.icmp, now)
+        {
+            if let Expiry::Answered(switch) = expiry {
+                self.deliver(hosts, (switch, src), Some(Arrival::Expiry { peer, source_port }));
+            }
+            return;
         }
         // A daemon reads its clock as it sends, which is one loop delay from now.
         if let Transmit::Datagram { message, .. } = &mut transmit {
