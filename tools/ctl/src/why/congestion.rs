@@ -42,9 +42,7 @@ impl<'a> Locator<'a> {
         let mut ends = ends.iter().flatten();
         match ends.clone().find(|(_, load)| load.is_contested()) {
             Some(&(port, _)) => Bottleneck::Contested(port),
-            None if ends.any(|(_, load)| load.is_full()) && !transfer.is_stuck() => {
-                Bottleneck::OwnTraffic
-            }
+            None if ends.any(|(_, load)| load.is_full()) => Bottleneck::OwnTraffic,
             None => Bottleneck::Fabric,
         }
     }
@@ -152,27 +150,24 @@ fn between_hosts<'a>(
         .map(|&(device, rate)| (traffic.devices[device].name.clone(), rate));
     let culprits = traffic.culprits(traffic.transfers.iter().filter(may_share), unpaced);
 
-    let route = |transfer: &&Transfer<'_>| {
-        [Direction::Out, Direction::In].map(|end| traffic.name_of_end(transfer, end)).join(" to ")
-    };
-    let mut at: Vec<_> = waiting.iter().map(route).collect();
-    at.sort();
-    at.dedup();
+    let at = traffic.routes(waiting);
     let mut unknown: Vec<_> =
         waiting.iter().filter(|it| it.peer.is_none()).map(|it| it.flow.status.peer).collect();
     unknown.sort();
     unknown.dedup();
-    let is_stuck = waiting.iter().all(|transfer| transfer.is_stuck());
-    let mut seen = match is_stuck {
-        true => "nothing that it sent there has been acknowledged".to_owned(),
-        false => format!("the job gets {:.1} there, and fills no port", goodput(waiting)),
-    } + &symptoms(traffic, waiting);
+    let mut seen = format!(
+        "the job gets {:.1} there, and fills no port{}",
+        goodput(waiting),
+        symptoms(traffic, waiting)
+    );
     if !unknown.is_empty() {
         let addresses = listed(&Vec::from_iter(unknown.iter().map(ToString::to_string)));
         seen += &format!("; the place may also be the port of {addresses}, which was not read");
     }
     let remedy = match &culprits[..] {
-        _ if is_stuck => "Look for a link that is down or paused, with `rocecc doctor --peer`".into(),
+        [] if waiting.iter().any(|it| it.flow.health.lanes > 0 && !it.flow.health.observe_only) => {
+            "All of its paths queue: add the other hosts to --hosts, or keep the job within fewer racks".into()
+        }
         [] => "Its own flows may collide on a trunk: give each connection more QPs \
                (NCCL_IB_QPS_PER_CONNECTION). Otherwise add the other hosts to --hosts, or look for a slow link"
             .into(),

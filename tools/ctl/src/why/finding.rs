@@ -20,12 +20,21 @@ pub enum Place {
     OwnHost,
     ReceiverPort,
     Fabric,
+    Link,
+    Loss,
+    Peer,
+}
+
+impl Place {
+    pub fn is_in_network(self) -> bool {
+        !matches!(self, Self::Member | Self::Peer)
+    }
 }
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub place: Place,
-    /// Devices, or for the fabric, `FROM to TO`.
+    /// Devices; for a link, its ends; and for the fabric, `FROM to TO`.
     pub at: Vec<String>,
     /// How many of the job's flows wait there.
     pub flows: usize,
@@ -53,8 +62,14 @@ impl fmt::Display for Finding {
             Place::OwnHost => "in its own host, at",
             Place::ReceiverPort => "at the port of the receiver",
             Place::Fabric => "in the fabric, from",
+            Place::Link => "on",
+            Place::Loss => "for lost packets from",
+            Place::Peer => "for its dead peer",
         };
-        writeln!(f, "It waits {place} {}: {}.", listed(&self.at), self.seen)?;
+        match self.place {
+            Place::Link => writeln!(f, "It waits {place} {}.", self.seen)?,
+            _ => writeln!(f, "It waits {place} {}: {}.", listed(&self.at), self.seen)?,
+        }
         let mut by_job = BTreeMap::<_, (Rate, Vec<&str>)>::new();
         for Culprit { job, from, rate_bps } in &self.culprits {
             let (rate, devices) = by_job.entry(job).or_default();

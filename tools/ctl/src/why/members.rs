@@ -2,16 +2,21 @@
 
 use rocecc_core::bench::quantile;
 use rocecc_core::control::Condition;
-use rocecc_core::units::{Rate, Span};
+use rocecc_core::units::{Bytes, Rate, Span};
 
 use super::finding::{Finding, Place};
 use super::traffic::{Direction, Traffic, Transfer, busy_share, goodput};
 use crate::harm;
+use crate::sample::micros;
 
 /// A running process answers the daemon's heartbeat ten times as often.
 const STOPPED_AFTER_S: f64 = 1.0;
 /// A straggler's gaps are this many times the usual member's.
 const LONGER_GAPS: f64 = 1.25;
+/// Members that wait for the same one have gaps within this factor.
+const ALIKE_GAPS: f64 = 1.1;
+/// A job is hung once it has been quiet for so many of its usual gaps.
+const HUNG_GAPS: u64 = 4;
 /// Gaps are compared only if so many of them fit in the time watched.
 const LEAST_GAPS: u64 = 5;
 /// A job that is idle for less of the time waits for the network, not for a member.
@@ -101,27 +106,93 @@ fn slow_links(traffic: &Traffic<'_>, job: Member<'_>, members: &[Member<'_>]) ->
     slow.map(describe).collect()
 }
 
+/// A member that does not post holds up the one that sends to it as well, which gets no
+/// clear-to-send. So of the members that lag, it is one whose own receiver does not.
+fn last_in_line<'a>(lagging: &[Member<'a>]) -> Vec<Member<'a>> {
+    let is_lagging = |it: &Transfer<'_>| {
+        let is_other_end = |other: &&Transfer<'_>| {
+            it.peer == Some(other.flow.device) && it.flow.status.peer_qpn == other.flow.status.qpn
+        };
+        lagging.iter().any(|member| member.iter().any(is_other_end))
+    };
+    let sends_onward = |member: &Member<'_>| data(member).any(|it| !is_lagging(it));
+    lagging.iter().copied().filter(sends_onward).collect()
+}
+
+fn data<'a>(member: Member<'a>) -> impl Iterator<Item = &'a Transfer<'a>> {
+    member.iter().copied().filter(|it| !it.is_signalling && it.flow.status.sent_bytes > 0)
+}
+
+/// A member that still polls but posts no more, as when its GPU hangs. The others have sent what
+/// they could without it, so it has sent least and has been quiet for longest.
+pub fn hung<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Finding> {
+    let members = members(job);
+    let sent = |member: Member<'_>| data(member).map(|it| it.flow.status.sent_bytes).sum::<u64>();
+    let quiet = |member: Member<'_>| data(member).map(|it| micros(it.flow.health.quiet_us)).min();
+    let usual_gap = quantile(&Vec::from_iter(data(job).map(|it| it.flow.health.usual_gap_us)), 0.5);
+    let (least, most) =
+        (members.iter().map(|it| sent(it)).min(), members.iter().map(|it| sent(it)).max());
+    let (Some(least), Some(most), Some(idle)) = (least, most, quiet(job)) else {
+        return Vec::new();
+    };
+    let is_hung = goodput(job) == Rate::ZERO
+        && idle >= micros(usual_gap) * HUNG_GAPS
+        && job.iter().all(|it| it.peer.is_some() && !it.is_stalled());
+    if !is_hung || least == most || most as f64 > least as f64 * SAME_WORK {
+        return Vec::new();
+    }
+    let behind = Vec::from_iter(members.iter().copied().filter(|it| sent(it) == least));
+    let named = last_in_line(&behind);
+    let describe = |member: Member<'_>| {
+        let seen = format!(
+            "{} still runs, but has posted nothing for {:.1}, and has sent {:.1} less than the member that got furthest",
+            process(member),
+            quiet(member).unwrap_or(idle),
+            Bytes::new(most - least)
+        );
+        let remedy = "Look there for a hung GPU (`nvidia-smi`, Xid errors in `dmesg`), and take the process's stack";
+        finding(traffic, job, member, seen, remedy)
+    };
+    // Members that differ by design do so in groups.
+    named.iter().copied().filter(|_| named.len() == 1).map(describe).collect()
+}
+
 /// In a collective, the members that are ready send what they can and then wait, which cuts their
 /// idle time in two. The one for whom they wait is idle in one piece.
-pub fn late<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Option<Finding> {
+///
+/// A member behind a slow place is late too, by at most the time that the job communicates for. So
+/// `beside_others`, one is named only if it is later than that.
+pub fn late<'a>(
+    traffic: &Traffic<'_>,
+    job: &'a [&'a Transfer<'a>],
+    beside_others: bool,
+) -> Option<Finding> {
     let members = members(job);
     let gap = |member: Member<'_>| {
-        let sending = member.iter().filter(|transfer| transfer.rates.goodput > Rate::ZERO);
-        sending.map(|transfer| transfer.rates.idle_gap).min()
+        data(member).filter(|it| it.rates.goodput > Rate::ZERO).map(|it| it.rates.idle_gap).min()
     };
-    let mut gaps: Vec<(Span, Member<'_>)> =
+    let gaps: Vec<(Span, Member<'_>)> =
         members.iter().map(|&member| Some((gap(member)?, member))).collect::<Option<_>>()?;
-    gaps.sort_by_key(|(gap, _)| *gap);
-    let (&(longest, member), &(usual, typical)) = (gaps.last()?, gaps.get((gaps.len() - 1) / 2)?);
+    let longest = gaps.iter().map(|it| it.0).max()?;
+    let (lagging, mut others): (Vec<_>, Vec<_>) =
+        gaps.into_iter().partition(|it| it.0.scale(ALIKE_GAPS) >= longest);
+    others.sort_by_key(|(gap, _)| *gap);
+    let &(usual, typical) = others.get(others.len() / 2)?;
+    let [member] = last_in_line(&Vec::from_iter(lagging.iter().map(|it| it.1)))[..] else {
+        return None;
+    };
+    let (own, busy) = (gap(member)?, busy_share(member));
     let work = goodput(member) / goodput(typical);
     let is_straggler = members.len() >= 3
-        && longest > usual.scale(LONGER_GAPS)
-        && longest * LEAST_GAPS <= member[0].rates.elapsed
-        && busy_share(member) <= 1.0 - LEAST_IDLE
+        && lagging.len() <= others.len().max(2)
+        && own > usual.scale(LONGER_GAPS)
+        && own * LEAST_GAPS <= member[0].rates.elapsed
+        && busy <= 1.0 - LEAST_IDLE
+        && !(beside_others && own - usual < own.scale(busy / (1.0 - busy) / 2.0))
         && (1.0 / SAME_WORK..=SAME_WORK).contains(&work);
     is_straggler.then(|| {
         let seen = format!(
-            "{} pauses for {longest:.1} at a time, and the usual member for {usual:.1}",
+            "{} pauses for {own:.1} at a time, and the usual member for {usual:.1}",
             process(member)
         );
         let remedy =

@@ -1,6 +1,7 @@
 //! `rocecc why`: where a job waits, who fills that place, and what to do about it.
 
 mod congestion;
+mod faults;
 mod finding;
 mod limits;
 mod members;
@@ -15,9 +16,10 @@ use anyhow::bail;
 use rocecc_client::clean_job_name;
 
 use crate::fleet::{self, Fleet, FleetArgs, listed, wall_time};
+use crate::links;
 use crate::sample::{Sample, watch};
-use finding::Finding;
 pub use finding::quoted;
+use finding::{Finding, Place};
 use traffic::{Direction, Traffic, Transfer};
 
 /// The text shows so many findings. JSON has all.
@@ -52,7 +54,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (summary, mut out) = (summary(&name, &traffic, &job, &findings), io::stdout().lock());
     if args.json {
         let report = serde_json::json!({
-            "version": 1, "job": name, "summary": summary, "findings": findings,
+            "version": 1, "job": name, "summary": summary,
+            "network_at_fault": findings.iter().any(|it| it.place.is_in_network()), "findings": findings,
             "unanswered": sample.unanswered,
         });
         writeln!(out, "{report:#}")?;
@@ -88,20 +91,33 @@ fn not_found(name: &str, sample: &Sample) -> String {
 
 /// The likeliest first.
 fn diagnose(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Vec<Finding> {
+    let links = faults::links(traffic, job, &links::find(traffic.devices));
     // Whatever else shows while a member stands still follows from that.
-    let stopped = members::stopped(traffic, job);
-    if !stopped.is_empty() {
-        return stopped;
+    let mut dead = faults::dead_peers(traffic, job);
+    dead.retain(|peer| !links.iter().any(|link| link.at.contains(&peer.at[0])));
+    for halts in [dead, members::stopped(traffic, job), members::hung(traffic, job)] {
+        if !halts.is_empty() {
+            return halts.into_iter().chain(links).collect();
+        }
     }
     let mut findings = limits::find(traffic, job);
     findings.extend(congestion::find(traffic, job));
     findings.extend(members::slow(traffic, job));
-    // A member that is behind any of those places is late too, through no fault of its own.
-    if findings.is_empty() {
-        findings.extend(members::late(traffic, job));
+    if links.is_empty() {
+        findings.extend(faults::stalls(traffic, job));
+        findings.extend(faults::loss(traffic, job));
     }
+    // A bad link or loss explains a queue that no other job is seen to share.
+    if !links.is_empty() || findings.iter().any(|it| it.place == Place::Loss) {
+        findings.retain(|it| {
+            it.place != Place::Fabric
+                || it.culprits.iter().any(|it| it.job.is_some())
+                || job.iter().any(|it| it.is_stalled()) && links.is_empty()
+        });
+    }
+    findings.extend(members::late(traffic, job, !(findings.is_empty() && links.is_empty())));
     findings.sort_by_key(|finding| std::cmp::Reverse(finding.flows));
-    findings
+    links.into_iter().chain(findings).collect()
 }
 
 fn summary(name: &str, traffic: &Traffic<'_>, job: &[&Transfer<'_>], found: &[Finding]) -> String {
@@ -110,8 +126,12 @@ fn summary(name: &str, traffic: &Traffic<'_>, job: &[&Transfer<'_>], found: &[Fi
     let plural = if devices.len() == 1 { "" } else { "s" };
     let sends =
         format!("Job {name} sends {goodput:.1}, and runs on {} device{plural}.", devices.len());
-    if !found.is_empty() {
+    if found.iter().any(|it| it.place.is_in_network()) {
         return sends;
+    }
+    let sends = sends + " The network is not at fault";
+    if !found.is_empty() {
+        return sends + ".";
     }
     let ports = job.iter().filter(|transfer| transfer.is_active()).flat_map(|transfer| {
         Direction::BOTH.map(|direction| Some((transfer.end(direction)?, direction)))
@@ -122,11 +142,11 @@ fn summary(name: &str, traffic: &Traffic<'_>, job: &[&Transfer<'_>], found: &[Fi
     let busy = 100.0 * traffic::busy_share(job);
     match &filled[..] {
         [] => format!(
-            "{sends} Nothing slows it on the network: its flows have work at most {busy:.0}% of \
+            "{sends}: its flows have work at most {busy:.0}% of \
              the time, and meet no queue or limit."
         ),
         filled => {
-            format!("{sends} Nothing else slows it: it fills the port of {}.", listed(filled))
+            format!("{sends}: the job itself fills the port of {}.", listed(filled))
         }
     }
 }

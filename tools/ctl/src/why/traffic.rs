@@ -1,9 +1,10 @@
 //! Who sends what through each port, from one sample of all daemons.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use rocecc_core::cc::Signal;
-use rocecc_core::units::{Rate, Span};
+use rocecc_core::control::Condition;
+use rocecc_core::units::{Bytes, Rate, Span};
 
 use super::finding::Culprit;
 use crate::sample::{Device, Flow, Rates, Sample, micros};
@@ -21,6 +22,7 @@ const NOTABLE: f64 = 0.1;
 /// Headers as a share of payload: for full packets, and the most that is allowed for.
 const USUAL_HEADERS: f64 = 0.02;
 const MOST_HEADERS: f64 = 0.1;
+const LEAST_REPEATED: Bytes = Bytes::kib(64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Direction {
@@ -41,6 +43,9 @@ pub struct Transfer<'a> {
     pub rates: Rates,
     /// `None` if its host was not asked, or did not answer.
     pub peer: Option<usize>,
+    /// It carries only small messages for a job that has bulk data too, as a QP for NCCL's
+    /// clear-to-sends does. Few of them complete, so it looks busy all the time.
+    pub is_signalling: bool,
 }
 
 impl Transfer<'_> {
@@ -52,7 +57,7 @@ impl Transfer<'_> {
 
     /// It has work that crosses the network.
     pub fn is_active(&self) -> bool {
-        self.rates.busy >= LEAST_BUSY && self.peer != Some(self.flow.device)
+        self.rates.busy >= LEAST_BUSY && !self.is_signalling && self.peer != Some(self.flow.device)
     }
 
     pub fn is_throttled(&self) -> bool {
@@ -63,12 +68,18 @@ impl Transfer<'_> {
         self.is_throttled() && self.flow.health.cap.is_some()
     }
 
-    /// Its data has been under way for the whole time, and none arrived.
-    pub fn is_stuck(&self) -> bool {
+    pub fn is_stalled(&self) -> bool {
+        self.flow.health.condition == Condition::Stalled
+    }
+
+    /// The payload that one retransmission may repeat.
+    fn in_flight(&self) -> Bytes {
         let status = &self.flow.status;
-        self.rates.goodput == Rate::ZERO
-            && self.rates.busy > 0.9
-            && status.sent_bytes > status.acked_bytes
+        let round_trip = self.base_rtt().unwrap_or_default() + self.rates.queue.unwrap_or_default();
+        let usual = self.rates.goodput * round_trip.scale(self.rates.busy.max(LEAST_BUSY).recip());
+        usual
+            .max(Bytes::new(status.sent_bytes.saturating_sub(status.acked_bytes)))
+            .max(LEAST_REPEATED)
     }
 
     pub fn base_rtt(&self) -> Option<Span> {
@@ -93,7 +104,7 @@ impl Transfer<'_> {
 
     pub fn is_slowed_by_congestion(&self) -> bool {
         let is_slowed = self.is_throttled() && self.meets_congestion() || self.has_queue_of(1.0);
-        self.is_active() && (is_slowed && !self.is_capped() || self.is_stuck())
+        self.is_active() && is_slowed && !self.is_capped() && !self.is_stalled()
     }
 }
 
@@ -102,7 +113,11 @@ pub fn goodput(transfers: &[&Transfer<'_>]) -> Rate {
 }
 
 pub fn busy_share(transfers: &[&Transfer<'_>]) -> f64 {
-    transfers.iter().map(|transfer| transfer.rates.busy).fold(0.0, f64::max)
+    transfers
+        .iter()
+        .filter(|it| !it.is_signalling)
+        .map(|transfer| transfer.rates.busy)
+        .fold(0.0, f64::max)
 }
 
 /// The shares of a port that one job and all other traffic take, while that job has work.
@@ -126,19 +141,26 @@ impl Load {
 pub struct Traffic<'a> {
     pub devices: &'a [Device],
     pub transfers: Vec<Transfer<'a>>,
+    /// How many hosts and devices did not answer.
+    pub unanswered: usize,
+    /// Each flow's device and QP number.
+    qps: HashSet<(usize, u32)>,
     /// Indices into `transfers`.
     by_port: HashMap<Port, Vec<usize>>,
 }
 
 impl<'a> Traffic<'a> {
-    pub fn new(Sample { devices, flows, .. }: &'a Sample) -> Self {
+    pub fn new(Sample { devices, flows, unanswered }: &'a Sample) -> Self {
         let by_address: HashMap<_, _> = (devices.iter().enumerate())
             .flat_map(|(index, device)| device.status.addresses.iter().map(move |&it| (it, index)))
             .collect();
+        let has_bulk: HashSet<_> =
+            flows.iter().filter(|it| !it.health.is_small).map(|it| &it.job).collect();
         let transfer = |flow: &'a Flow| {
             Some(Transfer {
                 flow,
                 rates: flow.rates?,
+                is_signalling: flow.health.is_small && has_bulk.contains(&flow.job),
                 peer: by_address.get(&flow.status.peer).copied(),
             })
         };
@@ -151,7 +173,20 @@ impl<'a> Traffic<'a> {
                 }
             }
         }
-        Self { devices, transfers, by_port }
+        let qps = flows.iter().map(|flow| (flow.device, flow.status.qpn)).collect();
+        Self { devices, transfers, unanswered: unanswered.len(), qps, by_port }
+    }
+
+    pub fn has_qp(&self, device: usize, qpn: u32) -> bool {
+        self.qps.contains(&(device, qpn))
+    }
+
+    /// Each as `FROM to TO`, once.
+    pub fn routes(&self, transfers: &[&Transfer<'_>]) -> Vec<String> {
+        let route = |transfer: &&Transfer<'_>| {
+            [Direction::Out, Direction::In].map(|end| self.name_of_end(transfer, end)).join(" to ")
+        };
+        Vec::from_iter(BTreeSet::from_iter(transfers.iter().map(route)))
     }
 
     pub fn link_rate(&self, device: usize) -> Rate {
@@ -180,7 +215,19 @@ impl<'a> Traffic<'a> {
         // A port counts bytes after they are posted, and before they are acknowledged.
         let most = |transfer: &Transfer<'_>| transfer.rates.goodput.max(transfer.rates.posted);
         let paced: Rate = self.through(port).into_iter().map(most).sum();
-        (all > paced * (1.0 + MOST_HEADERS) + self.link_rate(device) * NOTABLE)
+        // Ports count packets that are sent again too.
+        let mut repeated = BTreeMap::<usize, Bytes>::new();
+        for transfer in self.through(port) {
+            let most = repeated.entry(transfer.flow.device).or_default();
+            *most = transfer.in_flight().max(*most);
+        }
+        let per_second =
+            |device: usize| self.devices[device].port.retransmits_per_second.unwrap_or(0.0);
+        let repeated: Rate =
+            repeated.iter().map(|(&it, &bytes)| bytes / Span::secs(1) * per_second(it)).sum();
+        (all > paced * (1.0 + MOST_HEADERS)
+            + repeated.min(paced)
+            + self.link_rate(device) * NOTABLE)
             .then(|| all - paced * (1.0 + USUAL_HEADERS))
     }
 
