@@ -20,8 +20,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::{debug, info, warn};
 
-use crate::engine::{self, Command, Jobs, Setup, Spinners};
+use crate::engine::{self, Command, Jobs, Selection, Setup, Spinners};
+use crate::exposure::{as_past, without_flows};
 use crate::hardware::{firmware, identity};
+use crate::history::History;
 use crate::overrides::Overrides;
 use crate::port_readings::{self, PortCounters, Reading};
 use crate::saved_settings::SavedSettings;
@@ -46,6 +48,7 @@ pub struct Device {
     /// What `rocecc set` changed. Whoever makes a new setup holds it.
     overrides: Mutex<Overrides>,
     pub saved: SavedSettings,
+    pub history: History,
     /// Why the settings in force are not those that a reboot would bring back.
     save_error: watch::Sender<Option<String>>,
     port_counters: Arc<Mutex<PortCounters>>,
@@ -78,6 +81,7 @@ impl Device {
             engine,
             setup: watch::Sender::new(setup),
             overrides: Mutex::new(overrides),
+            history: History::new(&saved),
             saved,
             save_error: watch::Sender::new(save_error),
             port_counters: Arc::default(),
@@ -132,9 +136,13 @@ impl Device {
             let _one_at_a_time = self.user_status.lock().await;
             tokio::time::sleep(USER_STATUS_GAP).await;
         }
+        self.describe(Selection { only, most_flows: usize::MAX }).await
+    }
+
+    pub async fn describe(&self, selection: Selection) -> Result<DeviceStatus, String> {
         let signals = self.engine.ask(Command::Signals).await?;
         let Jobs { jobs, hidden_flows, health, only_places, trials, survey, mtu, taken_at } =
-            self.engine.ask(|answer| Command::Jobs(only, answer)).await?;
+            self.engine.ask(|answer| Command::Jobs(selection, answer)).await?;
         let readings = timeout(COUNTER_WAIT, self.read_ports()).await;
         let (setup, sysfs) = (self.setup(), self.sysfs.clone());
         let port = setup.main_port().cloned();
@@ -175,9 +183,11 @@ impl Device {
             nic: nic.unwrap_or_default(),
             mtu,
             // It tells whom other users' jobs talk to.
-            survey: Some(survey).filter(|_| only.is_none()),
+            survey: Some(survey).filter(|_| selection.only.is_none()),
             trials,
             trial: None,
+            timeline: None,
+            earlier: None,
         })
     }
 
@@ -196,6 +206,19 @@ impl Device {
                 let is_shown =
                     |trial: &trial::Trial| only.zip(trial.uid).is_none_or(|(a, b)| a == b);
                 status.trial = trial.filter(is_shown).map(|trial| trial.results);
+            }
+            Some(Topic::Timeline { job, since_s }) => {
+                status.timeline =
+                    Some(self.history.timeline(job, Duration::from_secs(since_s), only).await);
+                without_flows(&mut status);
+            }
+            Some(Topic::Moment { job, from, to }) => {
+                // It had no job then.
+                without_flows(&mut status);
+                let past =
+                    async |tick| Some(as_past(self.history.status_at(tick).await?, job, only));
+                status = past(to).await.unwrap_or(status);
+                status.earlier = past(from).await.map(Box::new);
             }
         }
         Ok(status)
@@ -237,7 +260,9 @@ impl Device {
     }
 
     async fn has_trial(&self, pattern: &str) -> Result<bool, String> {
-        let Jobs { trials, .. } = self.engine.ask(|answer| Command::Jobs(None, answer)).await?;
+        let selection = Selection { only: None, most_flows: 0 };
+        let Jobs { trials, .. } =
+            self.engine.ask(|answer| Command::Jobs(selection, answer)).await?;
         Ok(trials.iter().any(|trial| rule::matches(pattern, &trial.job)))
     }
 

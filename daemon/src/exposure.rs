@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use rocecc_client::config::Exposure;
-use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
-use rocecc_client::topic::Topic;
+use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus, JobStatus};
+use rocecc_client::topic::{THIS_JOB, Topic};
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
@@ -68,6 +68,35 @@ async fn gather(devices: Vec<Arc<Device>>, topic: Option<Topic>) -> HostStatus {
         }
     }
     host
+}
+
+pub fn without_flows(status: &mut DeviceStatus) {
+    (status.jobs, status.health, status.hidden_flows) = Default::default();
+    status.survey.iter_mut().for_each(|survey| *survey = Default::default());
+}
+
+/// A recorded status with no name in it, since those jobs and rules may be gone. With `only`, it has
+/// no other user's flows either.
+pub fn as_past(mut status: DeviceStatus, job: u64, only: Option<u32>) -> DeviceStatus {
+    let is_hidden = |process: &mut JobStatus| only.is_some_and(|uid| uid != process.uid);
+    for flow in status.jobs.extract_if(.., is_hidden).flat_map(|process| process.flows) {
+        status.health.remove(&flow.qpn);
+        status.hidden_flows += 1;
+    }
+    status.survey.take_if(|_| only.is_some());
+    let name = |name: &str| match Topic::key_of(name) {
+        key if key == job => THIS_JOB.into(),
+        key => format!("#{:04x}", key as u16),
+    };
+    status.jobs.iter_mut().for_each(|process| process.job = name(&process.job));
+    (status.settings.policy, status.configured.policy, status.trials) = Default::default();
+    hide_users(&mut status);
+    for health in status.health.values_mut() {
+        if let Some(CapStatus::Rule(rule)) = &mut health.cap {
+            rule.job = rule.job.take().map(|_| "(hidden)".into());
+        }
+    }
+    status
 }
 
 fn hide_past_jobs(status: &mut DeviceStatus) {

@@ -9,6 +9,7 @@ mod engine;
 mod exposure;
 mod flags;
 pub mod hardware;
+mod history;
 mod listener;
 mod logging;
 mod metrics;

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 use rocecc_client::settings::Change;
 use tracing::warn;
 
+use crate::history;
 use crate::overrides::Overrides;
 use crate::trials::TRIALS;
 
@@ -71,7 +72,15 @@ impl SavedSettings {
 
     /// Makes the settings those of a device that has been renamed.
     pub fn move_to(&self, renamed: &Self) {
-        let files = |it: &Self| [it.file.clone(), it.fallback.clone(), it.beside(TRIALS)];
+        let files = |it: &Self| {
+            [
+                it.file.clone(),
+                it.fallback.clone(),
+                it.beside(TRIALS),
+                it.beside(history::FILES[0]),
+                it.beside(history::FILES[1]),
+            ]
+        };
         for (from, to) in files(self).iter().zip(&files(renamed)) {
             if from.exists()
                 && let Err(error) = fs::rename(from, to)

@@ -167,6 +167,7 @@ impl Service {
         let mut tasks = JoinSet::new();
         tasks.spawn(session::serve(claim.listen()?, device.clone()));
         tasks.spawn(crate::port_loop::follow(device.clone()));
+        tasks.spawn(crate::history::record(device.clone()));
         tasks.spawn(crate::trials::follow(device.clone()));
         tasks.spawn(device.clone().revert_when_due());
         Ok(Some(Served { device, _tasks: tasks, _claim: claim }))

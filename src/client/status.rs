@@ -74,6 +74,32 @@ pub struct DeviceStatus {
     /// The results of the trial that was asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trial: Option<trial::Results>,
+    /// These two answer the [`Topic`](crate::topic::Topic)s of the history.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeline: Option<Timeline>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<Box<DeviceStatus>>,
+}
+
+/// One job on one device. Times are numbers of [ticks](crate::topic::TICK).
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Timeline {
+    pub now: u64,
+    /// Periods begin at its multiples, or when the job does.
+    pub step: u64,
+    pub periods: Vec<Period>,
+    /// Unless it still has a process there.
+    pub ended_s_ago: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Period {
+    pub from: u64,
+    pub to: u64,
+    pub bytes: u64,
+    /// The last tick at which a flow was harmed, or had a bad path.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub troubled_at: Option<u64>,
 }
 
 /// What sysfs says of the hardware.
@@ -148,6 +174,8 @@ pub struct FlowHealth {
     pub avoided_lanes: Vec<u8>,
     /// The time for which it has had data waiting or in flight.
     pub busy_us: f64,
+    /// How often it has begun to send after a pause.
+    pub bursts: u64,
     /// The sum of its idle gaps' squares.
     pub idle_squares_us2: f64,
     /// The length of the gap in which a typical idle moment has fallen, and the time since its last report.

@@ -13,7 +13,8 @@ use rocecc_client::verbs::Sysfs;
 use rocecc_core::trial::{Trial, Verdict};
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::{Available, Engine, Jobs, Setup, Snapshot};
+use super::{Available, Engine, Jobs, Selection, Setup, Snapshot};
+use crate::history::JobSummary;
 use crate::spinning;
 use crate::tenants::Caller;
 
@@ -54,8 +55,9 @@ pub enum Command {
     Mend,
     Ping(oneshot::Sender<()>),
     Signals(oneshot::Sender<Available>),
-    /// The jobs of one user or of all.
-    Jobs(Option<u32>, oneshot::Sender<Jobs>),
+    /// Each job that has a process, or has lost its last since the previous call.
+    Totals(oneshot::Sender<Vec<JobSummary>>),
+    Jobs(Selection, oneshot::Sender<Jobs>),
     Snapshot(oneshot::Sender<Box<Snapshot>>),
     /// The answer is false if the device has too many.
     StartTrial(String, Duration, oneshot::Sender<bool>),
@@ -70,6 +72,7 @@ pub enum Command {
 #[derive(Default)]
 pub struct Signs {
     pub trials_changed: Notify,
+    pub joined: Notify,
 }
 
 /// The engine stops when this is dropped.

@@ -9,7 +9,9 @@ use tokio::sync::oneshot;
 use tracing::debug;
 
 use super::clients::{Client, FlowName, Slot, Welcome};
-use super::{ClientId, Engine, Newcomer, Token};
+use super::observe::MAX_JOBS;
+use super::{ClientId, Engine, Newcomer, Token, calendar};
+use crate::history::JobSummary;
 
 impl Engine {
     pub(super) fn join(&mut self, newcomer: Newcomer, answer: oneshot::Sender<Answer>) {
@@ -39,6 +41,7 @@ impl Engine {
         };
         client.write_limits(&self.host);
         self.clients.insert(id, client);
+        self.signs.joined.notify_one();
     }
 
     fn vet(&self, join: &Join, uid: u32) -> Result<(), String> {
@@ -63,6 +66,10 @@ impl Engine {
         };
         // The client may keep its copy of the doorbell open, and that would keep it watched.
         let _ = self.waiter.poller.delete(&client.doorbell);
+        if self.departures.len() < MAX_JOBS {
+            let summary = JobSummary { ended: Some(calendar()), ..self.summary(&client) };
+            self.departures.insert(summary.job, summary);
+        }
         client.flows().for_each(|flow| self.forget(flow, client.workload));
         self.host.leave(client.process);
         self.workloads.leave(client.workload);

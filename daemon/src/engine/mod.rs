@@ -15,6 +15,7 @@ mod trials;
 mod waiting;
 pub mod workloads;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,14 +29,16 @@ use rocecc_core::pacer::Progress;
 use rocecc_core::units::Time;
 use tokio::sync::mpsc;
 
+use crate::history::JobSummary;
 use crate::net::Addresses;
 use clients::{Clients, FlowName};
 pub use handle::{ClientId, Command, Handle, Newcomer, Signs, Spinners, spawn, spinners};
-pub use observe::{Available, Jobs, Snapshot};
+pub use observe::{Available, Jobs, Selection, Snapshot};
 use pace::{BatchPolling, Demand, TypicalDelay};
 use probe_time::ProbeCost;
 pub use setup::Setup;
 use stats::Stats;
+pub use trials::calendar;
 pub use waiting::Token;
 use waiting::Waiter;
 use workloads::Workloads;
@@ -48,6 +51,8 @@ pub struct Engine {
     clients: Clients,
     addresses: Addresses,
     workloads: Workloads,
+    /// For the history, by job: the last process that has ended.
+    departures: BTreeMap<u64, JobSummary>,
     stats: Stats,
     waiter: Waiter,
     commands: mpsc::Receiver<Command>,
@@ -87,6 +92,7 @@ impl Engine {
             clients: Clients::default(),
             addresses: Addresses::new(device, sysfs, setup.config.signals == Signals::All),
             workloads: Workloads::default(),
+            departures: BTreeMap::new(),
             stats: Stats::default(),
             waiter: Waiter::new(bell)?,
             commands,

@@ -1,10 +1,12 @@
 //! What an engine tells the status command and the metrics.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rocecc_client::HEARTBEAT_INTERVAL;
 use rocecc_client::status::{CapStatus, FlowHealth, FlowStatus, JobStatus, TrialStatus};
+use rocecc_client::topic::Topic;
 use rocecc_core::cc::{Name, Signal};
 use rocecc_core::control::interleave::Rhythm;
 use rocecc_core::control::{BindingCap, Condition, FlowId};
@@ -17,11 +19,22 @@ use super::Engine;
 use super::clients::Client;
 use super::stats::Stats;
 use super::workloads::Workload;
+use crate::history::JobSummary;
 
 /// A flow that has reported within this time is active.
 const ACTIVE_FOR: Duration = Duration::from_secs(1);
 /// A verdict on a flow comes with its reports, and lapses this long after the last.
 const VERDICT_LASTS: Duration = Duration::from_secs(10);
+
+/// The most jobs that the history records at one tick.
+pub(super) const MAX_JOBS: usize = 128;
+
+/// The flows of one user or of all, up to a number.
+#[derive(Clone, Copy, Debug)]
+pub struct Selection {
+    pub only: Option<u32>,
+    pub most_flows: usize,
+}
 
 /// Where each signal of a device comes from, or why it does not.
 #[derive(Debug, Default)]
@@ -113,29 +126,56 @@ impl Engine {
         })
     }
 
-    pub(super) fn jobs(&self, only: Option<u32>) -> Jobs {
+    pub(super) fn summary(&self, client: &Client) -> JobSummary {
+        let job = Topic::key_of(&self.host.process(client.process).job);
+        let acked = client.flows().map(|id| self.host.totals(id).acked).sum::<Bytes>().get();
+        JobSummary { job, uid: client.caller.uid, acked, ..JobSummary::default() }
+    }
+
+    pub(super) fn totals(&mut self) -> Vec<JobSummary> {
+        let mut running = BTreeMap::<u64, JobSummary>::new();
+        for summary in self.clients.iter().map(|client| self.summary(client)) {
+            let add = |sum: &mut JobSummary| sum.acked = sum.acked.saturating_add(summary.acked);
+            running.entry(summary.job).and_modify(add).or_insert(summary.clone());
+        }
+        let mut all = std::mem::take(&mut self.departures);
+        all.append(&mut running);
+        all.into_values().take(MAX_JOBS).collect()
+    }
+
+    pub(super) fn jobs(&self, Selection { only, most_flows }: Selection) -> Jobs {
         let shown = |client: &&Client| only.is_none_or(|uid| uid == client.caller.uid);
         let rhythm = |client: &Client| {
             self.host.controller().rhythm(self.host.process(client.process).job_id)
         };
+        let rank = |id| Reverse((self.host.flow(id).is_stalled(), self.host.totals(id).acked, id));
+        let mut ranks =
+            Vec::from_iter(self.clients.iter().filter(shown).flat_map(Client::flows).map(rank));
+        let first_left_out =
+            (ranks.len() > most_flows).then(|| *ranks.select_nth_unstable(most_flows).1);
+        let is_listed = |id: &FlowId| first_left_out.is_none_or(|it| rank(*id) < it);
         let hidden = self.clients.iter().filter(|client| !shown(client));
-        let jobs = self.clients.iter().filter(shown).map(|client| JobStatus {
+        let jobs = self.clients.iter().filter(shown).take(most_flows).map(|client| JobStatus {
             job: self.host.process(client.process).job.clone(),
             uid: client.caller.uid,
             pid: client.caller.pid,
             period_us: rhythm(client).map(|rhythm| rhythm.period.as_micros_f64()),
             phase_us: rhythm(client).map(|rhythm| rhythm.communication.as_micros_f64()),
-            flows: client.flows().filter_map(|id| self.flow_status(client, id)).collect(),
+            flows: client
+                .flows()
+                .filter(is_listed)
+                .filter_map(|id| self.flow_status(client, id))
+                .collect(),
         });
         let now = self.clock.now();
         let health = self.clients.iter().filter(shown).flat_map(|client| {
-            client
-                .flows()
-                .map(move |id| (self.host.flow(id).registration.qpn, self.health(client, id, now)))
+            let flows = client.flows().filter(is_listed);
+            flows.map(move |id| (self.host.flow(id).registration.qpn, self.health(client, id, now)))
         });
         Jobs {
             jobs: jobs.collect(),
-            hidden_flows: hidden.map(|client| client.flows().count()).sum(),
+            hidden_flows: hidden.map(|client| client.flows().count()).sum::<usize>()
+                + ranks.len().saturating_sub(most_flows),
             health: health.collect(),
             only_places: self.host.counters().only_places,
             trials: self.trials(only),
@@ -183,6 +223,7 @@ impl Engine {
             source_port: Some(flow.data_route().source_port),
             moves: flow.moves,
             busy_us: waits.busy.as_micros_f64(),
+            bursts: waits.bursts,
             idle_squares_us2: waits.idle_squares * 1e12,
             usual_gap_us: waits.idle_squares / waits.idle.max(1e-9) * 1e6,
             quiet_us: (now - self.host.totals(id).reported_at).as_micros_f64(),

@@ -230,7 +230,8 @@ impl Engine {
                 self.reopen_endpoints();
                 let _ = answer.send(self.available());
             }
-            Command::Jobs(only, answer) => drop(answer.send(self.jobs(only))),
+            Command::Totals(answer) => drop(answer.send(self.totals())),
+            Command::Jobs(selection, answer) => drop(answer.send(self.jobs(selection))),
             Command::Snapshot(answer) => drop(answer.send(Box::new(self.snapshot()))),
             Command::StartTrial(job, lasts, answer) => {
                 let _ = answer.send(self.start_trial(&job, lasts));

@@ -7,7 +7,10 @@ use rocecc_client::admin;
 use rocecc_client::clock::Clock;
 use rocecc_client::settings::{Change, Rule};
 use rocecc_client::status::{CapStatus, DeviceStatus, HIDDEN_UID, HostStatus};
-use rocecc_client::topic::Topic;
+use rocecc_client::topic::{THIS_JOB, Topic};
+use rocecc_core::control::Condition;
+use rocecc_core::pacer::Progress;
+use rocecc_core::units::Bytes;
 
 use crate::rig::{DEVICE, Rig, eventually, put, qp};
 
@@ -90,4 +93,47 @@ fn a_trial_outlives_a_restart_and_shows_no_name_once_its_job_has_gone() {
     assert_eq!(rig.status().trials[0].job, "secret");
     let remove = Some(Rule { job: Some("secret".into()), ..Rule::default() });
     assert_eq!(set(&rig, &Change { remove, ..Change::default() }).unwrap().trials, []);
+}
+
+#[test]
+fn the_history_outlives_its_job_and_a_restart_and_names_no_job() {
+    let mut rig = Rig::start("expose = 'all'");
+    let mut clients = ["secret", "neighbour"].map(|job| rig.client(job));
+    clients.iter_mut().zip(1..).for_each(|(client, qpn)| _ = client.register(qp(qpn)));
+    rig.await_flows(&mut clients[0], 2);
+    let job = Topic::key_of("secret");
+    let page = |rig: &Rig, topic: Topic| rig.get(&format!("/status?{}", topic.to_query()));
+    let read = |page: &str| serde_json::from_str::<HostStatus>(page).unwrap().devices.remove(0);
+    let timeline =
+        |rig: &Rig| read(&page(rig, Topic::Timeline { job, since_s: 600 })).timeline.unwrap();
+    eventually("two ticks have passed", || !timeline(&rig).periods.is_empty());
+    drop(clients);
+    rig.daemon.kill().and_then(|()| rig.daemon.wait()).unwrap();
+    rig.daemon = rig.command().spawn().unwrap();
+    rig.await_daemon();
+
+    let period = timeline(&rig).periods[0];
+    let moment = page(&rig, Topic::Moment { job, from: period.from, to: period.to });
+    assert!(!moment.contains("secret") && !moment.contains("neighbour"), "{moment}");
+    let past = read(&moment);
+    assert_eq!(
+        (past.jobs.len(), past.jobs[0].job.as_str(), past.jobs[0].flows[0].qpn),
+        (2, THIS_JOB, 1)
+    );
+    assert!(past.earlier.unwrap().clock_us < past.clock_us);
+}
+
+#[test]
+fn a_flow_that_is_never_acknowledged_has_its_state_its_log_line_and_its_metric() {
+    let rig = Rig::start("");
+    let mut client = rig.client("train");
+    let flow = client.register(qp(1));
+    rig.await_flows(&mut client, 1);
+    let (sent, condition) = (Bytes::mib(1), || rig.status().health[&1].condition);
+    client.report(flow, Progress { sent, backlog: sent, ..Progress::default() });
+    eventually("it stalls", || condition() == Condition::Stalled);
+    assert_eq!(rig.metric("rocecc_harmed_flows"), Some(1.0));
+    assert!(rig.log().contains("QP 1 to 192.0.2.3 of job \"train\" is stalled"));
+    client.report(flow, Progress { sent, acked: sent, ..Progress::default() });
+    eventually("it recovers", || condition() == Condition::Normal);
 }

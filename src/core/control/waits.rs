@@ -21,6 +21,8 @@ pub struct Waits {
     pub samples: u64,
     /// The idle time, in seconds.
     pub idle: f64,
+    /// How often it has begun to send after a pause.
+    pub bursts: u64,
     /// It has completed a post of [`BULK`] or more. A QP for clear-to-sends never does.
     pub is_bulk: bool,
     reported_at: Option<Time>,
@@ -47,6 +49,7 @@ impl Waits {
             // What it has just completed was posted without a report.
             let under_way = gap.min(traffic.rtt.unwrap_or_default() + traffic.acked / link_rate);
             self.busy += under_way;
+            self.bursts += 1;
             self.idle += (gap - under_way).as_secs_f64();
             self.idle_squares += (gap - under_way).as_secs_f64().powi(2);
         } else {

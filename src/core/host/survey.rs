@@ -128,10 +128,6 @@ impl<T: Copy> Host<T> {
                     Bytes::ZERO,
                     Span::ZERO,
                 ));
-                // A flow with lanes has its times from its library.
-                tally.posts *= u32::from(
-                    !std::mem::take(&mut flow.survey.has_lanes) && flow.traits.lanes == 0,
-                );
                 sums.1.extend((!tally.is_empty()).then(|| (flow.data_route().source_port, tally)));
                 (sums.2, sums.3) = (sums.2 + bytes, sums.3.max(busy));
             }

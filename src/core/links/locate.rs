@@ -90,6 +90,8 @@ struct Symptom<'a> {
     path: Option<&'a PathState>,
     slowdown: Option<f32>,
     places: BTreeSet<Place>,
+    /// Another path to the same peer crosses a link that has been named.
+    is_beside_fault: bool,
 }
 
 struct Fabric<'a> {
@@ -166,6 +168,7 @@ impl<'a> Fabric<'a> {
             path: Some(path),
             slowdown: path.slowdown,
             places: places(from, path),
+            is_beside_fault: false,
         })
         .collect()
     }
@@ -226,9 +229,11 @@ impl<'a> Fabric<'a> {
                 .collect()
         };
         let is_sound = |path: &PathState| path.slowdown.is_some_and(|it| it < SLOW.0);
-        self.cover(Fault::Slow, self.symptoms(is_bad, trunks), &self.sound(is_sound), |bad| {
-            bad.len() > 1
-        })
+        // Pauses and late acknowledgements slow a connection's other paths too, so those count half.
+        let is_enough = |bad: &[&Symptom<'_>]| {
+            bad.iter().map(|it| 2 - usize::from(it.is_beside_fault)).sum::<usize>() >= 4
+        };
+        self.cover(Fault::Slow, self.symptoms(is_bad, trunks), &self.sound(is_sound), is_enough)
     }
 
     /// All paths to and from a slow host are slow alike, so peers are compared with each other.
@@ -253,6 +258,7 @@ impl<'a> Fabric<'a> {
                     peer: speed.peer,
                     path: None,
                     slowdown: Some(speed.slowdown),
+                    is_beside_fault: false,
                     places,
                 });
             }
@@ -313,11 +319,12 @@ impl<'a> Fabric<'a> {
                 &Vec::from_iter(tied.map(|it| it.1)),
                 &bad(&explained[&best]),
             ));
-            // Pauses and late acknowledgements slow a connection's other paths too.
-            let slowed = bad(&explained[&best]).into_iter().filter(|_| fault == Fault::Slow);
-            let slowed = BTreeSet::from_iter(slowed.map(|it| (it.from, it.peer)));
+            let affected =
+                BTreeSet::from_iter(bad(&explained[&best]).iter().map(|it| (it.from, it.peer)));
+            symptoms.retain(|symptom| !symptom.places.contains(&best));
             symptoms
-                .retain(|it| !it.places.contains(&best) && !slowed.contains(&(it.from, it.peer)));
+                .iter_mut()
+                .for_each(|it| it.is_beside_fault |= affected.contains(&(it.from, it.peer)));
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rocecc_client::clock::Clock;
 use rocecc_client::status::{DeviceStatus, FlowHealth, FlowStatus, PortTotals};
+use rocecc_client::topic::Topic;
 use rocecc_core::units::{Bytes, Rate, Span};
 
 use crate::fleet::{Answer, Fleet, Unanswered};
@@ -60,6 +61,7 @@ pub struct Rates {
     /// The shares of the time that the flow had work, and that it waited on its limits.
     pub busy: f64,
     pub throttled: f64,
+    pub bursts: u64,
     /// The length of the gaps in which it spent its idle time.
     pub idle_gap: Span,
     /// The mean RTT beyond the base, if there was a sample.
@@ -87,6 +89,7 @@ impl Rates {
             posted: Bytes::new(is.sent_bytes.checked_sub(was.sent_bytes)?) / elapsed,
             busy,
             throttled: share(is.throttled_us - was.throttled_us),
+            bursts: fares.bursts.checked_sub(fared.bursts)?,
             idle_gap: micros((fares.idle_squares_us2 - fared.idle_squares_us2) / idle_us.max(1.0)),
             queue: (samples > 0)
                 .then(|| micros((fares.queued_us - fared.queued_us) / samples as f64)),
@@ -141,12 +144,25 @@ impl Sampler {
     }
 
     pub fn take(&mut self) -> Sample {
-        let (answers, unanswered) = self.fleet.ask();
+        self.take_about(None)
+    }
+
+    /// An answer that brings an earlier status is compared with that.
+    pub fn take_about(&mut self, topic: Option<Topic>) -> Sample {
+        let (answers, unanswered) = self.fleet.ask_about(topic);
         let mut sample = Sample { unanswered, ..Sample::default() };
         let mut earlier = std::mem::take(&mut self.earlier);
-        for answer in answers {
+        for mut answer in answers {
             let name = answer.name();
-            let totals = self.add(answer, earlier.remove(&name), &mut sample);
+            let brought = answer.status.earlier.take().map(|status| {
+                self.add(
+                    Answer { host: None, status: *status, ..answer },
+                    None,
+                    &mut Sample::default(),
+                )
+            });
+            let before = if topic.is_some() { brought } else { earlier.remove(&name) };
+            let totals = self.add(answer, before, &mut sample);
             self.earlier.insert(name, totals);
         }
         sample

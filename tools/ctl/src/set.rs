@@ -70,7 +70,7 @@ pub struct Args {
     traffic_class: Option<u8>,
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_lowercase();
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = match &text[number.len()..] {

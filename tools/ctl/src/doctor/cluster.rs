@@ -83,8 +83,7 @@ fn settings(sample: &Sample) -> [(&'static str, Vec<Option<String>>, &'static st
                 .values()
                 .max_by_key(|&own| by_device.values().filter(|it| *it == own).count());
             for (&device, own) in by_device.iter().filter(|(_, own)| Some(*own) != usual) {
-                values[device] =
-                    Some(format!("job {job} has {} here only", listed(&Vec::from_iter(own))));
+                values[device] = Some(format!("job {job} has {}", listed(&Vec::from_iter(own))));
             }
         }
         values

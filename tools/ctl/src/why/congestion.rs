@@ -16,6 +16,10 @@ const SAME_QUEUE: u64 = 2;
 /// One host's count of the same traffic may exceed another's by this factor.
 const SAME_TRAFFIC: f64 = 1.25;
 
+/// A job's own bursts always queue a little. With nobody beside it, that is a finding only if it gets
+/// no more of its link than two flows on one trunk do.
+const SLOWED_ALONE: f64 = 0.52;
+
 enum Bottleneck {
     Contested(Port),
     /// The flow's own job fills one end of its path.
@@ -64,7 +68,11 @@ pub fn find<'a>(traffic: &'a Traffic<'a>, job: &[&'a Transfer<'a>]) -> Vec<Findi
     let mut findings: Vec<_> =
         by_port.iter().map(|(&port, waiting)| at_port(traffic, port, waiting, &unpaced)).collect();
     if !in_fabric.is_empty() {
-        findings.push(between_hosts(&mut locator, &in_fabric, &unpaced));
+        let finding = between_hosts(&mut locator, &in_fabric, &unpaced);
+        // One transfer for each device, since they share its port.
+        in_fabric.dedup_by_key(|transfer| transfer.flow.device);
+        let is_slowed = in_fabric.iter().any(|it| traffic.efficiency(it) <= SLOWED_ALONE);
+        findings.extend((is_slowed || !finding.culprits.is_empty()).then_some(finding));
     }
     findings
 }
@@ -96,6 +104,7 @@ fn at_port(
     let others = traffic.through(port).into_iter().filter(|other| other.flow.job != *job);
     let culprits = traffic.culprits(others, unpaced);
     Finding {
+        ago_s: None,
         place: if direction == Direction::In { Place::ReceiverPort } else { Place::OwnHost },
         at: vec![name.clone()],
         flows: waiting.len(),
@@ -173,7 +182,7 @@ fn between_hosts<'a>(
             .into(),
         culprits => remedy(job, "weight", culprits) + ", or keep each job within a rack",
     };
-    Finding { place: Place::Fabric, at, flows: waiting.len(), seen, culprits, remedy }
+    Finding { ago_s: None, place: Place::Fabric, at, flows: waiting.len(), seen, culprits, remedy }
 }
 
 /// What the waiting flows and their ports show, to follow a sentence.

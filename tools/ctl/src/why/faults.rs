@@ -22,6 +22,7 @@ pub fn links(traffic: &Traffic<'_>, job: &[&Transfer<'_>], links: &[Link]) -> Ve
         let bad: HashSet<_> = link.paths.iter().map(|path| [&path.to, &path.from]).collect();
         let flows = routes.iter().filter(|route| bad.contains(&route.each_ref())).count();
         (flows > 0).then(|| Finding {
+            ago_s: None,
             place: Place::Link,
             at: link.ends(),
             flows,
@@ -47,7 +48,7 @@ pub fn loss(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Option<Finding> {
     );
     let worst = lossy.iter().map(|it| it.1).reduce(f64::max)?;
     Some(Finding {
-        place: Place::Loss,
+        ago_s: None, place: Place::Loss,
         at: traffic.names(lossy.iter().map(|it| it.0)),
         flows: lossy.len(),
         seen: format!("the NIC must send again up to once in {:.0} packets, and no single link is known to lose them", worst.recip()),
@@ -71,19 +72,15 @@ pub fn dead_peers(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Vec<Finding> 
     let unread = by_peer.values().filter(|it| it[0].peer.is_none()).count();
     let judge = |orphans: &Vec<&Transfer<'_>>| {
         let is_stalled = orphans.iter().any(|it| it.is_stalled());
+        let was_paced = is_paced_throughout || orphans.iter().any(|it| it.flow.health.lanes > 0);
+        let (device, address) = (orphans[0].flow.device, orphans[0].flow.status.peer);
+        let mut paths = traffic.devices[device].status.survey.iter().flat_map(|it| &it.paths);
+        let is_reachable = paths.any(|it| it.peer == address && it.has_stalled && !it.is_silent());
         let seen = match orphans[0].peer {
             _ if goodput(orphans) > Rate::ZERO => return None,
             Some(peer) if traffic.devices[peer].status.hidden_flows > 0 => return None,
-            Some(_)
-                if is_stalled
-                    || is_idle
-                        && (is_paced_throughout
-                            || orphans.iter().any(|it| it.flow.health.lanes > 0)) =>
-            {
+            Some(_) if (is_stalled || is_idle) && was_paced || is_stalled && is_reachable => {
                 "its host answers, but the job's process there has ended or closed its connections"
-            }
-            None if is_stalled && traffic.unanswered == 0 => {
-                "it acknowledges nothing, and was not among the hosts that were read"
             }
             None if (is_stalled || is_idle) && unread <= traffic.unanswered => {
                 "nothing moves to or from it, and its daemon does not answer"
@@ -93,8 +90,9 @@ pub fn dead_peers(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Vec<Finding> 
         let others = BTreeSet::from_iter(orphans.iter().map(|it| it.flow.device)).len();
         let name = orphans[0].peer.map(|peer| traffic.devices[peer].name.clone());
         Some(Finding {
+            ago_s: None,
             place: Place::Peer,
-            at: vec![name.unwrap_or(orphans[0].flow.status.peer.to_string())],
+            at: vec![name.unwrap_or(address.to_string())],
             flows: job.len(),
             seen: format!("{seen}; {others} of the job's devices are still connected to it"),
             culprits: Vec::new(),
@@ -109,7 +107,7 @@ pub fn stalls(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Option<Finding> {
     let stalled = Vec::from_iter(job.iter().copied().filter(|it| it.is_stalled()));
     stalled.first()?;
     Some(Finding {
-        place: Place::Fabric,
+        ago_s: None, place: Place::Fabric,
         at: traffic.routes(&stalled),
         flows: stalled.len(),
         seen: "nothing that it sends there is acknowledged".into(),

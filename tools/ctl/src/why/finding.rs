@@ -7,6 +7,7 @@ use rocecc_core::units::Rate;
 use serde::Serialize;
 
 use crate::fleet::listed;
+use crate::status::hours_and_minutes;
 
 /// The text shows so many of the jobs that fill a place.
 const JOBS_SHOWN: usize = 4;
@@ -33,6 +34,9 @@ impl Place {
 
 #[derive(Debug, Serialize)]
 pub struct Finding {
+    /// For a finding from the history.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ago_s: Option<u64>,
     pub place: Place,
     /// Devices; for a link, its ends; and for the fabric, `FROM to TO`.
     pub at: Vec<String>,
@@ -66,9 +70,13 @@ impl fmt::Display for Finding {
             Place::Loss => "for lost packets from",
             Place::Peer => "for its dead peer",
         };
+        let place = match self.ago_s {
+            Some(ago) => format!("{} ago it waited {place}", hours_and_minutes(ago)),
+            None => format!("It waits {place}"),
+        };
         match self.place {
-            Place::Link => writeln!(f, "It waits {place} {}.", self.seen)?,
-            _ => writeln!(f, "It waits {place} {}: {}.", listed(&self.at), self.seen)?,
+            Place::Link => writeln!(f, "{place} {}.", self.seen)?,
+            _ => writeln!(f, "{place} {}: {}.", listed(&self.at), self.seen)?,
         }
         let mut by_job = BTreeMap::<_, (Rate, Vec<&str>)>::new();
         for Culprit { job, from, rate_bps } in &self.culprits {

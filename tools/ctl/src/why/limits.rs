@@ -45,6 +45,7 @@ fn at_cap(traffic: &Traffic<'_>, cap: &CapStatus, waiting: &[&Transfer<'_>]) -> 
             && devices.contains(&other.flow.device)
     };
     Finding {
+        ago_s: None,
         place: Place::Cap,
         at: traffic.names(devices.iter().copied()),
         flows: waiting.len(),
@@ -83,7 +84,7 @@ fn at_gate(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Option<Finding> {
     let waiting: Vec<_> = job.iter().copied().filter(is_gated).collect();
     waiting.first()?;
     Some(Finding {
-        place: Place::Gate,
+        ago_s: None, place: Place::Gate,
         at: traffic.names(waiting.iter().map(|transfer| transfer.flow.device)),
         flows: waiting.len(),
         seen: format!(

@@ -41,6 +41,7 @@ fn finding(
     remedy: &str,
 ) -> Finding {
     Finding {
+        ago_s: None,
         place: Place::Member,
         at: traffic.names([member[0].flow.device]),
         flows: job.len(),
@@ -207,6 +208,7 @@ fn host_limited(traffic: &Traffic<'_>, job: Member<'_>) -> Option<Finding> {
         job.iter().filter(|it| it.is_active() && it.flow.health.condition == condition).collect();
     limited.first()?;
     Some(Finding {
+        ago_s: None,
         place: Place::OwnHost,
         at: traffic.names(limited.iter().map(|transfer| transfer.flow.device)),
         flows: limited.len(),

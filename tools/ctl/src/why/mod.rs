@@ -5,6 +5,7 @@ mod faults;
 mod finding;
 mod limits;
 mod members;
+mod past;
 mod traffic;
 
 use std::collections::BTreeSet;
@@ -12,12 +13,12 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::bail;
 use rocecc_client::clean_job_name;
 
-use crate::fleet::{self, Fleet, FleetArgs, listed, wall_time};
+use crate::fleet::{self, Fleet, FleetArgs, Unanswered, listed, wall_time};
 use crate::links;
 use crate::sample::{Sample, watch};
+use crate::status::hours_and_minutes;
 pub use finding::quoted;
 use finding::{Finding, Place};
 use traffic::{Direction, Traffic, Transfer};
@@ -35,28 +36,33 @@ pub struct Args {
     /// How long the job is watched; give a job with long iterations five or more of them
     #[arg(short = 'd', long, value_name = "TIME", default_value = "1s", value_parser = wall_time)]
     interval: Duration,
+    /// Reads the daemons' record of this much of the past instead, for a job that has recovered or died: 90s, 30m or 2h
+    #[arg(long, value_name = "TIME", value_parser = crate::set::duration, conflicts_with = "interval")]
+    since: Option<Duration>,
     /// Prints JSON instead of text
     #[arg(long)]
     json: bool,
 }
 
+struct Report {
+    summary: String,
+    findings: Vec<Finding>,
+    unanswered: Vec<Unanswered>,
+    has_hidden_flows: bool,
+}
+
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let name = clean_job_name(&args.job);
-    let sample = watch(Fleet::new(&args.fleet)?, args.interval)?;
-    let missing = fleet::describe(&sample.unanswered);
-    let traffic = Traffic::new(&sample);
-    let job: Vec<_> = traffic.transfers.iter().filter(|it| it.flow.job == name).collect();
-    if job.is_empty() {
-        missing.iter().for_each(|line| eprintln!("rocecc: {line}"));
-        bail!(not_found(&name, &sample));
-    }
-    let findings = diagnose(&traffic, &job);
-    let (summary, mut out) = (summary(&name, &traffic, &job, &findings), io::stdout().lock());
+    let (name, fleet) = (clean_job_name(&args.job), Fleet::new(&args.fleet)?);
+    let Report { summary, findings, unanswered, has_hidden_flows } = match args.since {
+        None => present(fleet, &name, args.interval)?,
+        Some(since) => earlier(fleet, &name, since)?,
+    };
+    let (missing, mut out) = (fleet::describe(&unanswered), io::stdout().lock());
     if args.json {
         let report = serde_json::json!({
             "version": 1, "job": name, "summary": summary,
-            "network_at_fault": findings.iter().any(|it| it.place.is_in_network()), "findings": findings,
-            "unanswered": sample.unanswered,
+            "network_at_fault": findings.iter().any(|it| it.place.is_in_network()),
+            "findings": findings, "unanswered": unanswered,
         });
         writeln!(out, "{report:#}")?;
     } else {
@@ -65,14 +71,74 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         if findings.len() > FINDINGS_SHOWN {
             writeln!(out, "\n--json lists {} more places.", findings.len() - FINDINGS_SHOWN)?;
         }
-        if sample.devices.iter().any(|device| device.status.hidden_flows > 0) {
-            writeln!(out, "\nOther users' flows are hidden from you, and count as unpaced.")?;
+        if has_hidden_flows {
+            writeln!(
+                out,
+                "\nSome flows are hidden from you or were not recorded, and count as unpaced."
+            )?;
         }
         if !missing.is_empty() {
             writeln!(out, "\nLeft out, for want of an answer:\n  {}", missing.join("\n  "))?;
         }
     }
     Ok(ExitCode::from(u8::from(!missing.is_empty())))
+}
+
+/// `None` if the job is not in the sample.
+fn examine(name: &str, sample: &Sample) -> Option<Report> {
+    let traffic = Traffic::new(sample);
+    let job: Vec<_> = traffic.transfers.iter().filter(|it| it.flow.job == name).collect();
+    job.first()?;
+    let findings = diagnose(&traffic, &job);
+    Some(Report {
+        summary: summary(name, &traffic, &job, &findings),
+        findings,
+        unanswered: sample.unanswered.clone(),
+        has_hidden_flows: sample.devices.iter().any(|device| device.status.hidden_flows > 0),
+    })
+}
+
+fn failure(unanswered: &[Unanswered], reason: String) -> anyhow::Error {
+    fleet::describe(unanswered).iter().for_each(|line| eprintln!("rocecc: {line}"));
+    anyhow::anyhow!(reason)
+}
+
+fn present(fleet: Fleet, name: &str, interval: Duration) -> anyhow::Result<Report> {
+    let sample = watch(fleet, interval)?;
+    examine(name, &sample).ok_or_else(|| failure(&sample.unanswered, not_found(name, &sample)))
+}
+
+/// It ends at the first moment that has a finding, unless the job has died since.
+fn earlier(fleet: Fleet, name: &str, since: Duration) -> anyhow::Result<Report> {
+    let mut past = past::Past::read(fleet, name, since)?;
+    let (mut reports, moments) = (Vec::<Report>::new(), std::mem::take(&mut past.moments));
+    for (index, &moment) in moments.iter().enumerate() {
+        let is_at_death = past.ending.is_some() && index + 1 == moments.len();
+        if is_at_death || reports.iter().all(|it| it.findings.is_empty()) {
+            let (age, sample) = past.look(moment);
+            let Some(mut report) = examine(name, &sample) else { continue };
+            report.summary =
+                format!("{} ago: {}", hours_and_minutes(age.as_secs()), report.summary);
+            report.findings.iter_mut().for_each(|it| it.ago_s = Some(age.as_secs()));
+            reports.push(report);
+        }
+    }
+    let first = reports.iter().position(|it| !it.findings.is_empty()).unwrap_or(0);
+    let mut reports = reports.into_iter().skip(first);
+    let Some(mut report) = reports.next() else {
+        let since = hours_and_minutes(since.as_secs());
+        let reason = format!(
+            "no daemon there has a record of job {name} in the last {since}; a job must run for 10 s to have one"
+        );
+        return Err(failure(&past.unanswered, reason));
+    };
+    for finding in reports.flat_map(|later| later.findings) {
+        if report.findings.iter().all(|it| (it.place, &it.at) != (finding.place, &finding.at)) {
+            report.findings.push(finding);
+        }
+    }
+    report.summary.extend(past.ending.map(|ending| format!(" {ending}")));
+    Ok(report)
 }
 
 fn not_found(name: &str, sample: &Sample) -> String {
@@ -83,9 +149,14 @@ fn not_found(name: &str, sample: &Sample) -> String {
     } else if jobs.contains(&name) {
         format!("job {name} has only just connected; ask again")
     } else if jobs.is_empty() {
-        format!("no paced job runs there; `rocecc run -- PROGRAM` paces one, such as {name}")
+        format!(
+            "no paced job runs there; `rocecc run -- PROGRAM` paces one, such as {name}, and --since reads the past"
+        )
     } else {
-        format!("no paced job is called {name}; there are: {}", listed(&jobs))
+        format!(
+            "no paced job is called {name}; there are: {}. --since reads the past",
+            listed(&jobs)
+        )
     }
 }
 
@@ -103,18 +174,15 @@ fn diagnose(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Vec<Finding> {
     let mut findings = limits::find(traffic, job);
     findings.extend(congestion::find(traffic, job));
     findings.extend(members::slow(traffic, job));
-    if links.is_empty() {
-        findings.extend(faults::stalls(traffic, job));
-        findings.extend(faults::loss(traffic, job));
-    }
+    let loss = faults::loss(traffic, job).filter(|_| links.is_empty());
     // A bad link or loss explains a queue that no other job is seen to share.
-    if !links.is_empty() || findings.iter().any(|it| it.place == Place::Loss) {
+    if !links.is_empty() || loss.is_some() {
         findings.retain(|it| {
-            it.place != Place::Fabric
-                || it.culprits.iter().any(|it| it.job.is_some())
-                || job.iter().any(|it| it.is_stalled()) && links.is_empty()
+            it.place != Place::Fabric || it.culprits.iter().any(|it| it.job.is_some())
         });
     }
+    findings.extend(loss);
+    findings.extend(faults::stalls(traffic, job).filter(|_| links.is_empty()));
     findings.extend(members::late(traffic, job, !(findings.is_empty() && links.is_empty())));
     findings.sort_by_key(|finding| std::cmp::Reverse(finding.flows));
     links.into_iter().chain(findings).collect()

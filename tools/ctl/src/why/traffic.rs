@@ -244,6 +244,17 @@ impl<'a> Traffic<'a> {
         Load { own: share(&own), others: by_job.values().map(share).sum::<f64>() + unpaced }
     }
 
+    /// The share of its sender's link that the transfer's job fills, while it has work that is not
+    /// just waiting for the last acknowledgement of a burst.
+    pub fn efficiency(&self, transfer: &Transfer<'_>) -> f64 {
+        let device = transfer.flow.device;
+        let Rates { busy, bursts, elapsed, .. } = transfer.rates;
+        let waiting = transfer.base_rtt().unwrap_or_default() / elapsed * bursts as f64;
+        let direction = if transfer.flow.health.reads { Direction::In } else { Direction::Out };
+        let own = self.load((device, direction), &transfer.flow.job).own;
+        own * busy / (busy - waiting).max(LEAST_BUSY)
+    }
+
     /// The transfers summed by job and source, and then the unpaced senders, the fastest first.
     pub fn culprits<'t>(
         &self,

@@ -1,5 +1,6 @@
 //! `--hosts` and `rocecc why`, against stand-ins for daemons. The lab stages real congestion.
 
+mod faults;
 mod mock;
 
 use mock::{Cluster, Flow, Hosts};
@@ -125,7 +126,7 @@ fn top_status_and_why_print_each_host_and_no_control_character() {
 #[test]
 fn each_host_that_gives_no_status_is_named_with_its_reason() {
     let answers = [(403, "set expose"), (404, ""), (200, "{}"), (302, "")];
-    let hosts = Hosts(answers.map(|(code, body)| mock::serve(move || (code, body.into()))).into());
+    let hosts = Hosts(answers.map(|(code, body)| mock::serve(move |_| (code, body.into()))).into());
     let output = hosts.rocecc("why train --timeout 60");
     let text = hosts.shorten(&output.stderr);
     for part in [

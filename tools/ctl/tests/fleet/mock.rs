@@ -4,8 +4,11 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{IpAddr, TcpListener};
 use std::process::{Command, Output};
 use std::sync::{Arc, Barrier};
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rocecc_client::topic::Topic;
+use rocecc_core::trial::{Results, Slot};
 use serde_json::{Value, json};
 
 const BASE_RTT_US: f64 = 10.0;
@@ -60,13 +63,25 @@ pub struct Cluster {
     pub silent: Vec<usize>,
     /// This one's link has a quarter of the others' 400 Gb/s.
     pub slow_link: Option<usize>,
+    /// Adds to a device's status, given its host and the seconds on its clock.
+    pub edit: Option<fn(usize, f64, &mut Value)>,
 }
 
-fn address(host: usize) -> IpAddr {
+pub fn address(host: usize) -> IpAddr {
     IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, host as u16])
 }
 
 impl Cluster {
+    /// A ring of 8 hosts that never queues, to be edited.
+    pub fn ring(edit: fn(usize, f64, &mut Value)) -> Self {
+        let hop = |from| Flow {
+            queue_us: 0.0,
+            throttled: 0.0,
+            ..Flow::new("train", from, (from + 1) % 8, 390.0)
+        };
+        Self { hosts: 8, flows: (0..8).map(hop).collect(), edit: Some(edit), ..Self::default() }
+    }
+
     /// A ring at line rate, beside which host 7 is the target of a backup from host 20.
     pub fn ring_with_ten_silent(hosts: usize) -> Self {
         let hop = |from| {
@@ -74,7 +89,7 @@ impl Cluster {
         };
         let unqueued = |flow: Flow| Flow { queue_us: if flow.to == 7 { 6.0 } else { 0.0 }, ..flow };
         let flows = (0..hosts).map(hop).map(unqueued).chain([Flow::new("backup", 20, 7, 195.0)]);
-        Self { hosts, flows: flows.collect(), silent: (100..110).collect(), slow_link: None }
+        Self { hosts, flows: flows.collect(), silent: (100..110).collect(), ..Self::default() }
     }
 
     fn status(&self, host: usize, seconds: f64) -> Value {
@@ -92,6 +107,7 @@ impl Cluster {
                 }]}));
                 let samples = flow.bytes(seconds) >> 16;
                 health[qpn.to_string()] = json!({
+                    "condition": if flow.gbps == 0.0 { "stalled" } else { "normal" },
                     "reads": flow.reads, "busy_us": flow.busy * micros, "silent_s": 0.1,
                     "rtt_samples": samples, "queued_us": flow.queue_us * samples as f64,
                     "gate_us": if flow.is_gated { micros } else { 0.0 },
@@ -107,7 +123,7 @@ impl Cluster {
         };
         let settings =
             json!({"cc": "swift", "max_rate": "none", "observe_only": false, "policy": []});
-        json!({"failures": {}, "devices": [{
+        let mut device = json!({
             "device": "nic0", "daemon_version": "0", "daemon_pid": 1, "firmware": "unknown",
             "link_rate_bps": if self.slow_link == Some(host) { 100e9 } else { 400e9 },
             "settings": settings, "configured": settings, "signals": {}, "missing_signals": {},
@@ -117,7 +133,9 @@ impl Cluster {
                 "sent_bytes": on_wire(|flow| flow.from), "received_bytes": on_wire(|flow| flow.to),
                 "pauses_received": 70 * seconds as u64, "retransmits": 3 * seconds as u64,
             },
-        }]})
+        });
+        self.edit.inspect(|edit| edit(host, seconds, &mut device));
+        device
     }
 
     /// No host answers before all that answer have been asked, so they must be asked at once.
@@ -128,21 +146,52 @@ impl Cluster {
         let cluster = Arc::new(self);
         let start = |host| {
             let (cluster, all_asked, mut seconds) = (cluster.clone(), all_asked.clone(), 0.0);
-            serve(move || {
+            serve(move |query| {
                 while cluster.silent.contains(&host) {
                     std::thread::park();
                 }
                 all_asked.wait();
                 seconds += 1.0;
-                (200, cluster.status(host, seconds).to_string())
+                let mut device = cluster.status(host, seconds);
+                match Topic::from_query(query) {
+                    None => {}
+                    Some(Topic::Trial { .. }) => device["trial"] = json!(trial()),
+                    Some(Topic::Timeline { .. }) => device["timeline"] = timeline(),
+                    Some(Topic::Moment { from, to, .. }) => {
+                        device = cluster.status(host, to as f64);
+                        device["earlier"] = cluster.status(host, from as f64);
+                    }
+                }
+                (200, json!({"failures": {}, "devices": [device]}).to_string())
             })
         };
         Hosts((0..cluster.hosts).map(start).collect())
     }
 }
 
+/// Twenty minutes, in which an iteration takes about 2 s when observed and 4% less when enforced.
+fn trial() -> Results {
+    let slot = |number: u64| {
+        let is_enforced = number % 2 == number / 2 % 2;
+        let seconds = if is_enforced { 1.92 } else { 2.0 } + (number % 7) as f64 / 500.0;
+        Slot { number, is_enforced, bytes_per_s: 1e9 / seconds, iteration_bytes: Some(1e9) }
+    };
+    Results {
+        lasts: Duration::from_secs(1_200),
+        slots: (0..60).map(slot).collect(),
+        nccl: Some(22_602),
+        ..Results::default()
+    }
+}
+
+/// Half an hour, whose eleventh minute was slow.
+fn timeline() -> Value {
+    let period = |minute: u64| json!({"from": 12 * minute, "to": 12 * minute + 12, "bytes": if minute == 10 { 1 } else { 9 }});
+    json!({"now": 360, "step": 12, "periods": Vec::from_iter((0..30).map(period))})
+}
+
 /// Answers every request with an HTTP status and a body. Returns its address.
-pub fn serve(mut answer: impl FnMut() -> (u16, String) + Send + 'static) -> String {
+pub fn serve(mut answer: impl FnMut(&str) -> (u16, String) + Send + 'static) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap().to_string();
     std::thread::spawn(move || {
@@ -152,8 +201,8 @@ pub fn serve(mut answer: impl FnMut() -> (u16, String) + Send + 'static) -> Stri
                 .map_while(Result::ok)
                 .take_while(|it| !it.is_empty())
                 .collect();
-            assert_eq!(head[0], "GET /status HTTP/1.1");
-            let (code, body) = answer();
+            let query = head[0].strip_prefix("GET /status").unwrap().strip_suffix(" HTTP/1.1");
+            let (code, body) = answer(query.unwrap().trim_start_matches('?'));
             let response =
                 format!("HTTP/1.1 {code} -\r\nContent-Length: {}\r\n\r\n{body}", body.len());
             let _ = stream.write_all(response.as_bytes());
