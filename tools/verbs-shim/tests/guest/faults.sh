@@ -1,11 +1,10 @@
 #!/bin/bash
-# faults.sh FAULT SEED...: what `rocecc doctor --hosts` and `rocecc why` say of a ring of real NCCL
+# faults.sh FAULT,... SEED...: what `rocecc doctor --hosts` and `rocecc why` say of a ring of real NCCL
 # across three racks and three spines. The seed also picks the culprit.
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/ring.sh"
 
 link_mbps=8
-message=131072
 compute=200000
 
 # begin SEED [TABLES [ARGUMENT...]]
@@ -17,6 +16,7 @@ begin() {
 
 # The seed's culprits, by the addresses that the lab gives them.
 pick() {
+    message=131072
     rack=$(($1 % 3)) spine=$((($1 / 2) % 3)) rank=$(($1 % 6))
     trunk="10.78.0.$((rack + 1)) 10.78.0.$((spine + 4))"
     host=$((rank < 3 ? 2 * rank : 2 * rank - 5))
@@ -30,20 +30,25 @@ same() {
     [[ $2 == "$3" ]] || { echo "FAILED: $1 should be '$3'" >&2 && missed=1; }
 }
 
+# found FINDINGS: all that the last `why` has named.
+found() {
+    same "seed $seed: why" "$(jq -r '[.findings[] | [.place] + .at + [.culprits[].from] | join(" ")] | join(", ")' "$scratch/why")" "$1"
+    jq -r '.summary, .findings[].seen' "$scratch/why"
+}
+
 # says LINKS FINDINGS [SECONDS]: all that the two commands name.
 says() {
-    [[ -z ${DEBUG-} ]] || across status --json >"status-$seed.json"
+    across why train --json -d "${3-4}" >"$scratch/why" || true
+    found "$2"
     across doctor --json >"$scratch/doctor" || true
     same "seed $seed: doctor" "$(jq -r '[.links[] | [.fault] + .hosts + .switches | join(" ")] | join(", ")' "$scratch/doctor")" "$1"
-    across why train --json -d "${3-5}" >"$scratch/why" || true
-    same "seed $seed: why" "$(jq -r '[.findings[] | [.place] + .at + [.culprits[].from] | join(" ")] | join(", ")' "$scratch/why")" "$2"
-    jq -r '.summary, .findings[].seen' "$scratch/why"
+    [[ -z ${DEBUG-} ]] || across status --json >"status-$seed.json"
     same 'traces over the limit' "$(counter .refused_traces)" 0
 }
 
 bad_trunk() {
     begin "$seed" "$(fault "tor$rack" "spine$spine" "$2")"
-    sleep 15
+    sleep 7
     says "$1 $trunk" "link $trunk"
 }
 
@@ -54,7 +59,7 @@ silent_trunk() { bad_trunk silent $'loss = 1\nat = "3s"'; }
 slow_host() {
     local switch=10.78.0.$((host / 2 + 1))
     begin "$seed" "$(fault "host$host" "tor$((host / 2))" "rate = \"$((link_mbps / 4))Mbps\"")"
-    sleep 15
+    sleep 7
     says "slow $device $switch" "link $device $switch"
 }
 
@@ -80,13 +85,47 @@ late_rank() {
 
 healthy() {
     begin "$seed"
-    sleep 5
+    sleep 2
     says '' ''
 }
 
-for seed in "${@:2}"; do
-    pick "$seed"
-    "$1"
+late_rank_beside_a_slow_trunk() {
+    message=65536
+    begin "$seed" "$(fault "tor$rack" "spine$spine" "rate = \"$((link_mbps / 4))Mbps\"")" "$rank" $((compute * 6))
+    sleep 10
+    says "slow $trunk" "link $trunk, member $device" 12
+}
+
+# A job recovers from a cap and later loses a rank. Both are asked about after all daemons have restarted.
+history() {
+    local host
+    message=16384
+    begin "$seed"
+    sleep 8
+    rocecc set --device "${device#*/}" --job train --max-rate 1Mbps --for 12s >/dev/null
+    sleep 22
+    says '' ''
+    across why train --json --since 5m >"$scratch/why"
+    found "cap $device"
+    kill -KILL "${ranks[rank]}"
+    sleep 12
     stop_ring
+    sleep 6
+    for host in {0..5}; do
+        rocecc-lab daemon "$host" kill
+        rocecc-lab daemon "$host" start
+    done
+    across why train --since 20s
+    across why train --json --since 20s >"$scratch/why"
+    found "peer $device"
+    same 'names on the pages' "$(across status --json | grep -c train)" 0
+}
+
+for seed in "${@:2}"; do
+    for check in ${1//,/ }; do
+        pick "$seed"
+        "$check"
+        stop_ring
+    done
 done
 all_held

@@ -22,7 +22,7 @@ start_ring() {
     for rank in "${!devices[@]}"; do
         compute=$2
         [[ $rank != "${3-}" ]] || compute=$4
-        ROCECC_JOB=train rocecc run -- nccl -r "$rank" -w "$folder" -n 1000000 -d 4 -p 2000 -s "$1" -c "$compute" "${devices[@]}" &
+        ROCECC_JOB=train rocecc run -- nccl -r "$rank" -w "$folder" -n 1000000 -d 4 -p 4000 -s "$1" -c "$compute" "${devices[@]}" &
         ranks[rank]=$!
     done
     until [[ $(counter "[.hosts[].sent.payload_bytes] | min >= $1") == true ]]; do
