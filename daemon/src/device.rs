@@ -275,7 +275,8 @@ impl Device {
         if let Some((job, lasts)) = &request.trial {
             if !self.engine.ask(|answer| Command::StartTrial(job.clone(), *lasts, answer)).await? {
                 return Err(self.refuse(format!(
-                    "the rest is set, but a device may have {} trials; `rocecc set --job NAME --remove` ends one",
+                    "the rest is set, but a device may have {} trials; `rocecc set --job \
+                         NAME --remove` ends one",
                     trial::MAX_TRIALS
                 )));
             }

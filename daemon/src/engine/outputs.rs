@@ -119,7 +119,8 @@ impl Engine {
                 if let Some(flow) = self.worth_logging(0, id) {
                     let (fallback, source) = (Name::FALLBACK, signal.source());
                     warn!(
-                        "{flow} falls back to {fallback}: its signal `{signal}` has stopped; it needs {source}"
+                        "{flow} falls back to {fallback}: its signal `{signal}` has \
+                             stopped; it needs {source}"
                     );
                 }
             }
@@ -127,7 +128,8 @@ impl Engine {
                 let job = self.host.process(self.host.flow(id).process).job.clone();
                 match self.worth_logging(2 + usize::from(is_stalled), id) {
                     Some(flow) if is_stalled => warn!(
-                        "{flow} of job {job:?} is stalled: nothing has been acknowledged for {STALL:?}"
+                        "{flow} of job {job:?} is stalled: nothing has been acknowledged \
+                             for {STALL:?}"
                     ),
                     Some(flow) => info!("{flow} of job {job:?} is no longer stalled"),
                     None => {}

@@ -1,3 +1,13 @@
+//! How long each command takes to read a cluster in which some hosts never answer.
+
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/fleet/mock.rs"]
+mod mock;
+
+use std::time::Instant;
+
+use rocecc_core::bench::Row;
+
 fn main() {
     let hosts = mock::Cluster::ring_with_ten_silent(500).start();
     for (command, expected) in [

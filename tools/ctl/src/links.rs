@@ -97,7 +97,8 @@ impl Link {
             Fault::Silent => "it carries nothing, and routing has not noticed".into(),
             Fault::Lossy => format!("it loses {:.1}% of packets", 100.0 * loss.unwrap_or_default()),
             Fault::Slow => format!(
-                "it is slow, or full of other traffic: nothing has crossed it at over {:.0}% of the hosts' rate",
+                "it is slow, or full of other traffic: nothing has crossed it at over \
+                     {:.0}% of the hosts' rate",
                 100.0 / slowdown.unwrap_or(1.0)
             ),
         };
@@ -118,14 +119,16 @@ impl Link {
                 "Shut the link down at a switch so that routes avoid it, and then check both ports"
             }
             Fault::Lossy => {
-                "Read both ports' CRC and FEC counters, and clean or replace the cable and its transceivers"
+                "Read both ports' CRC and FEC counters, and clean or replace the cable \
+                     and its transceivers"
             }
             Fault::Slow => "Read both ports' speed and byte counters, and check the cable",
         };
         match self.found.is_certain {
             true => fix.into(),
             false => format!(
-                "{fix}. Traffic among three racks or more, with switches that answer traces, narrows it down"
+                "{fix}. Traffic among three racks or more, with switches that answer \
+                     traces, narrows it down"
             ),
         }
     }

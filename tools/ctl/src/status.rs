@@ -110,7 +110,8 @@ fn write_flows(out: &mut impl Write, status: &DeviceStatus) -> io::Result<()> {
     if !status.jobs.is_empty() {
         writeln!(
             out,
-            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE RTT\tSENT\tTHROTTLED\tSIGNALS\tSTATE\tPORT\tMOVES\tLANES"
+            "\n  JOB\tUID\tPID\tQP\tPEER\tCC\tRATE\tWINDOW\tRTT\tBASE \
+                 RTT\tSENT\tTHROTTLED\tSIGNALS\tSTATE\tPORT\tMOVES\tLANES"
         )?;
     }
     for JobStatus { job, uid, pid, flows, .. } in &status.jobs {

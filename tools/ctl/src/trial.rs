@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         bail!(match answers.is_empty() {
             true => "no daemon answered".into(),
             false => format!(
-                "job {job} has had no trial there; run `rocecc set --job {} --trial 20m` on each of its hosts",
+                "job {job} has had no trial there; run `rocecc set --job {} --trial \
+                     20m` on each of its hosts",
                 quoted(&job)
             ),
         });
@@ -166,14 +167,16 @@ impl Report<'_> {
             let names = self.names(self.pooled.missed.iter().copied());
             writeln!(
                 out,
-                "Missed the command, which can hide an effect: {names}. Start it again on all hosts."
+                "Missed the command, which can hide an effect: {names}. Start it again \
+                     on all hosts."
             )?;
         }
         if let Some(most) = self.pooled.wrong_clocks.iter().map(|it| it.1.abs()).reduce(f64::max) {
             let names = self.names(self.pooled.wrong_clocks.iter().map(|it| it.0));
             writeln!(
                 out,
-                "Clocks that are off by up to {most:.1} s, which can hide an effect: {names}. Check NTP there."
+                "Clocks that are off by up to {most:.1} s, which can hide an effect: \
+                     {names}. Check NTP there."
             )?;
         }
         Ok(())

@@ -185,13 +185,15 @@ fn coverage(devices: &[Device], is_clean: bool) -> Finding {
     let senders = surveys().filter(|it| !it.peers.is_empty()).count();
     let waiting: usize = surveys().map(|it| it.waiting).sum();
     let seen = format!(
-        "{paths} paths from {senders} of {} devices have carried paced traffic in the last 10 minutes",
+        "{paths} paths from {senders} of {} devices have carried paced traffic \
+             in the last 10 minutes",
         devices.len()
     );
     match (paths, waiting) {
         (0, 0) => Finding::note(
             "paths",
-            "no paced traffic has been seen in the last 10 minutes; run a job, or an all-to-all of rocecc-allreduce",
+            "no paced traffic has been seen in the last 10 minutes; run a job, or \
+                 an all-to-all of rocecc-allreduce",
         ),
         (_, 0) if is_clean => Finding::ok("paths", format!("{seen}, and show no faulty link")),
         (_, 0) => Finding::note("paths", seen),

@@ -24,9 +24,8 @@ use crate::fleet::{Fleet, FleetArgs, wall_time};
 use finding::{Finding, Findings};
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "A device flag that is not given comes from ROCECC_IB_*, then NCCL_IB_*, then nccl.conf."
-)]
+#[command(after_help = "A device flag that is not given comes from ROCECC_IB_*, then \
+         NCCL_IB_*, then nccl.conf.")]
 pub struct Args {
     /// Only this device; may be repeated [default: all]
     #[arg(long, visible_alias = "ib-dev", value_name = "DEVICE", value_delimiter = ',')]

@@ -175,7 +175,8 @@ fn between_hosts<'a>(
     }
     let remedy = match &culprits[..] {
         [] if waiting.iter().any(|it| it.flow.health.lanes > 0 && !it.flow.health.observe_only) => {
-            "All of its paths queue: add the other hosts to --hosts, or keep the job within fewer racks".into()
+            "All of its paths queue: add the other hosts to --hosts, or keep the \
+                 job within fewer racks".into()
         }
         [] => "Its own flows may collide on a trunk: give each connection more QPs \
                (NCCL_IB_QPS_PER_CONNECTION). Otherwise add the other hosts to --hosts, or look for a slow link"
@@ -209,7 +210,8 @@ fn symptoms(traffic: &Traffic<'_>, waiting: &[&Transfer<'_>]) -> String {
 fn remedy(job: &str, lever: &str, culprits: &[Culprit]) -> String {
     match culprits.first().and_then(|culprit| culprit.job.as_deref()) {
         Some(other) => format!(
-            "On the sending hosts, run `rocecc set --job {} --{lever} 2` or `rocecc set --job {} --max-rate RATE`",
+            "On the sending hosts, run `rocecc set --job {} --{lever} 2` or `rocecc \
+                 set --job {} --max-rate RATE`",
             quoted(job),
             quoted(other)
         ),

@@ -48,12 +48,19 @@ pub fn loss(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Option<Finding> {
     );
     let worst = lossy.iter().map(|it| it.1).reduce(f64::max)?;
     Some(Finding {
-        ago_s: None, place: Place::Loss,
+        ago_s: None,
+        place: Place::Loss,
         at: traffic.names(lossy.iter().map(|it| it.0)),
         flows: lossy.len(),
-        seen: format!("the NIC must send again up to once in {:.0} packets, and no single link is known to lose them", worst.recip()),
+        seen: format!(
+            "the NIC must send again up to once in {:.0} packets, and no single \
+             link is known to lose them",
+            worst.recip()
+        ),
         culprits: Vec::new(),
-        remedy: "Check with `rocecc doctor` there that the job's class is lossless, and ask again soon for a bad link".into(),
+        remedy: "Check with `rocecc doctor` there that the job's class is lossless, and \
+             ask again soon for a bad link"
+            .into(),
     })
 }
 
@@ -107,11 +114,14 @@ pub fn stalls(traffic: &Traffic<'_>, job: &[&Transfer<'_>]) -> Option<Finding> {
     let stalled = Vec::from_iter(job.iter().copied().filter(|it| it.is_stalled()));
     stalled.first()?;
     Some(Finding {
-        ago_s: None, place: Place::Fabric,
+        ago_s: None,
+        place: Place::Fabric,
         at: traffic.routes(&stalled),
         flows: stalled.len(),
         seen: "nothing that it sends there is acknowledged".into(),
         culprits: Vec::new(),
-        remedy: "Look for a link that is down or paused with `rocecc doctor --hosts`, or for a peer that posts no receive".into(),
+        remedy: "Look for a link that is down or paused with `rocecc doctor --hosts`, \
+             or for a peer that posts no receive"
+            .into(),
     })
 }

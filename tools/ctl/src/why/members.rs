@@ -74,11 +74,20 @@ pub fn stopped<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Fi
                 std::ptr::eq(*own, **it) || own.flow.status.qpn == it.flow.status.peer_qpn
             })
         };
-        job.iter().filter(involves_it).filter(is_its_own).all(|it| it.rates.goodput == Rate::ZERO).then(|| {
-            let seen = format!("{} has not used the network for {seconds:.0} s, and does not answer its daemon", process(member));
-            let remedy = "See there whether it is stopped, frozen, in a debugger or still computing";
-            finding(traffic, job, member, seen, remedy)
-        })
+        job.iter()
+            .filter(involves_it)
+            .filter(is_its_own)
+            .all(|it| it.rates.goodput == Rate::ZERO)
+            .then(|| {
+                let seen = format!(
+                    "{} has not used the network for {seconds:.0} s, and does not answer \
+                 its daemon",
+                    process(member)
+                );
+                let remedy = "See there whether it is stopped, frozen, in a debugger or still \
+                 computing";
+                finding(traffic, job, member, seen, remedy)
+            })
     };
     members.iter().copied().filter_map(judge).collect()
 }
@@ -146,12 +155,14 @@ pub fn hung<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Findi
     let named = last_in_line(&behind);
     let describe = |member: Member<'_>| {
         let seen = format!(
-            "{} still runs, but has posted nothing for {:.1}, and has sent {:.1} less than the member that got furthest",
+            "{} still runs, but has posted nothing for {:.1}, and has sent {:.1} \
+                 less than the member that got furthest",
             process(member),
             quiet(member).unwrap_or(idle),
             Bytes::new(most - least)
         );
-        let remedy = "Look there for a hung GPU (`nvidia-smi`, Xid errors in `dmesg`), and take the process's stack";
+        let remedy = "Look there for a hung GPU (`nvidia-smi`, Xid errors in `dmesg`), and \
+             take the process's stack";
         finding(traffic, job, member, seen, remedy)
     };
     // Members that differ by design do so in groups.

@@ -128,7 +128,8 @@ fn earlier(fleet: Fleet, name: &str, since: Duration) -> anyhow::Result<Report> 
     let Some(mut report) = reports.next() else {
         let since = hours_and_minutes(since.as_secs());
         let reason = format!(
-            "no daemon there has a record of job {name} in the last {since}; a job must run for 10 s to have one"
+            "no daemon there has a record of job {name} in the last {since}; a job \
+                 must run for 10 s to have one"
         );
         return Err(failure(&past.unanswered, reason));
     };
@@ -150,7 +151,8 @@ fn not_found(name: &str, sample: &Sample) -> String {
         format!("job {name} has only just connected; ask again")
     } else if jobs.is_empty() {
         format!(
-            "no paced job runs there; `rocecc run -- PROGRAM` paces one, such as {name}, and --since reads the past"
+            "no paced job runs there; `rocecc run -- PROGRAM` paces one, such as \
+                 {name}, and --since reads the past"
         )
     } else {
         format!(
