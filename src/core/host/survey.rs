@@ -9,6 +9,7 @@ use rand::SeedableRng;
 use rand_pcg::Pcg32;
 
 use super::{AddressId, HEARTBEAT_INTERVAL, Host, Kind, Output, Route};
+use crate::cc::Path;
 use crate::control::{FlowId, STALL};
 use crate::links::{Evidence, Exam, Pace, PathId, Survey, TraceBudget};
 use crate::paths::{Label, MAX_LANES, PathReport, Tally};
@@ -95,7 +96,13 @@ impl<T: Copy> Host<T> {
                 self.controller.status(id).and_then(|it| it.base_rtt).unwrap_or_default();
             let surveyor = &mut self.surveyor;
             surveyor.evidence.dilation = self.settings.dilation;
-            surveyor.evidence.add(peer, tallies, (base_rtt, self.settings.control.link_rate), now);
+            let (link_rate, mtu) = (self.settings.control.link_rate, flow.registration.mtu);
+            surveyor.evidence.add(
+                peer,
+                tallies,
+                &Path { link_rate, base_rtt, mtu, chunk: mtu },
+                now,
+            );
             surveyor.addresses.insert(peer, at);
         }
     }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Examined, PathState, PeerSpeed, Survey};
+use crate::cc::Path as IdlePath;
 use crate::paths::Tally;
 use crate::units::{Bytes, Rate, Span, Time};
 
@@ -21,6 +22,16 @@ const WINDOW: (u32, Duration) = (32, Duration::from_secs(3));
 const SUSPECT: (u32, f32) = (3, 1.2);
 /// After this time a path may be examined again, which also notices a repair.
 const EXAMINED_FOR: Duration = Duration::from_secs(30);
+
+impl IdlePath {
+    /// The base RTT may have one packet's time on the same slow link in it, so only the others count.
+    fn slowdown(&self, Tally { fastest: (bytes, ticks), .. }: &Tally) -> f32 {
+        let first_packet = self.base_rtt + self.mtu / self.link_rate;
+        let others = Bytes::from_f64((*bytes).into()) - self.mtu;
+        let time = Span::from_ticks(*ticks as u64) - first_packet;
+        if others < self.mtu { f32::INFINITY } else { (time / (others / self.link_rate)) as f32 }
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Window {
@@ -131,30 +142,22 @@ impl Evidence {
     }
 
     /// Takes what some paths to `peer` have carried side by side. Their figures are not trusted.
-    pub fn add(
-        &mut self,
-        peer: IpAddr,
-        tallies: &[(u16, Tally)],
-        (base_rtt, link_rate): (Span, Rate),
-        now: Time,
-    ) {
+    pub fn add(&mut self, peer: IpAddr, tallies: &[(u16, Tally)], idle: &IdlePath, now: Time) {
         let is_timed = |it: &Tally| {
             it.posts > 0 && [it.ticks, it.fastest.0].iter().all(|it| (1.0..1e30).contains(it))
         };
         let timed = || tallies.iter().map(|it| it.1).filter(is_timed);
         let mean = timed().map(|it| it.ticks).sum::<f32>()
             / timed().map(|it| it.posts as f32).sum::<f32>();
-        let ticks_per_byte = (Span::TICKS_PER_SEC / link_rate.bytes_per_second()) as f32;
         let length = self.span(WINDOW.1);
         for (port, tally) in tallies.iter().filter(|it| it.1.is_silent || is_timed(&it.1)) {
             let Some(path) = self.path((peer, *port), now) else { continue };
             path.stalled_at = if tally.is_silent { Some(now) } else { path.stalled_at };
-            let beyond_base = (tally.fastest.1 - base_rtt.ticks() as f32).max(0.0);
             let news = match is_timed(tally) {
                 true => Window {
                     posts: tally.posts,
                     relative_times: tally.ticks / mean,
-                    slowdown: beyond_base / (tally.fastest.0 * ticks_per_byte),
+                    slowdown: idle.slowdown(tally),
                     ..Window::EMPTY
                 },
                 false => Window::EMPTY,

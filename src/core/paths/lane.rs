@@ -63,7 +63,11 @@ impl Lane {
     }
 
     pub fn take_tally(&mut self) -> Tally {
-        Tally { is_silent: self.probes >= SILENT_PROBES, ..std::mem::take(&mut self.tally) }
+        let next = Tally { untimed: self.tally.untimed, ..Tally::default() };
+        Tally {
+            is_silent: self.probes >= SILENT_PROBES,
+            ..std::mem::replace(&mut self.tally, next)
+        }
     }
 
     /// Its RTT as it may be now, in ticks.

@@ -321,6 +321,7 @@ impl Sender {
     /// lanes may share that path, so they must answer a probe before they carry more.
     #[cold]
     pub fn note_move(&mut self, id: LaneId, now: Time) {
+        self.lanes.get_mut(id).into_iter().for_each(|lane| lane.tally.untimed = lane.posts);
         let mut verb = Verb::Other;
         for entry in self.log.iter_mut().filter(|entry| entry.post.lane == id) {
             (entry.sent_at, verb) = (now, entry.verb);

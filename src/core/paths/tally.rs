@@ -17,12 +17,17 @@ pub struct Tally {
     pub fastest: (f32, f32),
     /// A post or a probe has gone unanswered for many round trips.
     pub is_silent: bool,
+    /// So many of the next posts began on another path.
+    #[serde(skip)]
+    pub untimed: u8,
 }
 
 impl Tally {
     #[inline]
     pub fn count(&mut self, len: Bytes, time: Span) {
-        if len >= LEAST_TIMED {
+        if self.untimed > 0 {
+            self.untimed -= 1;
+        } else if len >= LEAST_TIMED {
             // Through i64, which is one instruction.
             let (bytes, ticks) = (len.get() as i64 as f32, time.ticks() as i64 as f32);
             (self.posts, self.ticks) = (self.posts.saturating_add(1), self.ticks + ticks);

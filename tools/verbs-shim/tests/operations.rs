@@ -12,7 +12,7 @@ fn run(script: &str, arguments: &str) {
 #[test]
 #[ignore = "slow"]
 fn a_trial_finds_the_gain_across_colliding_spines() {
-    run("trial.sh", "gain 150");
+    run("trial.sh", "gain 240");
 }
 
 #[test]

@@ -68,7 +68,7 @@ upset() {
     begin "$seed"
     sleep "2.$seed"
     kill "-$1" "${ranks[rank]}"
-    sleep 6
+    sleep 3
     says '' "$2 $device"
 }
 
@@ -78,9 +78,9 @@ hung_rank() { upset "USR$((2 - seed % 2))" member; }
 
 late_rank() {
     message=65536
-    begin "$seed" '' "$rank" $((compute * 5 / 2))
+    begin "$seed" '' "$rank" $((compute * 2))
     sleep 1
-    says '' "member $device" 8
+    says '' "member $device" 6
 }
 
 healthy() {

@@ -3,7 +3,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "${BASH_SOURCE[0]}")/expect.sh"
 
-export NCCL_SOCKET_IFNAME=lo NCCL_IB_GID_INDEX=1 NCCL_IB_TIMEOUT=22
+export NCCL_SOCKET_IFNAME=lo NCCL_IB_GID_INDEX=1
 ranks=()
 
 # clos SEED RACKS SPINES [TABLES]: two hosts in each rack.

@@ -19,12 +19,13 @@ observed_flows() { across status --json | jq '[.devices[].health[] | select(.obs
 # gain SECONDS: in the first seed in which NCCL's own QPs collide, and so use fewer than 12 ports.
 gain() {
     local seed
+    link_mbps=8
     for seed in {1..20}; do
         clos "$seed" 2 3
         rocecc set --observe-only true >/dev/null
-        start_ring 131072 100000
+        start_ring 65536 100000
         sleep 0.5
-        (($(counter '[.ports[] | select(.sent_bytes > 100000)] | length') == 12)) || break
+        (($(counter '[.ports[] | select(.sent_bytes > 60000)] | length') == 12)) || break
         stop_ring
     done
     rocecc set --job train --trial "$1s" >/dev/null
