@@ -41,5 +41,6 @@ faults! {
     a_late_rank_is_named: "late_rank 1 2 3 4 5",
     a_late_rank_is_named_beside_a_slow_trunk: "late_rank_beside_a_slow_trunk 1",
     a_healthy_job_has_no_finding: "healthy 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20",
+    our_own_all_to_all_finds_a_slow_trunk: "acceptance 1",
     a_past_cap_and_a_past_death_are_named: "history 1",
 }

@@ -36,14 +36,19 @@ found() {
     jq -r '.summary, .findings[].seen' "$scratch/why"
 }
 
+# links LINKS: all that the doctor names.
+links() {
+    across doctor --json >"$scratch/doctor" || true
+    same "seed $seed: doctor" "$(jq -r '[.links[] | [.fault] + .hosts + .switches | join(" ")] | join(", ")' "$scratch/doctor")" "$1"
+    same 'traces over the limit' "$(counter .refused_traces)" 0
+    [[ -z ${DEBUG-} ]] || across status --json >"status-$check-$seed.json"
+}
+
 # says LINKS FINDINGS [SECONDS]: all that the two commands name.
 says() {
     across why train --json -d "${3-4}" >"$scratch/why" || true
     found "$2"
-    across doctor --json >"$scratch/doctor" || true
-    same "seed $seed: doctor" "$(jq -r '[.links[] | [.fault] + .hosts + .switches | join(" ")] | join(", ")' "$scratch/doctor")" "$1"
-    [[ -z ${DEBUG-} ]] || across status --json >"status-$seed.json"
-    same 'traces over the limit' "$(counter .refused_traces)" 0
+    links "$1"
 }
 
 bad_trunk() {
@@ -96,6 +101,16 @@ late_rank_beside_a_slow_trunk() {
     says "slow $trunk" "link $trunk, member $device" 12
 }
 
+# The manual's acceptance test of a fabric, which needs no NCCL.
+acceptance() {
+    clos "$seed" 3 3 "$(fault "tor$rack" "spine$spine" "rate = \"$((link_mbps / 4))Mbps\"")"
+    printf '%s\n' "fabric = { hosts = 6, link_rate = '${link_mbps}Mbps' }" \
+        "job = [{ name = 'accept', kind = 'alltoall', size = '4MiB', qps = 16, iterations = 3 }]" >"$scratch/accept.toml"
+    rocecc-allreduce --qp-timeout 20 --scenario "$scratch/accept.toml" --devices rxe0,rxe1,rxe2,rxe3,rxe4,rxe5 >/dev/null
+    sleep 20
+    links "slow $trunk"
+}
+
 # A job recovers from a cap and later loses a rank. Both are asked about after all daemons have restarted.
 history() {
     local host
@@ -123,6 +138,7 @@ history() {
 
 for seed in "${@:2}"; do
     for check in ${1//,/ }; do
+        echo "== $check"
         pick "$seed"
         "$check"
         stop_ring

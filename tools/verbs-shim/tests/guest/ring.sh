@@ -32,6 +32,7 @@ start_ring() {
 }
 
 stop_ring() {
+    ((${#ranks[@]})) || return 0
     kill "${ranks[@]}" 2>/dev/null || true
     wait "${ranks[@]}" 2>/dev/null || true
     ranks=()
