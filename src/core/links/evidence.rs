@@ -20,15 +20,20 @@ const MAX_LISTED: usize = 128;
 const WINDOW: (u32, Duration) = (32, Duration::from_secs(3));
 /// A path is suspect if so many posts have taken this much longer than the peer's do on average.
 const SUSPECT: (u32, f32) = (3, 1.2);
+/// Packets that take so many times as long as on the idle path have met a queue.
+const QUEUED: f32 = 1.5;
 /// After this time a path may be examined again, which also notices a repair.
 const EXAMINED_FOR: Duration = Duration::from_secs(30);
 
 impl IdlePath {
+    fn first_packet(&self) -> Span {
+        self.base_rtt + self.mtu / self.link_rate
+    }
+
     /// The base RTT may have one packet's time on the same slow link in it, so only the others count.
     fn slowdown(&self, Tally { fastest: (bytes, ticks), .. }: &Tally) -> f32 {
-        let first_packet = self.base_rtt + self.mtu / self.link_rate;
         let others = Bytes::from_f64((*bytes).into()) - self.mtu;
-        let time = Span::from_ticks(*ticks as u64) - first_packet;
+        let time = Span::from_ticks(*ticks as u64) - self.first_packet();
         if others < self.mtu { f32::INFINITY } else { (time / (others / self.link_rate)) as f32 }
     }
 }
@@ -39,6 +44,8 @@ struct Window {
     /// The sum over its posts, each over its peer's mean at the time.
     relative_times: f32,
     slowdown: f32,
+    /// The sum of its posts' times, each over that of one packet on the idle path.
+    idle_times: f32,
     bytes: Bytes,
     busy: Span,
 }
@@ -48,6 +55,7 @@ impl Window {
         posts: 0,
         relative_times: 0.0,
         slowdown: f32::INFINITY,
+        idle_times: 0.0,
         bytes: Bytes::ZERO,
         busy: Span::ZERO,
     };
@@ -57,6 +65,7 @@ impl Window {
             posts: self.posts.saturating_add(other.posts),
             relative_times: self.relative_times + other.relative_times,
             slowdown: self.slowdown.min(other.slowdown),
+            idle_times: self.idle_times + other.idle_times,
             bytes: self.bytes + other.bytes,
             busy: self.busy + other.busy,
         }
@@ -158,6 +167,7 @@ impl Evidence {
                     posts: tally.posts,
                     relative_times: tally.ticks / mean,
                     slowdown: idle.slowdown(tally),
+                    idle_times: tally.ticks / idle.first_packet().ticks() as f32,
                     ..Window::EMPTY
                 },
                 false => Window::EMPTY,
@@ -255,8 +265,12 @@ impl Evidence {
         let step = self.peers.len().div_ceil(MAX_LISTED).max(1);
         let peers =
             self.peers.iter().filter(is_known).step_by(step).filter_map(|(&peer, recent)| {
-                let Window { slowdown, bytes, busy, .. } = recent.sum();
+                let Window { posts, slowdown, idle_times, bytes, busy, .. } = recent.sum();
                 let load = (bytes / busy.max(Span::nanos(1)) / link_rate) as f32;
+                // Congestion control may have cut posts to single packets. Behind a queue, their rate tells.
+                let is_queued = idle_times >= posts as f32 * QUEUED;
+                let slowdown =
+                    if slowdown.is_infinite() && is_queued { load.recip() } else { slowdown };
                 Some(PeerSpeed {
                     peer,
                     paths: self.toward(peer).count(),

@@ -13,7 +13,7 @@ const THRESHOLDS: usize = 32;
 pub(super) const ALIKE_BYTES: f64 = 1.1;
 const ALIKE_TIMES: f64 = 2.0;
 /// Whole iterations must cover this much of the measured time.
-const LEAST_COVERED: f64 = 1.0 / 3.0;
+const LEAST_COVERED: f64 = 0.2;
 
 /// A time, and the bytes that had been acknowledged by then.
 type Mark = (Time, Bytes);
@@ -84,7 +84,9 @@ impl Meter {
     }
 
     /// The bytes a second, and those of an iteration if it had pauses between them.
-    pub fn finish(&self, now: Time) -> (f64, Option<f64>) {
+    pub fn finish(mut self, now: Time) -> (f64, Option<f64>) {
+        // The pause under way may be long enough already.
+        self.count(Bytes::ZERO, false, now);
         let elapsed = (now - self.began).max(Span::nanos(1));
         let highest = |least_intervals| {
             self.pauses.iter().rev().filter(|it| it.intervals >= least_intervals).find_map(|it| {

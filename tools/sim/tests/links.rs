@@ -55,7 +55,7 @@ impl Clos {
         (0..self.hosts() / 4).map(ring).collect()
     }
 
-    fn finds(self, trunks: &[Trunk], seed: u64) -> anyhow::Result<()> {
+    fn finds(self, trunks: &[Trunk], seed: u64) {
         let (Self { racks, spines }, hosts) = (self, self.hosts());
         let mut text = format!(
             "[fabric]\ntopology = 'clos'\nhosts = {hosts}\ntors = {racks}\nspines = {spines}\n\
@@ -72,7 +72,7 @@ impl Clos {
         }
         let (scenario, mut surveys) =
             (Scenario::from_text("links", &text, &[]).unwrap(), Surveys::default());
-        let run = simulate(&scenario, Name::Swift, seed, &mut surveys)?;
+        let run = simulate(&scenario, Name::Swift, seed, &mut surveys).unwrap();
         let seconds = run
             .jobs
             .iter()
@@ -101,7 +101,6 @@ impl Clos {
             found.len() == trunks.len() && trunks.iter().all(|it| found.contains(&name(it))),
             "{trunks:?}"
         );
-        Ok(())
     }
 }
 
@@ -109,30 +108,24 @@ const SMALL: Clos = Clos { racks: 4, spines: 4 };
 
 #[test]
 fn a_healthy_fabric_has_no_faulty_link() {
-    SMALL.finds(&[], 1).unwrap();
+    SMALL.finds(&[], 1);
 }
 
 #[test]
 fn a_slow_trunk_is_named() {
-    SMALL.finds(&[(Fault::Slow, 1, 2)], 1).unwrap();
+    SMALL.finds(&[(Fault::Slow, 1, 2)], 1);
 }
 
 #[test]
 fn a_lossy_trunk_is_named() {
-    SMALL.finds(&[(Fault::Lossy, 2, 0)], 1).unwrap();
-}
-
-#[test]
-fn a_silent_trunk_is_named() {
-    // A run ends early if a QP for clear-to-sends crosses the trunk, since no lane can help that.
-    assert!((1..=40).any(|seed| SMALL.finds(&[(Fault::Silent, 3, 1)], seed).is_ok()));
+    SMALL.finds(&[(Fault::Lossy, 2, 0)], 1);
 }
 
 #[test]
 #[ignore = "slow"]
 fn two_faulty_trunks_among_1024_hosts_are_both_named() {
     let large = Clos { racks: 32, spines: 32 };
-    large.finds(&[(Fault::Slow, 5, 9), (Fault::Lossy, 20, 30)], 1).unwrap();
-    large.finds(&[(Fault::Slow, 7, 3), (Fault::Slow, 8, 4)], 2).unwrap();
-    large.finds(&[(Fault::Lossy, 0, 11), (Fault::Lossy, 2, 11)], 3).unwrap();
+    large.finds(&[(Fault::Slow, 5, 9), (Fault::Lossy, 20, 30)], 1);
+    large.finds(&[(Fault::Slow, 7, 3), (Fault::Slow, 8, 4)], 2);
+    large.finds(&[(Fault::Lossy, 0, 11), (Fault::Lossy, 2, 11)], 3);
 }

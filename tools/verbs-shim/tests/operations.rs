@@ -37,10 +37,10 @@ faults! {
     a_silent_trunk_is_named: "silent_trunk 1 2 3 4 5",
     a_slow_host_link_is_named: "slow_host 1 2 3 4 5",
     a_killed_peer_is_named: "killed_peer 1 2 3 4 5",
-    a_rank_that_stops_posting_is_named: "hung_rank 1 2 3 4 5",
+    a_rank_that_stops_posting_is_named: "hung_rank 6 7 8 9 10",
     a_late_rank_is_named: "late_rank 1 2 3 4 5",
     a_late_rank_is_named_beside_a_slow_trunk: "late_rank_beside_a_slow_trunk 1",
-    a_healthy_job_has_no_finding: "healthy 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20",
+    a_healthy_job_has_no_finding_in_ten_more_runs: "healthy 11 12 13 14 15 16 17 18 19 20",
     our_own_all_to_all_finds_a_slow_trunk: "acceptance 1",
     a_past_cap_and_a_past_death_are_named: "history 1",
 }

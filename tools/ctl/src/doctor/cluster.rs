@@ -98,15 +98,11 @@ fn settings(sample: &Sample) -> [(&'static str, Vec<Option<String>>, &'static st
         let parts = [&nic.driver, &nic.model, &nic.firmware_version].into_iter().flatten();
         Some(Vec::from_iter(parts.cloned()).join(" ")).filter(|it| !it.is_empty())
     };
-    // Its counts differ, and say nothing of the set-up.
+    // Any other state is guessed from counters, which differ with the traffic.
     let marking = |device: &Device| {
-        device
-            .status
-            .firmware
-            .split(':')
-            .next()
-            .filter(|it| !it.starts_with("unknown"))
-            .map(|it| format!("NIC's own control: {it}"))
+        let stated =
+            device.status.firmware.split(';').next().filter(|it| it.starts_with("DCQCN is"));
+        Some(stated.unwrap_or("each job's usual ECN bits").to_owned())
     };
     [
         (

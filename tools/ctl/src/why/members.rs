@@ -172,8 +172,8 @@ pub fn hung<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Findi
 /// In a collective, the members that are ready send what they can and then wait, which cuts their
 /// idle time in two. The one for whom they wait is idle in one piece.
 ///
-/// A member behind a slow place is late too, by at most the time that the job communicates for. So
-/// `beside_others`, one is named only if it is later than that.
+/// A member behind a slow place is late too, by a part of the time that the job communicates for. So
+/// `beside_others`, one is named only if it is later by a third of that time or more.
 pub fn late<'a>(
     traffic: &Traffic<'_>,
     job: &'a [&'a Transfer<'a>],
@@ -193,14 +193,14 @@ pub fn late<'a>(
     let [member] = last_in_line(&Vec::from_iter(lagging.iter().map(|it| it.1)))[..] else {
         return None;
     };
-    let (own, busy) = (gap(member)?, busy_share(member));
+    let (own, busiest) = (gap(member)?, busy_share(job));
     let work = goodput(member) / goodput(typical);
     let is_straggler = members.len() >= 3
         && lagging.len() <= others.len().max(2)
         && own > usual.scale(LONGER_GAPS)
         && own * LEAST_GAPS <= member[0].rates.elapsed
-        && busy <= 1.0 - LEAST_IDLE
-        && !(beside_others && own - usual < own.scale(busy / (1.0 - busy) / 2.0))
+        && busy_share(member) <= 1.0 - LEAST_IDLE
+        && !(beside_others && own - usual < own.scale(busiest / (1.0 - busiest).max(0.01) / 3.0))
         && (1.0 / SAME_WORK..=SAME_WORK).contains(&work);
     is_straggler.then(|| {
         let seen = format!(

@@ -8,7 +8,6 @@ link_mbps=8
 compute=200000
 
 # begin SEED [TABLES [ARGUMENT...]]
-DEBUG=1
 begin() {
     clos "$1" 3 3 "${2-}"
     start_ring $message $compute "${@:3}"
@@ -41,40 +40,44 @@ links() {
     across doctor --json >"$scratch/doctor" || true
     same "seed $seed: doctor" "$(jq -r '[.links[] | [.fault] + .hosts + .switches | join(" ")] | join(", ")' "$scratch/doctor")" "$1"
     same 'traces over the limit' "$(counter .refused_traces)" 0
-    [[ -z ${DEBUG-} ]] || across status --json >"status-$check-$seed.json"
 }
 
 # says LINKS FINDINGS [SECONDS]: all that the two commands name.
 says() {
-    across why train --json -d "${3-4}" >"$scratch/why" || true
+    across why train --json -d "${3-3}" >"$scratch/why" || true
     found "$2"
     links "$1"
 }
 
 bad_trunk() {
     begin "$seed" "$(fault "tor$rack" "spine$spine" "$2")"
-    sleep 7
+    sleep 5
     says "$1 $trunk" "link $trunk"
 }
 
 slow_trunk() { bad_trunk slow "rate = \"$((link_mbps / 4))Mbps\""; }
 lossy_trunk() { bad_trunk lossy 'loss = 0.02'; }
-silent_trunk() { bad_trunk silent $'loss = 1\nat = "3s"'; }
+silent_trunk() { bad_trunk silent $'loss = 1\nat = "2s"'; }
 
 slow_host() {
     local switch=10.78.0.$((host / 2 + 1))
     begin "$seed" "$(fault "host$host" "tor$((host / 2))" "rate = \"$((link_mbps / 4))Mbps\"")"
-    sleep 7
+    sleep 4
     says "slow $device $switch" "link $device $switch"
 }
 
-# upset SIGNAL PLACE
+healthy_so_far() {
+    sleep 1
+    says '' ''
+}
+
+# upset SIGNAL PLACE: it begins as a healthy run.
 upset() {
     begin "$seed"
-    sleep "2.$seed"
+    healthy_so_far
     kill "-$1" "${ranks[rank]}"
     sleep 3
-    says '' "$2 $device"
+    says '' "$2 $device" 1
 }
 
 killed_peer() { upset KILL peer; }
@@ -90,8 +93,7 @@ late_rank() {
 
 healthy() {
     begin "$seed"
-    sleep 2
-    says '' ''
+    healthy_so_far
 }
 
 late_rank_beside_a_slow_trunk() {
