@@ -10,7 +10,7 @@ compute=200000
 # begin SEED [TABLES [ARGUMENT...]]
 begin() {
     clos "$1" 3 3 "${2-}"
-    start_ring $message $compute "${@:3}"
+    start_ring "$message" $compute "${@:3}"
 }
 
 # The seed's culprits, by the addresses that the lab gives them.
