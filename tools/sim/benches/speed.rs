@@ -71,7 +71,7 @@ fn large(
 
 fn long_trace() -> anyhow::Result<()> {
     let mut text = String::from(r#"{"traceEvents": [{}"#);
-    for nth in 0.. {
+    for nth in 1.. {
         let (name, call) = match nth % 100 {
             0 => (
                 "ncclKernel",
