@@ -178,8 +178,9 @@ pub struct FlowHealth {
     pub bursts: u64,
     /// The sum of its idle gaps' squares.
     pub idle_squares_us2: f64,
-    /// The length of the gap in which a typical idle moment has fallen, and the time since its last report.
-    pub usual_gap_us: f64,
+    /// The sum of those gaps.
+    pub idle_us: f64,
+    /// The time since its last report.
     pub quiet_us: f64,
     /// It has carried only small messages, such as NCCL's clear-to-sends.
     pub is_small: bool,

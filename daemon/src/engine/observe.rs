@@ -225,7 +225,7 @@ impl Engine {
             busy_us: waits.busy.as_micros_f64(),
             bursts: waits.bursts,
             idle_squares_us2: waits.idle_squares * 1e12,
-            usual_gap_us: waits.idle_squares / waits.idle.max(1e-9) * 1e6,
+            idle_us: waits.idle * 1e6,
             quiet_us: (now - self.host.totals(id).reported_at).as_micros_f64(),
             is_small: !waits.is_bulk,
             queued_us: waits.queued * 1e6,

@@ -18,6 +18,10 @@ pub(super) const LOSSY: (u16, u16) = (2, 200);
 const LEAST_GAPS: u32 = 4;
 /// A path is slow from this slowdown and this relative time. Under that slowdown it is sound.
 pub(super) const SLOW: (f32, f32) = (3.0, 1.3);
+/// A few posts can all meet a queue, so a slow trunk needs so many paths, with so many posts in all.
+const LEAST_SLOW: (usize, u64) = (3, 24);
+/// So many slow paths count as one, if a fault beside them may be the cause.
+const BESIDE_FAULT: usize = 4;
 /// What is slow also has so many times the slowdown of the best that it is compared with.
 const CONTRAST: f32 = 2.0;
 /// A host's link is not slow if it has carried this much of its rate.
@@ -90,7 +94,7 @@ struct Symptom<'a> {
     path: Option<&'a PathState>,
     slowdown: Option<f32>,
     places: BTreeSet<Place>,
-    /// Another path to the same peer crosses a link that has been named.
+    /// Its connection or its rack has a link that has been named.
     is_beside_fault: bool,
 }
 
@@ -210,7 +214,7 @@ impl<'a> Fabric<'a> {
     }
 
     /// A path that loses packets is slow too, so those across `lossy` links say nothing here.
-    fn slow_trunks(&self, lossy: &[FaultyLink]) -> Vec<FaultyLink> {
+    fn slow_trunks(&self, lossy: &[FaultyLink], silent: &[FaultyLink]) -> Vec<FaultyLink> {
         let is_bad = |from: usize, path: &PathState| {
             let crosses = |link: &FaultyLink| {
                 link.switches.iter().all(|&it| path.examined.switches.contains(&Some(it)))
@@ -229,11 +233,21 @@ impl<'a> Fabric<'a> {
                 .collect()
         };
         let is_sound = |path: &PathState| path.slowdown.is_some_and(|it| it < SLOW.0);
-        // Pauses and late acknowledgements slow a connection's other paths too, so those count half.
+        // Pauses, and late or lost acknowledgements, slow the other paths of a faulty link's rack too.
         let is_enough = |bad: &[&Symptom<'_>]| {
-            bad.iter().map(|it| 2 - usize::from(it.is_beside_fault)).sum::<usize>() >= 4
+            bad.iter().map(|it| if it.is_beside_fault { 1 } else { BESIDE_FAULT }).sum::<usize>()
+                >= BESIDE_FAULT * LEAST_SLOW.0
+                && bad.iter().filter_map(|it| it.path).map(|it| u64::from(it.posts)).sum::<u64>()
+                    >= LEAST_SLOW.1
         };
-        self.cover(Fault::Slow, self.symptoms(is_bad, trunks), &self.sound(is_sound), is_enough)
+        let mut symptoms = self.symptoms(is_bad, trunks);
+        let faulty = BTreeSet::from_iter(lossy.iter().chain(silent).flat_map(|it| &it.switches));
+        for symptom in &mut symptoms {
+            let switches = symptom.path.map_or(&[][..], |path| &path.examined.switches);
+            let racks = [switches.first(), switches.last()].into_iter().flatten().flatten();
+            symptom.is_beside_fault = racks.into_iter().any(|rack| faulty.contains(rack));
+        }
+        self.cover(Fault::Slow, symptoms, &self.sound(is_sound), is_enough)
     }
 
     /// All paths to and from a slow host are slow alike, so peers are compared with each other.
@@ -390,7 +404,7 @@ pub fn locate(devices: &[Surveyed<'_>]) -> Vec<FaultyLink> {
         .flat_map(|(index, it)| it.addresses.iter().map(move |&it| (it, index)));
     let fabric = Fabric { devices, by_address: addresses.collect() };
     let (mut links, lossy) = (fabric.silent(), fabric.lossy());
-    let mut slow = [fabric.slow_trunks(&lossy), fabric.slow_hosts()].concat();
+    let mut slow = [fabric.slow_trunks(&lossy, &links), fabric.slow_hosts()].concat();
     links.extend(lossy);
     // A host whose link loses packets is slow for that reason.
     slow.retain(|slow| {

@@ -81,7 +81,8 @@ impl Rates {
         };
         let share = |micros: f64| (micros / elapsed.as_micros_f64()).clamp(0.0, 1.0);
         let busy = share(fares.busy_us - fared.busy_us);
-        let idle_us = elapsed.as_micros_f64() * (1.0 - busy);
+        // Only whole gaps count, so it does not matter where the interval cuts them.
+        let idle_us = fares.idle_us - fared.idle_us;
         let samples = fares.rtt_samples.checked_sub(fared.rtt_samples)?;
         Some(Self {
             elapsed,

@@ -17,8 +17,8 @@ const LONGER_GAPS: f64 = 1.25;
 const ALIKE_GAPS: f64 = 1.1;
 /// A job is hung once it has been quiet for so many of its usual gaps.
 const HUNG_GAPS: u64 = 4;
-/// Gaps are compared only if so many of them fit in the time watched.
-const LEAST_GAPS: u64 = 5;
+/// Gaps are compared only if so many of them have been watched.
+const LEAST_GAPS: u64 = 3;
 /// A job that is idle for less of the time waits for the network, not for a member.
 const LEAST_IDLE: f64 = 0.2;
 /// Members do the same work if what they send is within this factor.
@@ -139,7 +139,12 @@ pub fn hung<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Findi
     let members = members(job);
     let sent = |member: Member<'_>| data(member).map(|it| it.flow.status.sent_bytes).sum::<u64>();
     let quiet = |member: Member<'_>| data(member).map(|it| micros(it.flow.health.quiet_us)).min();
-    let usual_gap = quantile(&Vec::from_iter(data(job).map(|it| it.flow.health.usual_gap_us)), 0.5);
+    let usual_gap = quantile(
+        &Vec::from_iter(
+            data(job).map(|it| it.flow.health.idle_squares_us2 / it.flow.health.idle_us.max(1.0)),
+        ),
+        0.5,
+    );
     let (least, most) =
         (members.iter().map(|it| sent(it)).min(), members.iter().map(|it| sent(it)).max());
     let (Some(least), Some(most), Some(idle)) = (least, most, quiet(job)) else {
@@ -172,8 +177,8 @@ pub fn hung<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Findi
 /// In a collective, the members that are ready send what they can and then wait, which cuts their
 /// idle time in two. The one for whom they wait is idle in one piece.
 ///
-/// A member behind a slow place is late too, by a part of the time that the job communicates for. So
-/// `beside_others`, one is named only if it is later by a third of that time or more.
+/// The network alone can make a member late by one step of a ring, and a slow place by more. So
+/// `beside_others`, one is named only if it is late by a third of the time that the job communicates for.
 pub fn late<'a>(
     traffic: &Traffic<'_>,
     job: &'a [&'a Transfer<'a>],
@@ -194,13 +199,16 @@ pub fn late<'a>(
         return None;
     };
     let (own, busiest) = (gap(member)?, busy_share(job));
+    let communication = own.scale(busiest / (1.0 - busiest).max(0.01));
+    let one_step = 0.5 / (members.len() - 1) as f64;
+    let explained = if beside_others { one_step.max(1.0 / 3.0) } else { one_step };
     let work = goodput(member) / goodput(typical);
     let is_straggler = members.len() >= 3
         && lagging.len() <= others.len().max(2)
         && own > usual.scale(LONGER_GAPS)
-        && own * LEAST_GAPS <= member[0].rates.elapsed
+        && own * LEAST_GAPS <= member[0].rates.elapsed.scale(1.0 - busy_share(member))
         && busy_share(member) <= 1.0 - LEAST_IDLE
-        && !(beside_others && own - usual < own.scale(busiest / (1.0 - busiest).max(0.01) / 3.0))
+        && own - usual >= communication.scale(explained)
         && (1.0 / SAME_WORK..=SAME_WORK).contains(&work);
     is_straggler.then(|| {
         let seen = format!(
