@@ -83,7 +83,7 @@ impl Case {
         let [enforced, observed] = [false, true].map(|observes| {
             mean(
                 &Operator { observes, ..Operator::default() }
-                    .run(&ring(compute_us, 30, more), seed)[5..],
+                    .run(&ring(compute_us, ITERATIONS, more), seed)[5..],
             )
         });
         Self { more: more.into(), compute_us, seed, enforced, observed }
@@ -91,10 +91,14 @@ impl Case {
 
     /// Its compute is as long as it must be for enforcing to change its speed by `speedup`.
     fn with_speedup(speedup: f64, more: &str, seed: u64) -> Option<Self> {
-        let short = Self::new(more, 1_000, seed);
-        let iteration = (short.observed - short.enforced) / speedup;
-        let compute_us = 1_000.0 + (iteration - short.enforced) * 1e6;
-        (compute_us > 2_000.0).then(|| Self::new(more, compute_us as u32, seed))
+        let mut case = Self::new(more, 1_000, seed);
+        // Lanes are chosen differently after longer pauses, so one step is not enough.
+        for _ in 0..2 {
+            let iteration = (case.observed - case.enforced) / speedup;
+            let compute_us = f64::from(case.compute_us) + (iteration - case.enforced) * 1e6;
+            case = Self::new(more, Some(compute_us as u32).filter(|&it| it > 2_000)?, seed);
+        }
+        ((case.speedup() / speedup - 1.0).abs() < 0.1).then_some(case)
     }
 
     fn speedup(&self) -> f64 {
@@ -115,7 +119,7 @@ fn observing() -> Operator {
     Operator { observes: true, ..Operator::default() }
 }
 
-/// Those of the seeds in which the ring collides.
+/// Those of the seeds in which the ring collides, and a compute time gives 2.7 to 3.3%.
 fn gains() -> impl Iterator<Item = Case> {
     (1..).filter_map(|seed| Case::with_speedup(0.03, "[host]\nprogram = 'unmodified'", seed))
 }
@@ -127,7 +131,6 @@ fn finds_gains(count: usize) {
         let (operator, _) = case.try_out(case.seed, observing());
         let Pooled { verdict, estimate, iteration_s, .. } = operator.pooled();
         println!("seed {}: truly {:.4}, {estimate:.4?}", case.seed, case.speedup());
-        assert!((0.027..0.033).contains(&case.speedup()));
         assert_eq!((verdict, operator.left_observed), (Verdict::Gain, vec![false; HOSTS]));
         assert!((estimate.unwrap().speedup - case.speedup()).abs() < 0.01);
         assert!((iteration_s.unwrap().observed / case.observed - 1.0).abs() < 0.005);
@@ -146,10 +149,10 @@ fn releases_slowed_jobs(count: u64) {
     }
 }
 
-/// Enforcing with no algorithm and no lanes changes nothing. Returns the claims of any host or the sum.
+/// Enforcing with no algorithm, no lanes and no splitting changes nothing. Returns the claims of any host or the sum.
 fn false_claims(trials: u64) -> usize {
     let claims = |&seed: &u64| {
-        let case = Case::new("cc = 'none'", 5_000, seed);
+        let case = Case::new("cc = 'none'\n[control]\nchunk = '1MiB'", 5_000, seed);
         let (operator, _) = case.try_out(seed, observing());
         let Pooled { verdict, estimate, .. } = operator.pooled();
         let (low, high) = estimate.unwrap().interval.unwrap();
