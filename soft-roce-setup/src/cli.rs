@@ -27,7 +27,7 @@ pub enum Command {
         #[command(flatten)]
         options: RunOptions,
     },
-    /// Run an allreduce beside a checkpoint: with PFC alone, the NICs' DCQCN, and rocecc above it
+    /// Run an allreduce whose flows collide: without rocecc, with more QPs, and with rocecc
     Demo(RunOptions),
     /// Run a command in the lab, as root, and pass on its output and exit status
     ///

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
 pub const DEFAULT_FABRIC: &str = include_str!("../guest/default.toml");
-pub const DEMO: &str = include_str!("../../scenarios/checkpoint.toml");
+pub const DEMO: &str = include_str!("../../scenarios/demo.toml");
 
 /// The packets per second that all hosts together may receive once slowed. The guest can move about
 /// 5,000; the rest is room for bursts. Slower still would only add timer ticks.
@@ -123,6 +123,6 @@ mod tests {
     #[test]
     fn the_embedded_scenarios_load() {
         assert!(Scenario::from_text("default", DEFAULT_FABRIC, &[]).unwrap().jobs.is_empty());
-        assert_eq!(Scenario::from_text("demo", DEMO, &[]).unwrap().jobs.len(), 2);
+        assert_eq!(Scenario::from_text("demo", DEMO, &[]).unwrap().jobs.len(), 1);
     }
 }

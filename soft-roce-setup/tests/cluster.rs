@@ -56,7 +56,7 @@ fn assert_demo_runs(folders: &[PathBuf]) {
         std::env::join_paths(folders.iter().cloned().chain(["/usr/bin".into(), "/bin".into()]))
             .unwrap();
     let mut demo = Command::new(folders[0].join("rocecc-lab"));
-    demo.args(["demo", "--set", "job.checkpoint.size=1MiB", "--json", "demo.json"]);
+    demo.args(["demo", "--set", "job.train.size=256KiB", "--json", "demo.json"]);
     output(demo.env("PATH", path).current_dir(&elsewhere));
     let report = rocecc_model::report::Report::from_json(
         &fs::read_to_string(elsewhere.path().join("demo.json")).unwrap(),

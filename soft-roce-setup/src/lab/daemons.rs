@@ -8,7 +8,8 @@ use crate::setup::Setup;
 use anyhow::{Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use rocecc_model::scenario::Scenario;
+use rocecc_core::paths::Paths;
+use rocecc_model::scenario::{Program, Scenario};
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -159,8 +160,11 @@ fn config(scenario: &Scenario, setup: &Setup) -> Result<String> {
         "state_dir": state_file("settings"),
     }))?;
     table.insert("dilation".into(), setup.dilation.into());
-    if scenario.paths != Default::default() {
-        table.insert("paths".into(), toml::Value::try_from(scenario.paths)?);
+    // The program that plays unmodified jobs takes its flow labels from the seed, and must get lanes.
+    let replace_labels = scenario.paths.replace_labels || scenario.host.program == Program::Unmodified;
+    let paths = Paths { replace_labels, ..scenario.paths };
+    if paths != Paths::default() {
+        table.insert("paths".into(), toml::Value::try_from(paths)?);
     }
     if !scenario.policy.is_empty() {
         table.insert("policy".into(), toml::Value::try_from(&scenario.policy)?);

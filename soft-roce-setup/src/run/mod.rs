@@ -17,7 +17,7 @@ use progress::Progress;
 use rocecc_core::cc;
 use rocecc_core::units::Bytes;
 use rocecc_model::report::{Engine, Provenance, Report, Run, check_outputs};
-use rocecc_model::scenario::{Document, Invalid, Kind, Override, Scenario, Variant};
+use rocecc_model::scenario::{Document, Invalid, Kind, Scenario, Variant};
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
@@ -43,30 +43,18 @@ pub fn compare(documents: &[Document], options: &RunOptions) -> Result<u8> {
     carry_out(plan(documents, options, &mut provenance)?, provenance, options)
 }
 
-/// Unmodified programs with PFC alone, with the NICs' own DCQCN, and with rocecc above that. Flags
+/// An unmodified program's flows that collide: without rocecc, with more QPs, and with rocecc. Flags
 /// that choose algorithms or sweeps replace those three runs.
 pub fn demo(mut options: RunOptions) -> Result<u8> {
-    // A quarter of the file's traffic shows the same, and spares a first user minutes.
-    let mut settings = vec![
-        "job.checkpoint.size=4MiB",
-        "job.train.start=500us",
-        "job.train.iterations=4",
-        "host.firmware=dcqcn",
-    ];
-    match programs::ensure_library() {
-        Ok(()) => settings.push("host.program=unmodified"),
-        Err(error) => eprintln!("rocecc-lab: the jobs will pace themselves, as {error:#}"),
-    }
-    let settings: Result<Vec<Override>, _> = settings.into_iter().map(str::parse).collect();
-    let document = Document::new("checkpoint.toml", setup::DEMO);
-    let documents = [document.with(&settings.map_err(bad_input)?)];
+    programs::ensure_library()?;
+    let documents = [Document::new("demo.toml", setup::DEMO)];
     if !options.cc.is_empty() || !options.sweep.is_empty() {
         return compare(&documents, &options);
     }
     let (mut plans, mut provenance) = (Vec::new(), Provenance::of_this_command());
-    for (cc, firmware) in [(cc::Name::None, "none,dcqcn"), (cc::Name::default(), "dcqcn")] {
+    for (cc, qps) in [(cc::Name::None, "1,8"), (cc::Name::default(), "1")] {
         options.cc = vec![cc];
-        options.sweep = vec![format!("host.firmware={firmware}").parse().map_err(bad_input)?];
+        options.sweep = vec![format!("job.train.qps={qps}").parse().map_err(bad_input)?];
         plans.extend(plan(&documents, &options, &mut provenance)?);
     }
     carry_out(plans, provenance, &options)
