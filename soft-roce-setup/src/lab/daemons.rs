@@ -161,7 +161,8 @@ fn config(scenario: &Scenario, setup: &Setup) -> Result<String> {
     }))?;
     table.insert("dilation".into(), setup.dilation.into());
     // The program that plays unmodified jobs takes its flow labels from the seed, and must get lanes.
-    let replace_labels = scenario.paths.replace_labels || scenario.host.program == Program::Unmodified;
+    let replace_labels =
+        scenario.paths.replace_labels || scenario.host.program == Program::Unmodified;
     let paths = Paths { replace_labels, ..scenario.paths };
     if paths != Paths::default() {
         table.insert("paths".into(), toml::Value::try_from(paths)?);

@@ -340,6 +340,7 @@ impl Sender {
     /// Probes the QPs that have stalled. Call it only once their completions have been polled.
     pub fn on_timer(&mut self, now: Time) {
         let (answered_at, rtt) = self.latest;
+        let has_no_others = self.lanes.get(1).is_none_or(|lane| lane.state == State::Untried);
         for (id, lane) in self.lanes.iter_mut().enumerate() {
             // A queue that all of them share is no fault of this one's.
             if lane.rtt.is_zero() || lane.probe_at() <= now {
@@ -356,7 +357,7 @@ impl Sender {
                 // The probe that follows a move has to find both ends moved.
                 let is_due = lane.probes > PROBES_BEFORE_MOVING && lane.probes.is_multiple_of(2);
                 // If no other has answered either, the fabric may only be paused.
-                let is_alone = answered_at > lane.since || lane.probes > DOUBLINGS;
+                let is_alone = has_no_others || answered_at > lane.since || lane.probes > DOUBLINGS;
                 let moves = (is_due && is_alone) || lane.probes > MAX_PROBES;
                 self.actions.push_back(if moves {
                     Action::Move(id)

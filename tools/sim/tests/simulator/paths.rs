@@ -87,6 +87,24 @@ fn a_stream_outlives_a_trunk_that_drops_everything() {
 }
 
 #[test]
+fn nccls_ring_is_back_at_the_other_trunks_rate_soon_after_one_drops_everything() {
+    let text = "
+        fabric = { topology = 'clos', hosts = 8, tors = 2, spines = 4, link_rate = '100G' }
+        host = { program = 'unmodified', firmware = 'dcqcn' }
+        fault = [{ link = ['tor0', 'spine1'], at = '3ms', loss = 1 }]
+        job = [{ name = 'a', kind = 'allreduce', hosts = [0, 4, 1, 5, 2, 6, 3, 7], size = '8MiB', qps = 2, iterations = 16 }]";
+    // Four hosts send 14 MiB each over three trunks.
+    let ideal_us = 4.0 * 14.0 * 1.048576 * 8.0 / 0.3 * 1.02;
+    for seed in 1..=3 {
+        let scenario = Scenario::from_text("test", text, &[]).unwrap();
+        let run = simulate(&scenario, Name::Swift, seed, &mut ()).unwrap();
+        let times = &run.jobs[0].iterations_us;
+        assert!(run.jobs[0].total_us < 16.0 * ideal_us + 50_000.0, "seed {seed}: {times:?}");
+        assert!(times[15] < 1.15 * ideal_us, "seed {seed}: {times:?}");
+    }
+}
+
+#[test]
 fn routes_avoid_a_trunk_that_is_down_and_a_fault_ends_on_time() {
     let down = run("down = true", &["host.qp_timeout=100us"], 1);
     assert!(slowdown(&down) < 1.3, "{}", slowdown(&down));

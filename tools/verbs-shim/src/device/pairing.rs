@@ -16,11 +16,12 @@ use rocecc_client::{Client, HEARTBEAT_INTERVAL};
 use rocecc_core::paths::{
     Handshake, LARGE, Label, LaneId, MAX_POSTS, Mode, Offer, Terms, lanes_for,
 };
-use rocecc_core::units::{Bytes, Time};
+use rocecc_core::units::{Bytes, Span, Time};
 use std::time::Duration;
 
 /// A connection asks for lanes once its large requests have carried this much.
 const WORTH_LANES: Bytes = Bytes::kib(256);
+const WATCHED_AFTER: Span = Span::micros(100);
 /// A peer that did not answer is asked again after this time, and then ever more rarely.
 const RETRY: Duration = Duration::from_secs(30);
 /// A mailbox has a place for each receive that can wait unpolled, up to this many.
@@ -159,7 +160,8 @@ impl Device {
         let large = list.into_iter().flat_map(Posted::iter).find(is_large);
         let qp = &mut self.nic.qps[handle];
         if qp.multipath.is_some() {
-            return self.prepare_sender(handle, large.is_some()) == Some(true);
+            let is_needed = self.prepare_sender(handle, large.is_some());
+            return is_needed.is_some_and(|it| it || self.watches(handle, list, now) == Some(true));
         }
         if let (Some(posted), Some(connection), Stage::Paced(key, queue)) =
             (large, &mut qp.connection, &qp.stage)
@@ -176,6 +178,21 @@ impl Device {
             }
         }
         false
+    }
+
+    /// A receiver of large messages asks for more with small WRITEs, such as NCCL's clear-to-send.
+    /// If the first after a pause is lost, neither end awaits a completion. So it goes through the
+    /// sender, which times it and can move the QP. In a stream, the peer's posts show a silent path.
+    fn watches(&mut self, handle: u32, list: Option<Posted>, now: Time) -> Option<bool> {
+        let qp = &mut self.nic.qps[handle];
+        let (connection, sending) =
+            (qp.connection.as_ref()?, qp.multipath.as_mut()?.sending.as_mut()?);
+        let pause = now - std::mem::replace(&mut sending.asked_at, now);
+        sending.watches_next = pause >= WATCHED_AFTER
+            && list?.wr().opcode == opcode::IBV_WR_RDMA_WRITE
+            && connection.tails > 0
+            && connection.may_have_lanes(self.nic.daemon.as_ref());
+        Some(sending.watches_next)
     }
 
     fn prepare_sender(&mut self, handle: u32, has_large: bool) -> Option<bool> {

@@ -36,6 +36,9 @@ pub struct Sending {
     /// What it has added to its CQ's hidden completions.
     pub hidden: u32,
     has_failed: bool,
+    /// When the program last posted a small request, and whether that goes through the sender.
+    pub asked_at: Time,
+    pub watches_next: bool,
 }
 
 struct Pending {
@@ -54,6 +57,8 @@ impl Sending {
             is_unreleased: false,
             hidden: 0,
             has_failed: false,
+            asked_at: Time::ZERO,
+            watches_next: false,
         }
     }
 
@@ -91,7 +96,8 @@ impl Nic {
         let cq = &mut self.cqs[qp.send_cq];
         if !sending.is_unreleased {
             let needs_length = shape.immediate != Immediate::Untouched && !chunk.last;
-            let is_needed = needs_length || sending.sender.spreads(&shape);
+            let is_watched = std::mem::take(&mut sending.watches_next);
+            let is_needed = is_watched || needs_length || sending.sender.spreads(&shape);
             if !chunk.offset.is_zero() || (!is_needed && sending.requests.is_empty()) {
                 return false;
             }

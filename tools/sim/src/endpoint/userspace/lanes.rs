@@ -8,7 +8,7 @@ use crate::network::{Alarm, Happening, Hosts, QpId};
 use rocecc_core::host::Traits;
 use rocecc_core::pacer::Chunk;
 use rocecc_core::paths::{
-    Action, Immediate, Label, LaneId, Mode, PathReport, Post, Sender, Shape, Verb, lanes_for,
+    Action, Immediate, LARGE, Label, LaneId, Mode, PathReport, Post, Sender, Shape, Verb, lanes_for,
 };
 use rocecc_core::units::{Bytes, Span, Time};
 use rocecc_model::fabric::{NodeId, Tuple};
@@ -17,6 +17,8 @@ use std::collections::VecDeque;
 /// The payloads of a mark and of a descriptor.
 const MARK: Bytes = Bytes::new(4);
 const DESCRIPTOR: Bytes = Bytes::new(12);
+/// A clear-to-send is this long.
+const LONGEST_NOTE: Bytes = Bytes::new(64);
 /// A token is a post's id, or this and a lane.
 const PROBE: u64 = 1 << 32;
 /// How often the library reports on a connection's paths.
@@ -131,13 +133,22 @@ impl Multipath {
 impl Userspace {
     /// For an idle connection's first large message. Setting lanes up takes real hosts some tens of
     /// milliseconds, once. So a job's lasting connections get them at once, and no other does.
-    pub(super) fn open_lanes(&mut self, hosts: &mut Hosts, qp: QpId) {
+    ///
+    /// A clear-to-send QP gets a sender with no lanes, which rescues it. That changes nothing unless
+    /// a link fails, and is left out otherwise to save time.
+    pub(super) fn open_lanes(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
+        if size < LARGE && !(self.has_faults && size <= LONGEST_NOTE) {
+            return;
+        }
         let (tuple, priority) = (hosts.qps[qp].header.tuple, hosts.qps[qp].header.priority);
         let ends = [tuple.src, tuple.dst].map(|host| host as usize);
-        let count = lanes_for(self.libraries[ends[0]].lanes.max(self.libraries[ends[1]].lanes));
+        let in_use = self.libraries[ends[0]].lanes.max(self.libraries[ends[1]].lanes);
+        let count = if size < LARGE { 0 } else { lanes_for(in_use) };
         ends.iter().for_each(|&host| self.libraries[host].lanes += count);
         self.flows[qp].may_have_lanes = false;
-        let (Some((key, id)), 1..) = (self.flows[qp].paced, count) else { return };
+        let Some((key, id)) = self.flows[qp].paced.filter(|_| count > 0 || size < LARGE) else {
+            return;
+        };
         let traits = Traits { lanes: count as u8, ..Traits::default() };
         self.daemons[ends[0]].host.describe(id as usize, traits);
         let mut qps = vec![qp];
@@ -170,7 +181,9 @@ impl Userspace {
             let limits =
                 daemon.process(daemon.flow(*id as usize).process).limits(daemon.settings());
             multipath.sender.use_lanes(limits.paths.mode == Mode::Move);
-            self.libraries[host].scheduler.set_spread(*key, limits.paths.mode == Mode::Move);
+            self.libraries[host]
+                .scheduler
+                .set_spread(*key, limits.paths.mode == Mode::Move && multipath.qps.len() > 1);
         }
     }
 

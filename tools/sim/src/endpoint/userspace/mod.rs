@@ -23,9 +23,8 @@ use rocecc_core::control::rule::Cap;
 use rocecc_core::host::{Host, Output, Transmit};
 use rocecc_core::pacer::scheduler::{FlowKey, Scheduler};
 use rocecc_core::pacer::{Demand, Grant};
-use rocecc_core::paths::LARGE;
 use rocecc_core::units::{Bytes, Rate, Span, Time};
-use rocecc_model::fabric::{Header, IcmpLimits, NodeId};
+use rocecc_model::fabric::{Damage, Header, IcmpLimits, NodeId};
 use rocecc_model::report::Run;
 use rocecc_model::scenario::{Interleave, Scenario, Transport};
 use std::collections::{BTreeSet, VecDeque};
@@ -79,6 +78,7 @@ pub struct Userspace {
     /// For the source ports of lanes.
     random: Pcg32,
     moves: u64,
+    has_faults: bool,
     icmp: IcmpLimits,
 }
 
@@ -110,6 +110,7 @@ impl Userspace {
             effect_due: Wakeup::UNSET,
             random: Pcg32::seed_from_u64(seed),
             moves: 0,
+            has_faults: scenario.faults.iter().any(|it| matches!(it.damage, Damage::Loss(_))),
         }
     }
 
@@ -313,8 +314,8 @@ impl Endpoint for Userspace {
     }
 
     fn submit(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes, token: u64) {
-        if self.flows[qp].may_have_lanes && size >= LARGE && hosts.qps[qp].is_idle() {
-            self.open_lanes(hosts, qp);
+        if self.flows[qp].may_have_lanes && hosts.qps[qp].is_idle() {
+            self.open_lanes(hosts, qp, size);
         }
         match &mut self.flows[qp].multipath {
             Some(multipath) => multipath.add_message(size, token),
