@@ -31,23 +31,29 @@ impl Choice<'_> {
         if lanes[latest].is_usable() && (chunk.sharing.keeps_lane || self.is_settled(chunk)) {
             return latest;
         }
-        let is_in_use = |id: LaneId| lanes[id].posts > 0 || id == latest;
-        let usable = || (1..lanes.len()).filter(|&id| lanes[id].is_usable());
-        let (count, load) = (usable().filter(|&id| is_in_use(id)))
-            .fold((0, Bytes::ZERO), |(count, load), id| (count + 1, load + lanes[id].in_flight));
-        let is_wide = count > 0 && has_enough_lanes(count, chunk, request_size);
         let least = self.least_rtt + chunk.sharing.nic_wait;
         let rtt = |id: LaneId| lanes[id].expected_rtt(least, now);
-        let mut best = (f32::INFINITY, OWN);
-        for id in usable() {
-            let bytes = match is_wide && !is_in_use(id) {
-                true => (load / count + chunk.len) * WORTH_WIDENING,
-                false => lanes[id].in_flight + chunk.len,
-            };
-            let cost = bytes.get() as f32 * rtt(id);
-            if cost < best.0 {
-                best = (cost, id);
+        let (mut best, mut count, mut load, mut idle) =
+            ((f32::INFINITY, OWN), 0, Bytes::ZERO, 0u32);
+        for (id, lane) in lanes.iter().enumerate().skip(1).filter(|(_, lane)| lane.is_usable()) {
+            if lane.posts == 0 && id != latest {
+                idle |= 1 << id;
+                continue;
             }
+            (count, load) = (count + 1, load + lane.in_flight);
+            let cost = (lane.in_flight + chunk.len).get() as f32 * rtt(id);
+            best = if cost < best.0 { (cost, id) } else { best };
+        }
+        let bytes = match count > 0 && has_enough_lanes(count, chunk, request_size) {
+            true => ((load / count + chunk.len) * WORTH_WIDENING).get() as f32,
+            false => chunk.len.get() as f32,
+        };
+        // No idle lane can cost less than this, so the search is usually short.
+        while idle != 0 && best.0 > bytes * least.ticks() as f32 {
+            let id = idle.trailing_zeros() as LaneId;
+            idle &= idle - 1;
+            let cost = bytes * rtt(id);
+            best = if cost < best.0 { (cost, id) } else { best };
         }
         let prefers_own = chunk.sharing.flows as usize >= MAX_LANES
             && lanes[OWN].is_usable()

@@ -341,6 +341,7 @@ impl Sender {
     pub fn on_timer(&mut self, now: Time) {
         let (answered_at, rtt) = self.latest;
         let has_no_others = self.lanes.get(1).is_none_or(|lane| lane.state == State::Untried);
+        let mut in_doubt = None;
         for (id, lane) in self.lanes.iter_mut().enumerate() {
             // A queue that all of them share is no fault of this one's.
             if lane.rtt.is_zero() || lane.probe_at() <= now {
@@ -358,6 +359,9 @@ impl Sender {
                 let is_due = lane.probes > PROBES_BEFORE_MOVING && lane.probes.is_multiple_of(2);
                 // If no other has answered either, the fabric may only be paused.
                 let is_alone = has_no_others || answered_at > lane.since || lane.probes > DOUBLINGS;
+                if !is_alone && lane.probes == PROBES_BEFORE_MOVING {
+                    in_doubt = Some(verb);
+                }
                 let moves = (is_due && is_alone) || lane.probes > MAX_PROBES;
                 self.actions.push_back(if moves {
                     Action::Move(id)
@@ -365,6 +369,10 @@ impl Sender {
                     Action::Probe(id, verb)
                 });
             }
+        }
+        if let Some(verb) = in_doubt {
+            // An idle lane's answer would show that the fabric is not paused.
+            self.try_lanes(verb, State::Working, now);
         }
         self.deadline = self.lanes.iter().map(Lane::probe_at).fold(Time::NEVER, Time::min);
     }

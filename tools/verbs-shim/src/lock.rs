@@ -19,6 +19,8 @@ pub struct Lock<T> {
     sleepers: AtomicU32,
     /// What they sleep on: it changes when one is woken.
     wakings: AtomicU32,
+    /// One has been woken and has yet to run. On a busy core, that outlasts many unlocks.
+    is_waking: AtomicBool,
     is_abandoned: AtomicBool,
     value: UnsafeCell<T>,
 }
@@ -48,8 +50,8 @@ fn this_thread() -> usize {
 
 impl<T> Lock<T> {
     pub fn new(value: T) -> Self {
-        let (holder, sleepers, wakings, is_abandoned) = Default::default();
-        Self { holder, sleepers, wakings, is_abandoned, value: UnsafeCell::new(value) }
+        let (holder, sleepers, wakings, is_waking, is_abandoned) = Default::default();
+        Self { holder, sleepers, wakings, is_waking, is_abandoned, value: UnsafeCell::new(value) }
     }
 
     /// `None` if it would wait for ever: this thread holds it already, or it is abandoned.
@@ -88,19 +90,23 @@ impl<T> Lock<T> {
         self.sleepers.fetch_add(1, SeqCst);
         let is_taken = loop {
             let wakings = self.wakings.load(SeqCst);
+            self.is_waking.store(false, SeqCst);
             match self.try_take() {
                 false if !self.is_abandoned() => self.futex(libc::FUTEX_WAIT, wakings),
                 is_taken => break is_taken,
             }
         };
         self.sleepers.fetch_sub(1, Relaxed);
+        self.is_waking.store(false, SeqCst);
         is_taken
     }
 
     #[cold]
     fn wake_one(&self) {
-        self.wakings.fetch_add(1, SeqCst);
-        self.futex(libc::FUTEX_WAKE, 1);
+        if !self.is_waking.load(Relaxed) && !self.is_waking.swap(true, SeqCst) {
+            self.wakings.fetch_add(1, SeqCst);
+            self.futex(libc::FUTEX_WAKE, 1);
+        }
     }
 
     /// The program's `errno` is kept.

@@ -87,7 +87,8 @@ impl<R> Flow<R> {
 
     #[inline]
     pub fn read_grant(&mut self, now: Time, driver: &mut impl Driver<R>) -> bool {
-        driver.grant(self.qp).is_some_and(|grant| self.set_grant(grant, now))
+        !driver.keeps_grant(self.qp)
+            && driver.grant(self.qp).is_some_and(|grant| self.set_grant(grant, now))
     }
 
     #[inline]

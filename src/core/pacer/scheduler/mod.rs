@@ -207,7 +207,6 @@ impl<R> Scheduler<R> {
             // One grant a run keeps a poll's cost the same however many flows wait.
             self.rotation = if self.rotation == 0 { self.holding.len() } else { self.rotation } - 1;
             if let Some(&key) = self.holding.get(self.rotation)
-                && !driver.keeps_grant(self.flows[key.index()].qp)
                 && self.flows[key.index()].read_grant(now, driver)
             {
                 self.reconsider(key, now, driver);

@@ -164,9 +164,6 @@ fn main() {
         support::compile("cc", &source, &host.folder.join(program), &flags);
     }
     both_ends(&host);
-    if std::env::var("BOTH").is_ok() {
-        return;
-    }
     single_writes(&host);
     nccls_shape(&host);
 }
