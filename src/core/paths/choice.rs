@@ -7,7 +7,9 @@ use crate::units::{Bytes, Rate, Span, Time};
 
 /// One more lane than is needed is taken only if it is so many times as fast.
 const WORTH_WIDENING: u64 = 2;
-const FEW_CHUNKS: u64 = 2;
+const FEW_CHUNKS: u64 = 3;
+/// A lane shows a queue once its RTT has grown by the time of so many chunks.
+const QUEUED_CHUNKS: u64 = 2;
 
 pub(super) struct Choice<'a> {
     /// The program's QP, and then the lanes.
@@ -66,7 +68,7 @@ impl Choice<'_> {
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
         let Self { lanes, latest, least_rtt, link_rate, now } = *self;
-        let unqueued = || least_rtt + chunk.sharing.nic_wait + chunk.len * FEW_CHUNKS / link_rate;
+        let unqueued = || least_rtt + chunk.sharing.nic_wait + chunk.len * QUEUED_CHUNKS / link_rate;
         link_rate * least_rtt < default_chunk(link_rate) * FEW_CHUNKS
             && latest != OWN
             && (chunk.sharing.flows as usize) < MAX_LANES

@@ -288,7 +288,9 @@ impl Sender {
         match self.lanes.get_mut(id) {
             Some(lane) if has_failed => lane.state = State::Failed,
             Some(lane) if lane.state == State::Probing => {
-                let rtt = now - lane.since;
+                // The wait for a second probe or a move is no RTT, and would slow every lane's timer.
+                let is_timed = lane.probes == 0 || self.latest.1.is_zero();
+                let rtt = if is_timed { now - lane.since } else { self.latest.1 };
                 (lane.state, lane.rtt) = (State::Working, rtt);
                 lane.answer(rtt, now);
                 self.note_answer(rtt, now);
