@@ -8,14 +8,18 @@ use crate::units::{Bytes, Rate, Span, Time};
 /// One more lane than is needed is taken only if it is so many times as fast.
 const WORTH_WIDENING: u64 = 2;
 const FEW_CHUNKS: u64 = 3;
-/// A lane shows a queue once its RTT has grown by the time of so many chunks.
+/// A flow leaves its lane once the RTT has grown by the time of so many chunks. After a streak of so
+/// many chunks on it, the flow bears twice that, so that of two that collide only the newcomer leaves.
 const QUEUED_CHUNKS: u64 = 2;
+const SETTLED_STREAK: u32 = 12;
 
 pub(super) struct Choice<'a> {
     /// The program's QP, and then the lanes.
     pub lanes: &'a [Lane],
     /// The lane that was chosen last. It stays in use through a pause, so a good path is kept.
     pub latest: LaneId,
+    /// How many chunks in a row it has taken.
+    pub streak: u32,
     pub least_rtt: Span,
     pub link_rate: Rate,
     pub now: Time,
@@ -67,8 +71,9 @@ impl Choice<'_> {
     /// A flow then keeps its lane while that shows no queue, so flows settle on different trunks.
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
-        let Self { lanes, latest, least_rtt, link_rate, now } = *self;
-        let unqueued = || least_rtt + chunk.sharing.nic_wait + chunk.len * QUEUED_CHUNKS / link_rate;
+        let Self { lanes, latest, streak, least_rtt, link_rate, now } = *self;
+        let borne = chunk.len * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
+        let unqueued = || least_rtt + chunk.sharing.nic_wait + borne / link_rate;
         link_rate * least_rtt < default_chunk(link_rate) * FEW_CHUNKS
             && latest != OWN
             && (chunk.sharing.flows as usize) < MAX_LANES

@@ -4,7 +4,7 @@
 //! from then on echoes that offer's nonce. It sends through the other's mailbox only once its own
 //! nonce has come back: an offer left from an earlier connection of the same QPs then does no harm.
 
-use super::{LaneId, MAX_LANES};
+use super::{LaneId, MAX_LANES, Move};
 use std::num::NonZeroU32;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -39,6 +39,8 @@ pub struct Offer {
     moves: [u8; MAX_LANES + 1],
     withholds: u8,
     wants_answer: u8,
+    /// For each QP, the lane whose port it is to take at its latest move. Zero is none.
+    like: [u8; MAX_LANES + 1],
 }
 
 impl Offer {
@@ -106,7 +108,7 @@ impl Handshake {
     }
 
     /// Returns the answer, if one is due, and the QPs that the peer wants moved.
-    pub fn receive(&mut self, offer: Offer) -> (Option<Offer>, Vec<LaneId>) {
+    pub fn receive(&mut self, offer: Offer) -> (Option<Offer>, Vec<Move>) {
         let peer = self.peer.get_or_insert(Offer { moves: [0; _], ..offer });
         if peer.nonce != offer.nonce {
             return (None, Vec::new());
@@ -114,12 +116,16 @@ impl Handshake {
         let before = std::mem::replace(&mut peer.moves, offer.moves);
         self.own.echo = offer.nonce;
         self.is_confirmed |= offer.echo == self.own.nonce;
-        let moves = (0..=MAX_LANES).filter(|&lane| before[lane] != offer.moves[lane]).collect();
+        let moved = (0..=MAX_LANES).filter(|&lane| before[lane] != offer.moves[lane]);
+        let like =
+            |lane: LaneId| Some(offer.like[lane].into()).filter(|it| (1..=MAX_LANES).contains(it));
+        let moves = moved.map(|lane| Move { lane, like: like(lane) }).collect();
         ((offer.wants_answer != 0).then(|| self.offer()), moves)
     }
 
     /// The offer that makes the peer move its end of a QP, whose ACKs follow the peer's source port.
-    pub fn ask_to_move(&mut self, lane: LaneId) -> Offer {
+    pub fn ask_to_move(&mut self, Move { lane, like }: Move) -> Offer {
+        self.own.like[lane] = like.unwrap_or(0) as u8;
         self.own.moves[lane] = self.own.moves[lane].wrapping_add(1);
         self.offer()
     }

@@ -36,6 +36,7 @@ pub(super) struct Lane {
     pub rtt: Span,
     /// When it last answered, or began to wait for an answer.
     pub since: Time,
+    pub answered_at: Time,
     pub tally: Tally,
 }
 
@@ -59,7 +60,7 @@ impl Lane {
         let was_stalled = now - rtt < self.probed_at && !self.rtt.is_zero();
         let rtt = if was_stalled { rtt.min(self.rtt * MOST_GROWTH) } else { rtt };
         self.rtt = if self.rtt.is_zero() { rtt } else { (self.rtt * 3 + rtt) / 4 };
-        (self.since, self.probes) = (now, 0);
+        (self.since, self.answered_at, self.probes) = (now, now, 0);
     }
 
     pub fn take_tally(&mut self) -> Tally {

@@ -17,7 +17,7 @@ mod tests;
 
 pub use handshake::{Handshake, Offer, Terms};
 pub use mailbox::{Descriptor, Mailbox, Note};
-pub use sender::{Action, Immediate, Post, Sender, Shape, Verb};
+pub use sender::{Action, Immediate, Move, Post, Sender, Shape, Verb};
 pub use settings::{Label, Mode, Paths};
 pub use tally::{PathReport, Tally};
 

@@ -70,14 +70,22 @@ pub struct Post {
     pub mark: Option<u32>,
 }
 
+/// A QP is to get a new source port, at both ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Move {
+    pub lane: LaneId,
+    /// The lane whose ports it takes, or else random ones. A receiver reports a gap only once, so on
+    /// a path that worked in one direction only, the lost data would wait for the QP's timeout.
+    pub like: Option<LaneId>,
+}
+
 /// What the driver must do.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Action {
     Post(Post),
     /// Post an empty request, and pass its completion to [`Sender::complete_probe`].
     Probe(LaneId, Verb),
-    /// Give the QP a new source port, at both ends.
-    Move(LaneId),
+    Move(Move),
     /// The oldest request is complete.
     Finish,
 }
@@ -131,10 +139,11 @@ pub struct Sender {
     lanes: Vec<Lane>,
     uses_lanes: bool,
     latest_lane: LaneId,
+    lane_streak: u32,
     link_rate: Rate,
     least_rtt: Span,
-    /// The last answer on any of them: when it came, and its RTT.
-    latest: (Time, Span),
+    /// Of the last answer on any of them.
+    latest_rtt: Span,
     /// Every post from the oldest unfinished one, whose id is `first`.
     log: VecDeque<Entry>,
     first: u32,
@@ -168,8 +177,9 @@ impl Sender {
             lanes,
             link_rate,
             latest_lane: OWN,
+            lane_streak: 0,
             least_rtt: Span::MAX,
-            latest: (Time::ZERO, Span::ZERO),
+            latest_rtt: Span::ZERO,
             log: VecDeque::new(),
             first: 0,
             waiting: 0,
@@ -289,8 +299,8 @@ impl Sender {
             Some(lane) if has_failed => lane.state = State::Failed,
             Some(lane) if lane.state == State::Probing => {
                 // The wait for a second probe or a move is no RTT, and would slow every lane's timer.
-                let is_timed = lane.probes == 0 || self.latest.1.is_zero();
-                let rtt = if is_timed { now - lane.since } else { self.latest.1 };
+                let is_timed = lane.probes == 0 || self.latest_rtt.is_zero();
+                let rtt = if is_timed { now - lane.since } else { self.latest_rtt };
                 (lane.state, lane.rtt) = (State::Working, rtt);
                 lane.answer(rtt, now);
                 self.note_answer(rtt, now);
@@ -305,7 +315,7 @@ impl Sender {
             // The others' timers need an RTT.
             self.deadline = now;
         }
-        (self.least_rtt, self.latest) = (self.least_rtt.min(rtt), (now, rtt));
+        (self.least_rtt, self.latest_rtt) = (self.least_rtt.min(rtt), rtt);
     }
 
     /// The request that an unfinished post belongs to, and the QP that has it.
@@ -341,42 +351,48 @@ impl Sender {
 
     /// Probes the QPs that have stalled. Call it only once their completions have been polled.
     pub fn on_timer(&mut self, now: Time) {
-        let (answered_at, rtt) = self.latest;
-        let has_no_others = self.lanes.get(1).is_none_or(|lane| lane.state == State::Untried);
-        let mut in_doubt = None;
-        for (id, lane) in self.lanes.iter_mut().enumerate() {
+        for id in 0..self.lanes.len() {
+            let lane = &mut self.lanes[id];
             // A queue that all of them share is no fault of this one's.
             if lane.rtt.is_zero() || lane.probe_at() <= now {
-                lane.rtt = lane.rtt.max(rtt);
+                lane.rtt = lane.rtt.max(self.latest_rtt);
             }
-            if lane.probe_at() > now {
-                continue;
+            if lane.probe_at() <= now {
+                self.rescue(id, now);
             }
-            // The peer may allow only what the program does.
-            let is_own = |entry: &&Entry| entry.stage == Stage::Sent && entry.post.lane == id;
-            let stalled = self.log.iter().find(is_own).or(self.log.front()).map(|it| it.verb);
-            (lane.probes, lane.probed_at) = (lane.probes + 1, now);
-            if let Some(verb @ (Verb::Write | Verb::Read)) = stalled {
-                // The probe that follows a move has to find both ends moved.
-                let is_due = lane.probes > PROBES_BEFORE_MOVING && lane.probes.is_multiple_of(2);
-                // If no other has answered either, the fabric may only be paused.
-                let is_alone = has_no_others || answered_at > lane.since || lane.probes > DOUBLINGS;
-                if !is_alone && lane.probes == PROBES_BEFORE_MOVING {
-                    in_doubt = Some(verb);
-                }
-                let moves = (is_due && is_alone) || lane.probes > MAX_PROBES;
-                self.actions.push_back(if moves {
-                    Action::Move(id)
-                } else {
-                    Action::Probe(id, verb)
-                });
-            }
-        }
-        if let Some(verb) = in_doubt {
-            // An idle lane's answer would show that the fabric is not paused.
-            self.try_lanes(verb, State::Working, now);
         }
         self.deadline = self.lanes.iter().map(Lane::probe_at).fold(Time::NEVER, Time::min);
+    }
+
+    fn rescue(&mut self, id: LaneId, now: Time) {
+        // The peer may allow only what the program does.
+        let is_own = |entry: &&Entry| entry.stage == Stage::Sent && entry.post.lane == id;
+        let stalled = self.log.iter().find(is_own).or(self.log.front()).map(|it| it.verb);
+        let lane = &mut self.lanes[id];
+        (lane.probes, lane.probed_at) = (lane.probes + 1, now);
+        let Lane { probes, posts, since, .. } = *lane;
+        let Some(verb @ (Verb::Write | Verb::Read)) = stalled else { return };
+        // Only an answer that came well into the silence shows a path that still works.
+        let answered = (1..self.lanes.len()).filter(|&other| {
+            self.lanes[other].is_usable()
+                && self.lanes[other].answered_at > since + (now - since) / 4
+        });
+        let witness = answered.max_by_key(|&other| self.lanes[other].answered_at);
+        // The probe that follows a move has to find both ends moved.
+        let is_due = probes > PROBES_BEFORE_MOVING && probes.is_multiple_of(2);
+        // If no other has answered either, the fabric may only be paused.
+        let is_alone = witness.is_some() || probes > DOUBLINGS;
+        if (is_due && is_alone) || probes > MAX_PROBES {
+            return self
+                .actions
+                .push_back(Action::Move(Move { lane: id, like: witness.filter(|_| posts > 0) }));
+        }
+        self.actions.push_back(Action::Probe(id, verb));
+        if witness.is_none() && posts > 0 && probes >= PROBES_BEFORE_MOVING {
+            [State::Working, State::Untried]
+                .into_iter()
+                .for_each(|state| self.try_lanes(verb, state, now));
+        }
     }
 
     #[inline]
@@ -458,7 +474,8 @@ impl Sender {
         let (entry, lane) = (&mut self.log[index], &mut self.lanes[id]);
         (entry.stage, entry.sent_at, entry.post.lane) = (Stage::Sent, now, id);
         if id != OWN {
-            self.latest_lane = id;
+            let is_same = std::mem::replace(&mut self.latest_lane, id) == id;
+            self.lane_streak = if is_same { self.lane_streak.saturating_add(1) } else { 0 };
         }
         if id != OWN && entry.verb == Verb::Write {
             entry.post.mark = Some(self.marks);
@@ -486,7 +503,7 @@ impl Sender {
             }
         }
         let Self { ref lanes, latest_lane: latest, least_rtt, link_rate, .. } = *self;
-        let choice = Choice { lanes, latest, least_rtt, link_rate, now };
+        let choice = Choice { lanes, latest, streak: self.lane_streak, least_rtt, link_rate, now };
         Some(only.unwrap_or_else(|| match lanes[OWN].state {
             State::Working => choice.lane_for(entry.post.chunk, entry.size),
             _ => OWN,

@@ -46,6 +46,10 @@ impl Label {
         FIRST_PORT | self.get()
     }
 
+    pub fn of_port(source_port: u16) -> Option<Self> {
+        NonZeroU16::new(source_port & !FIRST_PORT).map(Self)
+    }
+
     pub fn draw(random: &mut impl Rng) -> Self {
         Self(NonZeroU16::MIN.saturating_add(random.random_range(0..!FIRST_PORT)))
     }

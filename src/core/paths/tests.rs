@@ -69,7 +69,7 @@ impl Wire {
             match action {
                 Action::Post(post) => self.post(post),
                 Action::Probe(lane, _) => self.queues[lane].push_back(None),
-                Action::Move(lane) => sender.note_move(lane, now),
+                Action::Move(Move { lane, .. }) => sender.note_move(lane, now),
                 Action::Finish => {
                     assert!(self.pieces.iter().all(|piece| piece.request > self.finished));
                     self.finished += 1;
@@ -289,8 +289,9 @@ fn an_offer_of_an_earlier_connection_is_never_agreed_to() {
 fn a_request_to_move_is_followed_once_although_it_is_lost_or_repeated() {
     let mut ends = [end(1), end(2)];
     exchange(&mut ends, Vec::new(), 0);
-    let [_lost, offer] = [OWN, MAX_LANES].map(|lane| ends[0].ask_to_move(lane));
-    assert_eq!(ends[1].receive(offer).1, [OWN, MAX_LANES]);
+    let moves = [Move { lane: OWN, like: Some(3) }, Move { lane: MAX_LANES, like: None }];
+    let [_lost, offer] = moves.map(|it| ends[0].ask_to_move(it));
+    assert_eq!(ends[1].receive(offer).1, moves);
     assert!(ends[1].receive(offer).1.is_empty());
 }
 

@@ -86,21 +86,59 @@ fn a_stream_outlives_a_trunk_that_drops_everything() {
     assert!(failures > 0);
 }
 
+fn run_text(text: &str, cc: Name, seed: u64) -> Run {
+    simulate(&Scenario::from_text("test", text, &[]).unwrap(), cc, seed, &mut ()).unwrap()
+}
+
 #[test]
-fn nccls_ring_is_back_at_the_other_trunks_rate_soon_after_one_drops_everything() {
+fn nccls_ring_and_its_clear_to_sends_outlive_a_trunk_that_drops_everything() {
     let text = "
         fabric = { topology = 'clos', hosts = 8, tors = 2, spines = 4, link_rate = '100G' }
         host = { program = 'unmodified', firmware = 'dcqcn' }
         fault = [{ link = ['tor0', 'spine1'], at = '3ms', loss = 1 }]
-        job = [{ name = 'a', kind = 'allreduce', hosts = [0, 4, 1, 5, 2, 6, 3, 7], size = '8MiB', qps = 2, iterations = 16 }]";
-    // Four hosts send 14 MiB each over three trunks.
-    let ideal_us = 4.0 * 14.0 * 1.048576 * 8.0 / 0.3 * 1.02;
+        job = [{ name = 'a', kind = 'allreduce', hosts = [0, 4, 1, 5, 2, 6, 3, 7], size = '8MiB', qps = 2, iterations = 6 }]";
     for seed in 1..=3 {
-        let scenario = Scenario::from_text("test", text, &[]).unwrap();
-        let run = simulate(&scenario, Name::Swift, seed, &mut ()).unwrap();
-        let times = &run.jobs[0].iterations_us;
-        assert!(run.jobs[0].total_us < 16.0 * ideal_us + 50_000.0, "seed {seed}: {times:?}");
-        assert!(times[15] < 1.15 * ideal_us, "seed {seed}: {times:?}");
+        let times = &run_text(text, Name::Swift, seed).jobs[0].iterations_us;
+        // One timeout of 67 ms at most, and then three trunks in place of four.
+        assert!(times.iter().sum::<f64>() < 100_000.0, "seed {seed}: {times:?}");
+        assert!(times[5] < times[0] * 4.0 / 3.0, "seed {seed}: {times:?}");
+    }
+}
+
+#[test]
+fn flows_settle_on_different_trunks_where_a_round_trip_holds_few_chunks() {
+    let job = |host| {
+        format!(
+            "{{ name = 'j{host}', kind = 'incast', from = [{host}], to = {}, size = '12MiB' }}",
+            host + 4
+        )
+    };
+    let text = format!(
+        "fabric = {{ topology = 'clos', hosts = 8, tors = 2, spines = 4, link_rate = '20Mbps', link_delay = '500us' }}
+        host = {{ program = 'unmodified', poll_interval = '500us' }}
+        job = [{}]",
+        [0, 1, 2, 3].map(job).join(", ")
+    );
+    for seed in 1..=3 {
+        let run = run_text(&text, Name::Swift, seed);
+        let slowest_us = run.jobs.iter().map(|job| job.total_us).fold(0.0, f64::max);
+        let share = 12.0 * 1.048576 * 8.0 / 20.0 / (slowest_us / 1e6);
+        assert!(share > 0.85, "seed {seed}: {share}");
+    }
+}
+
+#[test]
+fn an_all_to_all_loses_nothing_to_lanes_or_to_one_slow_nic() {
+    for fault in ["", "fault = [{ link = ['host3', 'tor0'], rate = '200G' }]"] {
+        let text = format!(
+            "fabric = {{ topology = 'clos', hosts = 16, tors = 2, spines = 8, link_rate = '400G' }}
+            host = {{ program = 'unmodified', firmware = 'dcqcn', poll_interval = '8us' }}
+            job = [{{ name = 'a', kind = 'alltoall', size = '8MiB', qps = 2, iterations = 4, compute = '200us' }}]
+            {fault}"
+        );
+        let [with, without] =
+            [Name::Swift, Name::None].map(|cc| run_text(&text, cc, 1).jobs[0].total_us);
+        assert!(with < 1.03 * without, "{fault}: {with} against {without}");
     }
 }
 

@@ -14,7 +14,7 @@ use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg32;
 use rocecc_client::{Client, HEARTBEAT_INTERVAL};
 use rocecc_core::paths::{
-    Handshake, LARGE, Label, LaneId, MAX_POSTS, Mode, Offer, Terms, lanes_for,
+    Handshake, LARGE, Label, LaneId, MAX_POSTS, Mode, Move, Offer, Terms, lanes_for,
 };
 use rocecc_core::units::{Bytes, Span, Time};
 use std::time::Duration;
@@ -66,6 +66,7 @@ pub enum Task {
     /// It `is_asked` for by the peer, or else this end has found the stall.
     Move {
         lane: LaneId,
+        like: Option<LaneId>,
         is_asked: bool,
     },
 }
@@ -94,12 +95,10 @@ pub enum Outcome {
 impl Job {
     pub(super) fn run(&mut self) -> Outcome {
         if let Task::Move { .. } = self.task {
-            return Outcome::Moved(
-                self.raw.move_to(
-                    *self.labels.push_mut(Label::draw(&mut self.random)),
-                    self.is_software,
-                ),
-            );
+            if self.labels.is_empty() {
+                self.labels.push(Label::draw(&mut self.random));
+            }
+            return Outcome::Moved(self.raw.move_to(self.labels[0], self.is_software));
         }
         let opened = self.wanted.and_then(|wanted| self.open(wanted));
         if self.wanted.is_some() && opened.is_none() {
@@ -284,8 +283,10 @@ impl Device {
         let (lanes, labels) = Default::default();
         let job = Job { id, task, raw, wanted: None, lanes, is_software, random, labels };
         let offered = match (task, &qp.multipath) {
-            (Task::Move { lane, .. }, Some(it)) if !(self.cannot_move || it.is_closed) => {
-                return Some(Job { raw: qp.lane(lane)?.clone(), ..job });
+            (Task::Move { lane, like, .. }, Some(it)) if !(self.cannot_move || it.is_closed) => {
+                let labels =
+                    Vec::from_iter(like.and_then(|it| Label::of_port(connection.watch.ports[it])));
+                return Some(Job { raw: qp.lane(lane)?.clone(), labels, ..job });
             }
             (Task::Hear(_), Some(it)) if it.handshake.is_connected() || it.is_closed => {
                 return Some(job);
@@ -335,17 +336,20 @@ impl Device {
             }
         }
         let handshake = &mut qp.multipath.as_mut()?.handshake;
-        let offer = match *task {
-            Task::Begin => Some(handshake.offer()),
-            Task::Move { lane, is_asked } => (!is_asked).then(|| handshake.ask_to_move(lane)),
-            Task::Hear(offer) => {
-                let (answer, moves) = handshake.receive(offer);
-                self.nic.tasks.extend(
-                    moves.into_iter().map(|lane| (*id, Task::Move { lane, is_asked: true })),
-                );
-                answer
-            }
-        };
+        let offer =
+            match *task {
+                Task::Begin => Some(handshake.offer()),
+                Task::Move { lane, like, is_asked } => {
+                    (!is_asked).then(|| handshake.ask_to_move(Move { lane, like }))
+                }
+                Task::Hear(offer) => {
+                    let (answer, moves) = handshake.receive(offer);
+                    self.nic.tasks.extend(moves.into_iter().map(|Move { lane, like }| {
+                        (*id, Task::Move { lane, like, is_asked: true })
+                    }));
+                    answer
+                }
+            };
         offer
             .zip(daemon.as_mut())
             .into_iter()

@@ -67,7 +67,7 @@ impl Device {
             (stall.heartbeats.checked_sub(FIRST_MOVE)?, stall.heartbeats <= LAST_PROBE);
         if age.is_multiple_of(if is_early { 2 } else { LATE_MOVES_EVERY }) {
             // The peer must move too, and only a handshake can ask it to.
-            let tasks = [Task::Begin, Task::Move { lane, is_asked: false }];
+            let tasks = [Task::Begin, Task::Move { lane, like: None, is_asked: false }];
             self.nic.tasks.extend(tasks.map(|task| (qp.id, task)));
         } else if is_early && has_written && has_room {
             self.nic.probe(handle, lane, Verb::Write);

@@ -12,7 +12,9 @@ use crate::abi::{Extras, SIGNALLED, Wc, Wr, key_operand, opcode};
 use crate::queue::{Expected, Request, tag, tagged_handle};
 use ibverbs_sys::ibv_wc_status::{IBV_WC_LOC_QP_OP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use rocecc_core::pacer::Chunk;
-use rocecc_core::paths::{Action, Immediate, LaneId, MAX_PROBES, OWN, Post, Sender, Terms, Verb};
+use rocecc_core::paths::{
+    Action, Immediate, LaneId, MAX_PROBES, Move, OWN, Post, Sender, Terms, Verb,
+};
 use rocecc_core::units::{Rate, Time};
 use std::collections::VecDeque;
 
@@ -205,9 +207,9 @@ impl Nic {
             match action {
                 Action::Post(post) => self.post_on_lane(handle, post),
                 Action::Probe(lane, verb) => self.probe(handle, lane, verb),
-                Action::Move(lane) => {
+                Action::Move(Move { lane, like }) => {
                     let id: QpId = self.qps[handle].id;
-                    self.tasks.push_back((id, Task::Move { lane, is_asked: false }));
+                    self.tasks.push_back((id, Task::Move { lane, like, is_asked: false }));
                     Some(())
                 }
                 Action::Finish => self.finish(handle),

@@ -8,7 +8,8 @@ use crate::network::{Alarm, Happening, Hosts, QpId};
 use rocecc_core::host::Traits;
 use rocecc_core::pacer::Chunk;
 use rocecc_core::paths::{
-    Action, Immediate, LARGE, Label, LaneId, Mode, PathReport, Post, Sender, Shape, Verb, lanes_for,
+    Action, Immediate, LARGE, Label, LaneId, MAX_LANES, Mode, Move, PathReport, Post, Sender,
+    Shape, Verb, lanes_for,
 };
 use rocecc_core::units::{Bytes, Span, Time};
 use rocecc_model::fabric::{NodeId, Tuple};
@@ -35,6 +36,7 @@ pub struct Multipath {
     released: usize,
     arrived: usize,
     next_address: u64,
+    is_bulk: bool,
     timer: Wakeup,
     reported_at: Time,
 }
@@ -72,7 +74,7 @@ impl Multipath {
     }
 
     /// Does all that the sender asks.
-    pub fn flush(&mut self, hosts: &mut Hosts, moves: &mut VecDeque<(Time, QpId)>) {
+    pub fn flush(&mut self, hosts: &mut Hosts, moves: &mut VecDeque<(Time, QpId, Option<QpId>)>) {
         let host = hosts.qps[self.qps[0]].header.tuple.src;
         let mut last_lane = None;
         while let Some(action) = self.sender.pop_action() {
@@ -86,9 +88,9 @@ impl Multipath {
                 Action::Probe(lane, _) => {
                     (lane, [Some(Bytes::new(1)), None, None], PROBE | lane as u64)
                 }
-                Action::Move(lane) => {
+                Action::Move(Move { lane, like }) => {
                     let done_at = hosts.now() + hosts.model.move_delay;
-                    moves.push_back((done_at, self.qps[lane]));
+                    moves.push_back((done_at, self.qps[lane], like.map(|it| self.qps[it])));
                     hosts.set_alarm(done_at, Alarm::Move, 0);
                     continue;
                 }
@@ -134,8 +136,8 @@ impl Userspace {
     /// For an idle connection's first large message. Setting lanes up takes real hosts some tens of
     /// milliseconds, once. So a job's lasting connections get them at once, and no other does.
     ///
-    /// A clear-to-send QP gets a sender with no lanes, which rescues it. That changes nothing unless
-    /// a link fails, and is left out otherwise to save time.
+    /// NCCL's clear-to-sends share a data QP and its lanes, so theirs here count against no limit. They
+    /// serve only to rescue the QP, and are left out unless a link loses packets.
     pub(super) fn open_lanes(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
         if size < LARGE && !(self.has_faults && size <= LONGEST_NOTE) {
             return;
@@ -143,14 +145,18 @@ impl Userspace {
         let (tuple, priority) = (hosts.qps[qp].header.tuple, hosts.qps[qp].header.priority);
         let ends = [tuple.src, tuple.dst].map(|host| host as usize);
         let in_use = self.libraries[ends[0]].lanes.max(self.libraries[ends[1]].lanes);
-        let count = if size < LARGE { 0 } else { lanes_for(in_use) };
-        ends.iter().for_each(|&host| self.libraries[host].lanes += count);
+        let count = if size < LARGE { MAX_LANES } else { lanes_for(in_use) };
+        if size >= LARGE {
+            ends.iter().for_each(|&host| self.libraries[host].lanes += count);
+        }
         self.flows[qp].may_have_lanes = false;
-        let Some((key, id)) = self.flows[qp].paced.filter(|_| count > 0 || size < LARGE) else {
+        let Some((key, id)) = self.flows[qp].paced.filter(|_| count > 0) else {
             return;
         };
         let traits = Traits { lanes: count as u8, ..Traits::default() };
-        self.daemons[ends[0]].host.describe(id as usize, traits);
+        if size >= LARGE {
+            self.daemons[ends[0]].host.describe(id as usize, traits);
+        }
         let mut qps = vec![qp];
         for _ in 0..count {
             let src_port = Label::draw(&mut self.random).source_port();
@@ -167,6 +173,7 @@ impl Userspace {
             released: 0,
             arrived: 0,
             next_address: 0,
+            is_bulk: size >= LARGE,
             timer: Wakeup::UNSET,
             reported_at: hosts.now(),
         }));
@@ -183,7 +190,7 @@ impl Userspace {
             multipath.sender.use_lanes(limits.paths.mode == Mode::Move);
             self.libraries[host]
                 .scheduler
-                .set_spread(*key, limits.paths.mode == Mode::Move && multipath.qps.len() > 1);
+                .set_spread(*key, limits.paths.mode == Mode::Move && multipath.is_bulk);
         }
     }
 
@@ -285,10 +292,15 @@ impl Userspace {
 
     /// Both ends take their new source port at the same moment.
     pub(super) fn end_moves(&mut self, hosts: &mut Hosts) {
-        while let Some((_, qp)) = self.outbox.moves.pop_front_if(|(at, _)| *at <= hosts.now()) {
+        while let Some((_, qp, like)) =
+            self.outbox.moves.pop_front_if(|(at, ..)| *at <= hosts.now())
+        {
             let owner = hosts.qps[qp].owner.map_or(qp, |owner| owner as QpId);
             self.report_paths(hosts, owner, Some(qp));
-            hosts.qps[qp].header.tuple.src_port = Label::draw(&mut self.random).source_port();
+            hosts.qps[qp].header.tuple.src_port = match like {
+                Some(like) => hosts.qps[like].header.tuple.src_port,
+                None => Label::draw(&mut self.random).source_port(),
+            };
             self.moves += 1;
             if let Some(multipath) = &mut self.flows[owner].multipath
                 && let Some(lane) = multipath.qps.iter().position(|&it| it == qp)

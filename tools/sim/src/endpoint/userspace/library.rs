@@ -43,8 +43,8 @@ pub struct Outbox {
     pub may_have_room: Vec<QpId>,
     /// During a round, those of [`Library::grants`] that the scheduler has not asked for.
     pub unread_grants: Vec<(QpId, FlowKey, Grant)>,
-    /// The QPs that are being given another path, and when that is done.
-    pub moves: VecDeque<(Time, QpId)>,
+    /// The QPs that are being given another path, when that is done, and whose path it is.
+    pub moves: VecDeque<(Time, QpId, Option<QpId>)>,
 }
 
 pub struct Verbs<'a> {
