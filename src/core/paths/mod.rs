@@ -4,6 +4,7 @@
 //! - [`Handshake`]: how the libraries at the two ends agree on lanes.
 //! - [`Sender`]: which chunk goes on which lane, and when. It is fed by the scheduler.
 //! - [`Mailbox`]: how the receiver learns a split message's length, and that all of it has landed.
+//! - [`Stall`]: when a QP that no sender watches gets another path.
 
 mod choice;
 mod handshake;
@@ -11,6 +12,7 @@ mod lane;
 mod mailbox;
 mod sender;
 mod settings;
+mod stall;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -19,6 +21,7 @@ pub use handshake::{Handshake, Offer, Terms};
 pub use mailbox::{Descriptor, Mailbox, Note};
 pub use sender::{Action, Immediate, Move, Post, Sender, Shape, Verb};
 pub use settings::{Label, Mode, Paths};
+pub use stall::{Remedy, Stall};
 pub use tally::{PathReport, Tally};
 
 use crate::units::Bytes;

@@ -82,7 +82,6 @@ pub enum Alarm {
     Pacing,
     Control,
     Delay,
-    Receiver,
     Firmware,
     Thread,
     Room,
@@ -91,14 +90,13 @@ pub enum Alarm {
 }
 
 impl Alarm {
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 11] = [
         Self::Driver,
         Self::Timeout,
         Self::Watchdog,
         Self::Pacing,
         Self::Control,
         Self::Delay,
-        Self::Receiver,
         Self::Firmware,
         Self::Thread,
         Self::Room,

@@ -17,6 +17,7 @@ use rocecc_core::paths::{
     Handshake, LARGE, Label, LaneId, MAX_POSTS, Mode, Move, Offer, Terms, lanes_for,
 };
 use rocecc_core::units::{Bytes, Span, Time};
+use std::collections::HashMap;
 use std::time::Duration;
 
 /// A connection asks for lanes once its large requests have carried this much.
@@ -56,6 +57,13 @@ impl Multipath {
         if !std::mem::replace(&mut self.is_closed, true) {
             self.lanes.iter().for_each(RawQp::move_to_error);
         }
+    }
+
+    /// Returns how many lanes it had.
+    fn free(self) -> usize {
+        self.lanes.into_iter().for_each(RawQp::destroy_lane);
+        self.mailbox.free();
+        self.numbers.len()
     }
 }
 
@@ -230,10 +238,12 @@ impl Device {
     /// For each pass of the thread: takes the daemon's offers, and now and then repeats its own.
     pub(super) fn tend_pairings(&mut self, now: Time) {
         let Some(daemon) = &mut self.nic.daemon else { return };
-        while let Some((flow, offer)) = daemon.pop_offer() {
-            let qp =
-                self.nic.qps.values().find(|qp| qp.connection.is_some_and(|it| it.flow == flow));
-            self.nic.tasks.extend(qp.map(|qp| (qp.id, Task::Hear(offer))));
+        let offers = Vec::from_iter(std::iter::from_fn(|| daemon.pop_offer()));
+        if !offers.is_empty() {
+            let by_flow: HashMap<_, _> =
+                self.nic.qps.values().filter_map(|qp| Some((qp.connection?.flow, qp.id))).collect();
+            let task = |(flow, offer)| Some((*by_flow.get(&flow)?, Task::Hear(offer)));
+            self.nic.tasks.extend(offers.into_iter().filter_map(task));
         }
         if now < self.pairings_due_at {
             return;
@@ -250,9 +260,7 @@ impl Device {
             } else if !multipath.handshake.is_connected()
                 && let Some(unused) = qp.multipath.take()
             {
-                self.lanes -= unused.numbers.len();
-                unused.lanes.into_iter().for_each(RawQp::destroy_lane);
-                unused.mailbox.free();
+                self.lanes -= unused.free();
                 connection.attempts = (connection.attempts + 1).min(8);
                 connection.next_attempt =
                     now + clock.to_fabric(RETRY * connection.attempts.pow(2).into());
@@ -384,12 +392,11 @@ impl Device {
         self.nic.tasks.retain(|(id, _)| id.handle != handle);
         self.nic.busy.retain(|&other| other != handle);
         let Some(multipath) = qp.multipath.take() else { return };
-        self.lanes -= multipath.numbers.len();
         if let (Some(sending), cq) = (&multipath.sending, &mut self.nic.cqs[qp.send_cq]) {
             cq.held = cq.held.saturating_sub(sending.requests());
             cq.room.hidden -= sending.hidden;
             cq.timed -= sending.sender.awaited();
         }
-        multipath.mailbox.free();
+        self.lanes -= multipath.free();
     }
 }

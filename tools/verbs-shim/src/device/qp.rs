@@ -2,14 +2,13 @@
 
 use super::evidence::Watch;
 use super::pairing::Multipath;
-use super::rescue::Stall;
 use super::sending::Sending;
 use super::table::Table;
 use crate::provider::RawQp;
 use crate::queue::{Promise, SendQueue};
 use rocecc_client::{self as client, FlowId};
 use rocecc_core::pacer::scheduler::FlowKey;
-use rocecc_core::paths::{LaneId, OWN};
+use rocecc_core::paths::{LaneId, OWN, Stall};
 use rocecc_core::units::{Bytes, Time};
 
 /// A shallower send queue is made this deep, to hold a window of chunks.

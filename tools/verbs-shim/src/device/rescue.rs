@@ -1,27 +1,10 @@
-//! Gives a QP another path while it leaves its connection's oldest post unanswered. Otherwise one
-//! silent trunk would end the job: a sender knows nothing of small requests, or of those before it
-//! had lanes, and its own moves soon become rarer than the QP's retries.
-//!
-//! The thread looks once a heartbeat, so that posts and polls pay nothing for this. A QP that only
-//! waits for its peer to post a receive is moved too, which does no harm.
+//! Carries out what each connection's `Stall` decides. The thread looks once a heartbeat, so that
+//! posts and polls pay nothing for this.
 
 use super::Device;
 use super::pairing::Task;
 use super::qp::{Qp, Stage};
-use rocecc_core::paths::{LaneId, MAX_PROBES, OWN, Verb};
-
-/// In heartbeats without an answer. From the first of these it is moved and probed in turn.
-const FIRST_MOVE: u16 = 3;
-/// A QP has room for so many probes besides its sender's. Later moves are found by its own retries.
-const LAST_PROBE: u16 = FIRST_MOVE + MAX_PROBES as u16;
-const LATE_MOVES_EVERY: u16 = 10;
-const LAST_MOVE: u16 = 600;
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Stall {
-    oldest: Option<(LaneId, u32)>,
-    heartbeats: u16,
-}
+use rocecc_core::paths::{LaneId, MAX_PROBES, OWN, Remedy, Verb};
 
 impl Qp {
     /// The QP and the number of the oldest post for which a completion is to come.
@@ -44,9 +27,7 @@ impl Device {
                 && !(qp.is_paused || self.cannot_move)
             {
                 queue.signal_next();
-                if oldest.is_none() || oldest != connection.stall.oldest {
-                    connection.stall = Stall { oldest, heartbeats: 0 };
-                } else if connection.stall.heartbeats < LAST_MOVE {
+                if connection.stall.is_suspected(oldest) {
                     suspects.push(qp.id.handle);
                 }
             }
@@ -60,17 +41,16 @@ impl Device {
         let qp = &mut self.nic.qps[handle];
         let (oldest, has_written) = (qp.oldest_awaited(), qp.queue().has_written());
         let has_room = qp.queue().posts() + 2 * u32::from(MAX_PROBES) < qp.slots;
-        let stall = &mut qp.connection.as_mut().filter(|it| it.stall.oldest == oldest)?.stall;
-        let (lane, _) = oldest?;
-        stall.heartbeats += 1;
-        let (age, is_early) =
-            (stall.heartbeats.checked_sub(FIRST_MOVE)?, stall.heartbeats <= LAST_PROBE);
-        if age.is_multiple_of(if is_early { 2 } else { LATE_MOVES_EVERY }) {
-            // The peer must move too, and only a handshake can ask it to.
-            let tasks = [Task::Begin, Task::Move { lane, like: None, is_asked: false }];
-            self.nic.tasks.extend(tasks.map(|task| (qp.id, task)));
-        } else if is_early && has_written && has_room {
-            self.nic.probe(handle, lane, Verb::Write);
+        match qp.connection.as_mut()?.stall.remedy(oldest)? {
+            Remedy::Move(lane) => {
+                // The peer must move too, and only a handshake can ask it to.
+                let tasks = [Task::Begin, Task::Move { lane, like: None, is_asked: false }];
+                self.nic.tasks.extend(tasks.map(|task| (qp.id, task)));
+            }
+            Remedy::Probe(lane) if has_written && has_room => {
+                self.nic.probe(handle, lane, Verb::Write);
+            }
+            Remedy::Probe(_) => {}
         }
         Some(())
     }
