@@ -179,7 +179,13 @@ impl Meter {
         self.chunk = chunk;
         if self.is_spread && chunk < Bytes::MAX {
             // Each chunk on a lane costs a mark and an ACK, so a low rate does not shrink it.
-            let least = default_chunk(self.grant.link_rate).min(self.grant.chunk);
+            // Behind a competitor's long queue a burst does no harm, and each mark may draw a CNP.
+            let least = match default_chunk(self.grant.link_rate) {
+                usual if self.grant.keeps_lane && self.grant.chunk >= usual => {
+                    usual.max(self.grant.window / 4)
+                }
+                usual => usual.min(self.grant.chunk),
+            };
             let packets = least.min(self.grant.window / 2).get() / self.config.mtu.get().max(1);
             self.chunk = chunk.max(self.config.mtu * packets).min(LANE_CHUNK);
         }

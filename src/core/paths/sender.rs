@@ -365,19 +365,11 @@ impl Sender {
     }
 
     fn rescue(&mut self, id: LaneId, now: Time) {
-        // The peer may allow only what the program does.
-        let is_own = |entry: &&Entry| entry.stage == Stage::Sent && entry.post.lane == id;
-        let stalled = self.log.iter().find(is_own).or(self.log.front()).map(|it| it.verb);
         let lane = &mut self.lanes[id];
         (lane.probes, lane.probed_at) = (lane.probes + 1, now);
-        let Lane { probes, posts, since, .. } = *lane;
-        let Some(verb @ (Verb::Write | Verb::Read)) = stalled else { return };
-        // Only an answer that came well into the silence shows a path that still works.
-        let answered = (1..self.lanes.len()).filter(|&other| {
-            self.lanes[other].is_usable()
-                && self.lanes[other].answered_at > since + (now - since) / 4
-        });
-        let witness = answered.max_by_key(|&other| self.lanes[other].answered_at);
+        let Lane { probes, posts, .. } = *lane;
+        let Some(verb) = self.verb_for_probe(id) else { return };
+        let witness = self.working_lane(id, now);
         // The probe that follows a move has to find both ends moved.
         let is_due = probes > PROBES_BEFORE_MOVING && probes.is_multiple_of(2);
         // If no other has answered either, the fabric may only be paused.
@@ -389,9 +381,34 @@ impl Sender {
         }
         self.actions.push_back(Action::Probe(id, verb));
         if witness.is_none() && posts > 0 && probes >= PROBES_BEFORE_MOVING {
-            [State::Working, State::Untried]
-                .into_iter()
-                .for_each(|state| self.try_lanes(verb, state, now));
+            self.probe_idle_lanes(id, now);
+        }
+    }
+
+    /// The peer may allow only what the program does.
+    fn verb_for_probe(&self, id: LaneId) -> Option<Verb> {
+        let is_own = |entry: &&Entry| entry.stage == Stage::Sent && entry.post.lane == id;
+        let stalled = self.log.iter().find(is_own).or(self.log.front())?;
+        Some(stalled.verb).filter(|verb| *verb != Verb::Other)
+    }
+
+    /// A lane whose path works although `stalled` is silent, for [`Move::like`]. Only an answer that
+    /// came well into the silence shows that.
+    pub fn working_lane(&self, stalled: LaneId, now: Time) -> Option<LaneId> {
+        let since = self.lanes.get(stalled)?.since;
+        let answered = (1..self.lanes.len()).filter(|&other| {
+            self.lanes[other].is_usable()
+                && self.lanes[other].answered_at > since + (now - since) / 4
+        });
+        answered.max_by_key(|&other| self.lanes[other].answered_at)
+    }
+
+    /// Their answers will show a [working lane](Sender::working_lane).
+    #[cold]
+    pub fn probe_idle_lanes(&mut self, stalled: LaneId, now: Time) {
+        if let Some(verb) = self.verb_for_probe(stalled) {
+            self.try_lanes(verb, State::Working, now);
+            self.try_lanes(verb, State::Untried, now);
         }
     }
 

@@ -15,6 +15,8 @@ const LAST_MOVE: u16 = 600;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Remedy {
+    /// Probe the other lanes, so that the move can take the path of one that works.
+    Survey(LaneId),
     Move(LaneId),
     Probe(LaneId),
 }
@@ -39,7 +41,9 @@ impl Stall {
     pub fn remedy(&mut self, oldest: Option<(LaneId, u32)>) -> Option<Remedy> {
         let (lane, _) = oldest.filter(|_| oldest == self.oldest)?;
         self.heartbeats += 1;
-        let age = self.heartbeats.checked_sub(FIRST_MOVE)?;
+        let Some(age) = self.heartbeats.checked_sub(FIRST_MOVE) else {
+            return (self.heartbeats + 1 == FIRST_MOVE).then_some(Remedy::Survey(lane));
+        };
         let is_early = self.heartbeats <= LAST_PROBE;
         match age.is_multiple_of(if is_early { 2 } else { LATE_MOVES_EVERY }) {
             true => Some(Remedy::Move(lane)),
@@ -60,13 +64,14 @@ mod tests {
 
     #[test]
     fn a_qp_that_answers_now_and_then_is_left_alone() {
-        assert_eq!(remedies((0..1_000).map(|heartbeat| heartbeat / 3)), []);
+        assert_eq!(remedies((0..1_000).map(|heartbeat| heartbeat / 2)), []);
     }
 
     #[test]
     fn a_silent_qp_is_moved_and_probed_in_turn_within_its_room_for_probes() {
         let all = remedies(std::iter::repeat_n(7, 10_000));
-        assert_eq!(all[..3], [Remedy::Move(2), Remedy::Probe(2), Remedy::Move(2)]);
+        let first = [Remedy::Survey(2), Remedy::Move(2), Remedy::Probe(2), Remedy::Move(2)];
+        assert_eq!(all[..4], first);
         assert!(all.iter().filter(|it| **it == Remedy::Probe(2)).count() <= MAX_PROBES.into());
         assert_eq!(all, remedies(std::iter::repeat_n(7, 1_000)));
     }

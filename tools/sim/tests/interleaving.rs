@@ -26,7 +26,8 @@ fn simulate(arguments: &str) -> Report {
 #[track_caller]
 fn assert_times_at_most(limit: f64, arguments: &str, remedies: &[&str]) {
     for remedy in remedies {
-        let times = times_against_off(&simulate, &format!("{arguments} --seed 1-4"), remedy);
+        // In about half of all seeds, jobs drift apart by themselves, which is worth a tenth.
+        let times = times_against_off(&simulate, &format!("{arguments} --seed 1-16"), remedy);
         assert!(times.iter().all(|time| *time <= limit), "{arguments} {remedy}: {times:?}");
     }
 }

@@ -122,6 +122,11 @@ fn a_lossy_trunk_is_named() {
 }
 
 #[test]
+fn a_silent_trunk_is_named() {
+    SMALL.finds(&[(Fault::Silent, 3, 1)], 1);
+}
+
+#[test]
 #[ignore = "slow"]
 fn two_faulty_trunks_among_1024_hosts_are_both_named() {
     let large = Clos { racks: 32, spines: 32 };

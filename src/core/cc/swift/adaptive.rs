@@ -27,7 +27,7 @@ const PACING_GAIN: f64 = 1.25;
 const LONG_QUEUE: (f64, u32) = (1.5, 4);
 /// It falls back after so many round trips behind a long queue, and for so many times that long.
 const PATIENCE: u64 = 8;
-const FALLBACK_LASTS: u64 = 32;
+const FALLBACK_LASTS: f64 = 32.0;
 /// More in flight than this is past a switch's pause threshold, and gains nothing.
 const MOST_IN_FALLBACK: Bytes = Bytes::mib(4);
 
@@ -41,8 +41,8 @@ pub(super) struct Adaptive {
     unqueued: Bytes,
     /// For how long the queue has been long.
     borne: Span,
-    /// The rate that it keeps, and for how much longer.
-    fallback: Option<(Rate, Span)>,
+    /// The rate that it keeps, and for how many more times its patience, which grows with the queue.
+    fallback: Option<(Rate, f64)>,
     /// When the flow, if it stays idle, gives up its cover against stalls.
     cover_ends: Time,
 }
@@ -124,14 +124,13 @@ impl Adaptive {
         let senders = f64::from(own_flows.max(receiver_flows).max(1));
         let fair = path.link_rate * (flow.weight / (flow.weight + 1.0) / senders);
         if let Some((_, left)) = self.fallback {
-            let left = left - elapsed * if is_long { 1 } else { FALLBACK_LASTS / 2 };
-            self.fallback = (!left.is_zero()).then_some((fair, left));
+            let left = left - elapsed / patience * if is_long { 1.0 } else { FALLBACK_LASTS / 2.0 };
+            self.fallback = (left > 0.0).then_some((fair, left));
         } else if is_long && rate < fair {
             // A flow in a wide crowd samples seldom, and one sample must not decide.
             self.borne += elapsed.min(patience / 3);
             if self.borne > patience {
-                (self.fallback, self.borne) =
-                    (Some((fair, patience * FALLBACK_LASTS)), patience / 2);
+                (self.fallback, self.borne) = (Some((fair, FALLBACK_LASTS)), patience / 2);
             }
         } else {
             self.borne -= elapsed * 4;
@@ -156,9 +155,11 @@ impl Algorithm for Adaptive {
         let (window, rtt) = (Bytes::from_f64(self.window), path.base_rtt + self.gauge.queue);
         let kept = self.fallback.map_or(Rate::ZERO, |(rate, _)| rate);
         let headers = (path.mtu + PACKET_OVERHEAD) / path.mtu;
+        // After a fallback the RTT still holds the flow's wait behind its own firmware's limit.
+        let sampling = if self.borne.is_zero() { Rate::ZERO } else { path.mtu / path.base_rtt };
+        let rate = (window / rtt * PACING_GAIN).max(kept).max(sampling);
         Limits {
-            rate: path
-                .bound((window / rtt * PACING_GAIN).max(kept) * headers, self.params.min_rate),
+            rate: path.bound(rate * headers, self.params.min_rate),
             // Then the rate paces it, and the window leaves room for a queue that varies.
             window: window.max((kept * rtt * 2).min(MOST_IN_FALLBACK)).max(Bytes::new(1)),
         }

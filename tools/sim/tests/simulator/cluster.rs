@@ -86,7 +86,6 @@ fn short_flows_tail_is_about_halved() {
 
 #[test]
 fn a_job_keeps_its_share_beside_a_neighbour_that_only_the_firmware_controls() {
-    // The firmware slows each lane by itself, so they cause a few more pauses than one QP does.
     for rate in ["fabric.link_rate=100G", "fabric.link_rate=400G"] {
         assert_at_most("neighbour", &[rate], &[1.1, 1.1], 4.0);
     }

@@ -7,7 +7,8 @@ use rocecc_core::units::{Bytes, Span};
 fn it_competes_with_an_unpaced_sender_and_stops_when_that_leaves() {
     let (result, samples) = run(TWO_SENDERS, &["job.b.paced=false", "job.a.size=48MiB"], &[]);
     let share = samples.share(0..8_000);
-    assert!((0.4..0.6).contains(&share) && result.utilisation > Some(0.98), "{share}");
+    assert!((0.4..0.6).contains(&share), "{share}");
+    assert!(result.utilisation > Some(0.98), "{:?}", result.utilisation);
 
     let later = "job = [{ name = 'c', kind = 'incast', from = [2], to = 0, size = '8MiB', start = '12ms' },";
     let (_, samples) = run(

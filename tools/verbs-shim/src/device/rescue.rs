@@ -38,13 +38,19 @@ impl Device {
     fn rescue(&mut self, handle: u32) -> Option<()> {
         // Its answer may have come, and the program not have polled.
         self.drain(self.nic.qps[handle].send_cq);
+        let now = self.now();
         let qp = &mut self.nic.qps[handle];
         let (oldest, has_written) = (qp.oldest_awaited(), qp.queue().has_written());
         let has_room = qp.queue().posts() + 2 * u32::from(MAX_PROBES) < qp.slots;
         match qp.connection.as_mut()?.stall.remedy(oldest)? {
+            Remedy::Survey(lane) => {
+                qp.sending()?.sender.probe_idle_lanes(lane, now);
+                self.nic.carry_out(handle);
+            }
             Remedy::Move(lane) => {
+                let like = qp.sending().and_then(|it| it.sender.working_lane(lane, now));
                 // The peer must move too, and only a handshake can ask it to.
-                let tasks = [Task::Begin, Task::Move { lane, like: None, is_asked: false }];
+                let tasks = [Task::Begin, Task::Move { lane, like, is_asked: false }];
                 self.nic.tasks.extend(tasks.map(|task| (qp.id, task)));
             }
             Remedy::Probe(lane) if has_written && has_room => {

@@ -175,7 +175,10 @@ struct ibv_context *mlx5dv_open_device(struct ibv_device *device, struct mlx5dv_
 
 struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *init, struct mlx5dv_qp_init_attr *vendors)
 {
-    return provider_of(context->device)->create_qp(context, (struct ibv_qp_init_attr *)init);
+    struct ibv_qp *qp = provider_of(context->device)->create_qp(context, (struct ibv_qp_init_attr *)init);
+    if (qp)
+        qp->pd = init->pd;
+    return qp;
 }
 
 int mlx5dv_init_obj(struct mlx5dv_obj *objects, uint64_t mask) { return 0; }
