@@ -11,6 +11,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 /// After this many offers without an answer, the peer is taken to have no library.
 const MAX_OFFERS: u8 = 20;
+/// A request to move is sent when a trunk may be dead. The daemon sends each copy on another path.
+const COPIES_OF_MOVE: usize = 4;
 
 /// What one end has set up.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -123,10 +125,10 @@ impl Handshake {
         ((offer.wants_answer != 0).then(|| self.offer()), moves)
     }
 
-    /// The offer that makes the peer move its end of a QP, whose ACKs follow the peer's source port.
-    pub fn ask_to_move(&mut self, Move { lane, like }: Move) -> Offer {
+    /// The offers that make the peer move its end of a QP, whose ACKs follow the peer's source port.
+    pub fn ask_to_move(&mut self, Move { lane, like }: Move) -> Vec<Offer> {
         self.own.like[lane] = like.unwrap_or(0) as u8;
         self.own.moves[lane] = self.own.moves[lane].wrapping_add(1);
-        self.offer()
+        vec![self.offer(); COPIES_OF_MOVE]
     }
 }

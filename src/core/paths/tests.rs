@@ -290,7 +290,7 @@ fn a_request_to_move_is_followed_once_although_it_is_lost_or_repeated() {
     let mut ends = [end(1), end(2)];
     exchange(&mut ends, Vec::new(), 0);
     let moves = [Move { lane: OWN, like: Some(3) }, Move { lane: MAX_LANES, like: None }];
-    let [_lost, offer] = moves.map(|it| ends[0].ask_to_move(it));
+    let [_lost, offer] = moves.map(|it| ends[0].ask_to_move(it)[1]);
     assert_eq!(ends[1].receive(offer).1, moves);
     assert!(ends[1].receive(offer).1.is_empty());
 }

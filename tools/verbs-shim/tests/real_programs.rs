@@ -54,6 +54,12 @@ fn fifty_random_changes_of_mode_algorithm_and_cap_stop_no_flow() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn a_job_gets_about_half_beside_an_unpaced_one_or_larger_messages() {
+    nccl(&["shares"]);
+}
+
+#[test]
 fn why_finds_no_fault_with_a_healthy_nccl_job() {
     nccl(&["healthy"]);
 }

@@ -24,7 +24,7 @@ fn in_lab(test: &str, programs: &[&str], script: &str, arguments: &[&str]) {
     let folder = folder(test);
     for &program in programs {
         let (compiler, suffix, flags) = match program {
-            "allreduce" => ("mpicc", "", &[][..]),
+            "allreduce" => ("mpicc", "", &["-rdynamic"][..]),
             "connectx" => ("cc", ".so", &SHARED[..]),
             "loader" => ("cc", "", &[][..]),
             _ => ("cc", "", &["-libverbs", "-pthread"][..]),
@@ -99,6 +99,12 @@ fn every_program_finishes_whatever_the_daemon_does() {
 #[ignore = "slow"]
 fn open_mpi_finishes_whatever_the_daemon_does() {
     programs("mpi", &["paced", "absent", "killed"], &["mpi"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn open_mpi_gains_from_lanes() {
+    in_lab("mpi-lanes", &["allreduce"], "paths.sh", &["mpi", "1"]);
 }
 
 #[test]

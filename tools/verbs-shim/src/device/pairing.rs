@@ -344,24 +344,20 @@ impl Device {
             }
         }
         let handshake = &mut qp.multipath.as_mut()?.handshake;
-        let offer =
-            match *task {
-                Task::Begin => Some(handshake.offer()),
-                Task::Move { lane, like, is_asked } => {
-                    (!is_asked).then(|| handshake.ask_to_move(Move { lane, like }))
-                }
-                Task::Hear(offer) => {
-                    let (answer, moves) = handshake.receive(offer);
-                    self.nic.tasks.extend(moves.into_iter().map(|Move { lane, like }| {
-                        (*id, Task::Move { lane, like, is_asked: true })
-                    }));
-                    answer
-                }
-            };
-        offer
-            .zip(daemon.as_mut())
-            .into_iter()
-            .for_each(|(offer, daemon)| daemon.send_offer(connection.flow, offer));
+        let offers = match *task {
+            Task::Begin => vec![handshake.offer()],
+            Task::Move { is_asked: true, .. } => Vec::new(),
+            Task::Move { lane, like, .. } => handshake.ask_to_move(Move { lane, like }),
+            Task::Hear(offer) => {
+                let (answer, moves) = handshake.receive(offer);
+                let task = |Move { lane, like }| (*id, Task::Move { lane, like, is_asked: true });
+                self.nic.tasks.extend(moves.into_iter().map(task));
+                Vec::from_iter(answer)
+            }
+        };
+        if let Some(daemon) = daemon {
+            offers.into_iter().for_each(|offer| daemon.send_offer(connection.flow, offer));
+        }
         if let (Task::Move { lane, .. }, Some(sending)) = (*task, qp.sending()) {
             sending.sender.note_move(lane, now);
             return self.nic.carry_out(id.handle);

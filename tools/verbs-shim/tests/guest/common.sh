@@ -36,6 +36,12 @@ racks() {
 # trunk SPINE LINE...: a fault of the first rack's trunk to that spine, as a table for `racks`.
 trunk() { printf '%s\n' '[[fault]]' "link = [\"tor0\", \"spine$1\"]" "${@:2}"; }
 
+# Open MPI on UCX's RC transport. Each rank needs UCX_NET_DEVICES.
+# shellcheck disable=SC2034 # for those scripts
+mpirun='mpirun --allow-run-as-root --oversubscribe --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any
+    --mca btl self --mca osc ^ucx --mca mpi_yield_when_idle 1 --mca oob_tcp_if_include lo'
+use_ucx() { export UCX_TLS=rc_v,ud_v UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n; }
+
 # await_listener PORT: perftest's and the ping-pongs' servers listen on TCP.
 await_listener() {
     local port

@@ -3,7 +3,7 @@
 # shellcheck source-path=SCRIPTDIR
 source "$(dirname "$0")/common.sh"
 
-# compare WHAT [large]
+# compare WHAT [ARGUMENT...]
 compare() {
     echo "$1"
     timeout 600 rocecc run -- differential 1 "$seeds" "${@:2}" >"$scratch/with" 2>"$scratch/notes" || fail "$(<"$scratch/notes")"
@@ -34,14 +34,20 @@ ROCECC_RUN_DIR=$scratch compare 'with no daemon'
 rocecc-lab up --dilation 1000 --set fabric.link_rate=25Gbps --set fabric.link_delay=1us &>/dev/null
 ROCECC_DILATION=1000 compare 'on credit'
 
-# Hosts 0 and 1 are in different racks. No trunk loses packets, since these requests can then fail
-# without the library too. lanes.sh has loss.
-racks 1 '' --set fabric.hosts=2
-timeout 600 differential 1 "$seeds" large >"$scratch/without"
-racks 1 "$(trunk 0 'rate = "8Mbps"')" --set fabric.hosts=2
-compare 'on lanes, with a slow trunk' large &
-until (($(metric 1 lanes | grep . || echo 0) > 0)); do
-    kill -0 $! || fail 'no lanes were seen'
-    sleep 0.2
-done
-wait $!
+# on_lanes WHAT TABLES ARGUMENT...: hosts 0 and 1 are in different racks.
+on_lanes() {
+    racks 1 '' --set fabric.hosts=2
+    timeout 600 differential 1 "$seeds" "${@:3}" >"$scratch/without"
+    racks 1 "$2" --set fabric.hosts=2
+    compare "on lanes, with $1" "${@:3}" &
+    until (($(metric 1 lanes | grep . || echo 0) > 0)); do
+        kill -0 $! || fail 'no lanes were seen'
+        sleep 0.2
+    done
+    wait $!
+}
+
+on_lanes 'a slow trunk' "$(trunk 0 'rate = "8Mbps"')" large
+# A bad key is refused only once. If that packet is lost, the request times out instead, also without the library.
+on_lanes 'a lossy trunk and a slow one' "$(trunk 0 'rate = "8Mbps"' && trunk 1 'loss = 0.02')" large valid
+holds 'packets were lost' "$(counter .lost) > 0"

@@ -83,6 +83,29 @@ switches() {
     expect 'the longest stall, in seconds' "$stall < 0.5"
 }
 
+# share LAUNCHER BYTES: a paced job with messages of 128 KiB shares a port with another job.
+share() {
+    local jobs=() ours theirs
+    ROCECC_JOB=ours rocecc run -- nccl -n 100000 -s 131072 rxe1:rxe0 >"$scratch/ours" &
+    jobs+=($!)
+    # shellcheck disable=SC2086 # the words of a command
+    ROCECC_JOB=theirs $1 nccl -n 100000 -s "$2" rxe2:rxe0 >"$scratch/theirs" &
+    jobs+=($!)
+    sleep 3
+    ours=-$(counter '.hosts[1].sent.payload_bytes') theirs=-$(counter '.hosts[2].sent.payload_bytes')
+    sleep 8
+    ours+=+$(counter '.hosts[1].sent.payload_bytes') theirs+=+$(counter '.hosts[2].sent.payload_bytes')
+    kill -USR1 "${jobs[@]}"
+    wait "${jobs[0]}" && wait "${jobs[1]}"
+    expect "beside ${1:+paced }messages of $2 bytes it gets 40 to 60%" \
+        "($(calculate "($ours) / ($ours + $theirs)") - 0.5) ^ 2 <= 0.1 ^ 2"
+}
+
+shares() {
+    share '' 131072
+    share 'rocecc run --' 1048576
+}
+
 # healthy: `rocecc why` blames nothing on a job that has the fabric to itself.
 healthy() {
     local job

@@ -107,5 +107,22 @@ perftest() {
     expect 'ib_write_bw gains a fifth, in links' "$with >= 1.2 * $alone"
 }
 
+# mpi SEED: Open MPI's own allreduce of 2 MiB, with its ranks in the two racks in turn.
+mpi() {
+    local launcher host ranks seconds=()
+    use_ucx
+    for launcher in '' "$paced"; do
+        racks "$1"
+        ranks=''
+        for host in 0 4 1 5 2 6 3 7; do
+            ranks+=" : -n 1 env UCX_NET_DEVICES=rxe$host:1 $launcher allreduce 524288 2"
+        done
+        # shellcheck disable=SC2086 # the words of a command
+        seconds+=("$(timeout 200 $mpirun ${ranks# :})") || fail 'Open MPI failed or hung'
+        echo "${launcher:-alone}: $(counter .retransmits) packets were sent twice"
+    done
+    expect 'Open MPI gains a tenth, in seconds' "${seconds[1]} * 1.1 <= ${seconds[0]}"
+}
+
 "$@"
 all_held

@@ -28,11 +28,9 @@ describe() {
             server='' client="/usr/bin/python3 $(dirname "$0")/../programs/mooncake_transfer.py rxe1 rxe0 524288" ;;
         loader*) server='' client="$1 65536 4 rxe1" ;;
         mpi)
-            local rank="rocecc run -- allreduce 16384 4" job=(
-                mpirun --allow-run-as-root --oversubscribe --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any
-                --mca btl self --mca osc ^ucx --mca mpi_yield_when_idle 1 --mca oob_tcp_if_include lo)
-            export UCX_TLS=rc_v,ud_v UCX_IB_GID_INDEX=1 UCX_UD_VERBS_ETH_DGID_CHECK=n
-            server='' client="${job[*]} -n 1 env UCX_NET_DEVICES=rxe0:1 $rank : -n 1 env UCX_NET_DEVICES=rxe1:1 $rank" ;;
+            local rank="rocecc run -- allreduce 16384 4"
+            use_ucx
+            server='' client="$mpirun -n 1 env UCX_NET_DEVICES=rxe0:1 $rank : -n 1 env UCX_NET_DEVICES=rxe1:1 $rank" ;;
     esac
 }
 

@@ -1,6 +1,6 @@
-/* differential FIRST LAST [large]: posts each seed's random requests, and prints all that verbs
+/* differential FIRST LAST [large [valid]]: posts each seed's random requests, and prints all that verbs
  * promises of the outcome. The output must be the same with the library as without. Large requests
- * are long enough for lanes, and follow enough traffic to bring those up. */
+ * are long enough for lanes, and follow enough traffic to bring those up. With `valid`, no key is bad. */
 #include "pair.h"
 #include <poll.h>
 #include <stdbool.h>
@@ -14,6 +14,7 @@ static const uint64_t END_OF_ROUND = ~0ull;
 static struct host sender, receiver;
 static uint64_t state;
 static uint32_t max_length = SHORT;
+static bool has_bad_keys;
 
 static uint32_t below(uint32_t limit)
 {
@@ -175,7 +176,7 @@ static bool post_list(int q)
     if (fault == 2) {
         victim->send_flags &= ~IBV_SEND_INLINE;
         victim->num_sge = run.cap.max_send_sge + 1, taken = victim - wrs;
-    } else if (fault == 3) {
+    } else if (fault == 3 && has_bad_keys) {
         sges[victim - wrs][0] = span(&sender, q * PART, max_length);
         victim->opcode = IBV_WR_RDMA_WRITE, victim->num_sge = 1, victim->wr.rdma.rkey = 0x7fffff00;
         victim->send_flags = (victim->send_flags & IBV_SEND_SIGNALED) | IBV_SEND_FENCE;
@@ -310,7 +311,7 @@ static void bring_up_lanes(void)
 int main(int count, char **arguments)
 {
     CHECK(count >= 3);
-    max_length = count > 3 ? LONG : SHORT;
+    max_length = count > 3 ? LONG : SHORT, has_bad_keys = count <= 4;
     sender = open_host("rxe1"), receiver = open_host("rxe0");
     for (size_t i = 0; i < MEMORY / 4; i++)
         ((uint32_t *)sender.memory)[i] = below(~0u), ((uint32_t *)receiver.memory)[i] = below(~0u);
