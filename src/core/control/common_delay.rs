@@ -8,6 +8,8 @@ use crate::units::Span;
 
 /// With fewer peers, the delay may as well be theirs.
 const LEAST_PEERS: u32 = 4;
+/// Chunks that meet at every receiver of an all-to-all make up to this much, which is a real queue.
+const ORDINARY: Span = Span::micros(10);
 /// Full trunks delay all peers in other racks alike, so no more than this is excused for each peer.
 const MOST_FOR_A_PEER: Span = Span::micros(5);
 
@@ -31,7 +33,7 @@ impl CommonDelay {
         if self.samples >= busy_flows {
             let peers = self.peers.count_ones();
             let most = MOST_FOR_A_PEER * u64::from(if peers < LEAST_PEERS { 0 } else { peers });
-            *self = Self { delay: self.least.min(most), ..Self::default() };
+            *self = Self { delay: (self.least - ORDINARY).min(most), ..Self::default() };
         }
         self.delay.min(queue)
     }
