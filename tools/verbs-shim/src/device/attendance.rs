@@ -6,7 +6,7 @@ use rocecc_core::units::{Span, Time};
 /// Any other needs one poll.
 const SPINNING_POLLS: u32 = 4;
 /// Empty polls that come close together share one reading of the clock, about this often.
-const READING_GAP: Span = Span::nanos(500);
+pub const READING_GAP: Span = Span::nanos(500);
 const MOST_UNTIMED_POLLS: u8 = 31;
 
 #[derive(Debug, Default)]

@@ -62,6 +62,8 @@ pub struct Device {
     /// On a device that stamps completions.
     nic_clock: Option<NicClock>,
     scheduler: Scheduler<Request>,
+    /// When a poll last ran the scheduler.
+    ran_at: Time,
     nic: Nic,
     thread: Option<Thread>,
     /// Why nothing is paced any more.
@@ -86,6 +88,7 @@ impl Device {
             ticker: Ticker::new(clock),
             nic_clock,
             scheduler: Scheduler::default(),
+            ran_at: Time::ZERO,
             nic: Nic::new(own_channel),
             thread: None,
             ended: None,

@@ -4,6 +4,7 @@
 //! none is lost if that panics.
 
 use super::Device;
+use super::attendance::READING_GAP;
 use crate::abi::{Extras, Wc};
 use rocecc_client::verbs::timestamp::Interval;
 use rocecc_core::units::{Span, Time};
@@ -127,6 +128,14 @@ impl Device {
         let polls = Interval { earliest: std::mem::replace(&mut cq.polled_at, now), latest: now };
         cq.attendance.note_reading(now - polls.earliest);
         let unwatched = now - std::mem::replace(&mut cq.watched_at, now);
+        // Of CQs that are polled one after another, the first runs the scheduler for all.
+        if self.nic.completions.is_empty()
+            && self.nic.tasks.is_empty()
+            && now < self.scheduler.deadline().min(self.ran_at + READING_GAP)
+        {
+            return;
+        }
+        self.ran_at = now;
         if !self.nic.completions.is_empty() {
             let mut nic_clock = self.nic_clock.as_mut().filter(|_| cq.raw.is_stamped());
             let makes_way = std::mem::take(&mut cq.room.is_awaited);
