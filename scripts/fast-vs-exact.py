@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 SIMULATOR = Path(__file__).resolve().parent.parent / "target/release/rocecc-sim"
 TOLERANCE = 0.05
@@ -40,17 +41,17 @@ def draw(number: int) -> tuple[str, str]:
     return f"{number}: tp {tp}, pp {pp}, ep {ep}, shard {shard}; {name}; {firmware}", scenario
 
 
-def simulate(scenario: str, mode: str) -> list[dict]:
+def simulate(scenario: str, mode: str) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         file, result = Path(folder, "job.toml"), Path(folder, "result.json")
         file.write_text(scenario)
-        flags = ["--cc", "none,swift", "--threads", "1", "--set", f"control.mode={mode}", "--json", result]
+        flags = ["--cc", "none,swift", "--threads", "1", "--set", f"control.mode={mode}", "--json", str(result)]
         subprocess.run([SIMULATOR, "run", file, *flags], stdout=subprocess.DEVNULL, check=True)
-        return json.loads(result.read_text())["runs"]
+        return list(json.loads(result.read_text())["runs"])
 
 
 def main() -> int:
-    first, last = map(int, sys.argv[1:] or [1, 10])
+    first, last = map(int, sys.argv[1:] or ["1", "10"])
     print("| job | cc | exposed, exact, ms | fast | without tensor | step | traffic sampled |")
     print("|---|---|--:|--:|--:|--:|--:|")
     worst = 0.0
