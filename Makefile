@@ -15,8 +15,9 @@ build: setup-build
 demo: setup-demo build
 	$(BIN)/rocecc-lab demo
 
+# With a test among the targets, it has the tests' features, and they need not compile everything again.
 build-checked: setup-build
-	cargo build --profile checked --workspace
+	cargo build --profile checked --workspace --lib --bins --test stored
 
 # A failing test hides no other.
 run-tests = cargo test --profile checked --workspace --no-fail-fast -- $(1); \

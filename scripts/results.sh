@@ -63,6 +63,15 @@ or the mean of short flows'. The means over all clusters follow their rows.
 TEXT
     study --random "$clusters" --seed "$seeds"
     cat <<'TEXT'
+### Training steps
+
+One step of each [example](training.md), in the fast mode. The second study follows Khan et al.: each algorithm
+controls every packet in the NIC, with no firmware beneath it and no lanes.
+
+TEXT
+    study scenarios/training --seed "$seeds"
+    study scenarios/training --seed "$seeds" --set host.firmware=none --set control.endpoint=nic --set control.signals=all
+    cat <<'TEXT'
 ### The match with ns-3
 
 The cases in `tools/sim/reference/`, replayed. In brackets is the difference from the HPCC authors' ns-3 simulator.
