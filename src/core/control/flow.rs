@@ -5,6 +5,7 @@ use super::caps::Usage;
 use super::condition::{Assessment, Condition};
 use super::headers::HeaderShare;
 use super::interleave::{Boost, Traffic};
+use super::load::Load;
 use super::peers::{PeerId, Peers};
 use super::probing::{Health, Probing};
 use super::{FlowSpec, Policy, Probe, Reply, Settings, Waits};
@@ -17,6 +18,8 @@ const LARGE_POST_MEMORY: u32 = 64;
 /// No verbs message is longer.
 const LARGEST_POST: Bytes = Bytes::mib(2048);
 const LARGEST_CHUNK: Bytes = Bytes::kib(256);
+/// More flows than this have few busy lanes each anyway, and must be able to leave a slow one.
+const FEW_FLOWS: usize = 4;
 /// However many flows share a device, its chunks need come no closer together than this.
 const DOORBELL_GAP: Span = Span::nanos(650);
 /// No algorithm may make a flow wait longer than this after a post, however large. A cap may.
@@ -427,9 +430,16 @@ impl Flow {
         if recovered { Health::Recovered } else { Health::Unchanged }
     }
 
-    /// The algorithm's limits, under a `cap` on payload, on a device where `busy` flows have work.
+    /// The algorithm's limits, under a `cap` on payload, on a device with that `load`.
     #[inline(always)]
-    pub fn grant(&self, cap: Rate, not_before: Time, busy: usize, settings: &Settings) -> Grant {
+    pub(super) fn grant(
+        &self,
+        cap: Rate,
+        not_before: Time,
+        load: &Load,
+        settings: &Settings,
+    ) -> Grant {
+        let busy = load.busy();
         let limits = self.algorithm.limits(&self.path);
         // `none` must not depend on the link rate being right. And at line rate the NIC paces
         // better than a thread can, which may be away for a while.
@@ -455,7 +465,8 @@ impl Flow {
             },
             link_rate: settings.link_rate,
             not_before,
-            keeps_lane: self.algorithm.is_competing() == Some(true),
+            keeps_lane: self.algorithm.is_competing() == Some(true)
+                && load.lately_busy() <= FEW_FLOWS,
         }
     }
 }

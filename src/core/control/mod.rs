@@ -405,7 +405,7 @@ impl Controller {
         flow.grant(
             cap.min(flow.spec.policy.ceiling),
             self.jobs.gate(flow.spec.job),
-            self.load.busy(),
+            &self.load,
             &self.settings,
         )
     }

@@ -7,9 +7,6 @@ use crate::units::{Bytes, Rate, Span, Time};
 
 /// One more lane than is needed is taken only if it is so many times as fast.
 const WORTH_WIDENING: u64 = 2;
-/// More flows than this have few busy lanes each anyway, and must be able to leave one that the
-/// firmware has slowed.
-const FEW_FLOWS: u32 = 4;
 const FEW_CHUNKS: u64 = 3;
 /// A flow leaves its lane once the RTT has grown by the time of so many chunks. After a streak of so
 /// many chunks on it, the flow bears twice that, so that of two that collide only the newcomer leaves.
@@ -37,8 +34,7 @@ impl Choice<'_> {
     #[inline]
     pub fn lane_for(&self, chunk: Chunk, request_size: Bytes) -> LaneId {
         let Self { lanes, latest, now, .. } = *self;
-        let keeps_lane = chunk.sharing.keeps_lane && chunk.sharing.flows <= FEW_FLOWS;
-        if lanes[latest].is_usable() && (keeps_lane || self.is_settled(chunk)) {
+        if lanes[latest].is_usable() && (chunk.sharing.keeps_lane || self.is_settled(chunk)) {
             return latest;
         }
         let least = self.least_rtt + chunk.sharing.nic_wait;
