@@ -33,7 +33,8 @@ impl CommonDelay {
         if self.samples >= busy_flows {
             let peers = self.peers.count_ones();
             let most = MOST_FOR_A_PEER * u64::from(if peers < LEAST_PEERS { 0 } else { peers });
-            *self = Self { delay: (self.least - ORDINARY).min(most), ..Self::default() };
+            let delay = if self.least > ORDINARY { self.least.min(most) } else { Span::ZERO };
+            *self = Self { delay, ..Self::default() };
         }
         self.delay.min(queue)
     }
