@@ -233,10 +233,13 @@ impl<'a> Fabric<'a> {
                 .collect()
         };
         let is_sound = |path: &PathState| path.slowdown.is_some_and(|it| it < SLOW.0);
+        // The more trunks there are, the more slow paths meet on one of them by chance.
+        let seen = self.sound(|_| true).into_keys().filter(|it| matches!(it, Place::Trunk(..)));
+        let least_paths = LEAST_SLOW.0.max(seen.count().max(1).ilog2() as usize);
         // Pauses, and late or lost acknowledgements, slow the other paths of a faulty link's rack too.
         let is_enough = |bad: &[&Symptom<'_>]| {
             bad.iter().map(|it| if it.is_beside_fault { 1 } else { BESIDE_FAULT }).sum::<usize>()
-                >= BESIDE_FAULT * LEAST_SLOW.0
+                >= BESIDE_FAULT * least_paths
                 && bad.iter().filter_map(|it| it.path).map(|it| u64::from(it.posts)).sum::<u64>()
                     >= LEAST_SLOW.1
         };
