@@ -69,12 +69,14 @@ impl Choice<'_> {
 
     /// Where a round trip holds only a few chunks, scattering them would often leave a trunk idle.
     /// A flow then keeps its lane while that shows no queue, so flows settle on different trunks.
+    /// One with no further request waiting leaves them idle anyway, and keeps measuring all paths.
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
         let Self { lanes, latest, streak, least_rtt, link_rate, now } = *self;
         let borne = chunk.len * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
         let unqueued = || least_rtt + chunk.sharing.nic_wait + borne / link_rate;
         link_rate * least_rtt < default_chunk(link_rate) * FEW_CHUNKS
+            && chunk.next.is_some()
             && latest != OWN
             && (chunk.sharing.flows as usize) < MAX_LANES
             && lanes[latest].expected_rtt(Span::ZERO, now) <= unqueued().ticks() as f32

@@ -191,10 +191,13 @@ pub fn late<'a>(
     let gaps: Vec<(Span, Member<'_>)> =
         members.iter().map(|&member| Some((gap(member)?, member))).collect::<Option<_>>()?;
     let longest = gaps.iter().map(|it| it.0).max()?;
-    let (lagging, mut others): (Vec<_>, Vec<_>) =
+    let (mut lagging, mut others): (Vec<_>, Vec<_>) =
         gaps.into_iter().partition(|it| it.0.scale(ALIKE_GAPS) >= longest);
     others.sort_by_key(|(gap, _)| *gap);
     let &(usual, typical) = others.get(others.len() / 2)?;
+    // The member that sends to a late one can be idle for a step longer than that one is.
+    let is_long = |gap: Span| gap > usual.scale(LONGER_GAPS) && gap * 2 > usual + longest;
+    lagging.extend(others.extract_if(.., |it| is_long(it.0)));
     let [member] = last_in_line(&Vec::from_iter(lagging.iter().map(|it| it.1)))[..] else {
         return None;
     };

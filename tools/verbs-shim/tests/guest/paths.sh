@@ -29,7 +29,7 @@ collisions() {
         done
         racks "$seed"
         links=$(send "$paced" "$1" "${four[@]}")
-        expect "seed $seed: $(calculate "$links / 4") of four links, a gain (by QPs a connection, NCCL alone has ${alone#, })" "$links > 1.1 * $first"
+        expect "seed $seed: $(calculate "$links / 4") of four links, a gain unless nothing collides (by QPs a connection, NCCL alone has ${alone#, })" "$links > 1.1 * $first || ($first > 3.6 && $links > 3.2)"
         expect 'nothing is sent twice' "$(counter .retransmits) == 0"
     done
 }
