@@ -38,6 +38,10 @@ pub struct Note {
 pub struct Mailbox<'a>(pub &'a [AtomicU32]);
 
 impl Mailbox<'_> {
+    /// A word that holds nothing at either end, since a descriptor leaves the last of its place free.
+    pub const SPARE: Note =
+        Note { from: (OUTGOING + NOTE - 1) * 4, to: (OUTGOING + NOTE - 1) * 4, len: 4 };
+
     /// The size of one with room for so many descriptors: none, or a power of two.
     pub fn words(descriptors: u32) -> usize {
         DESCRIPTORS + descriptors as usize * NOTE

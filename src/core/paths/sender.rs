@@ -83,7 +83,7 @@ pub struct Move {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Action {
     Post(Post),
-    /// Post an empty request, and pass its completion to [`Sender::complete_probe`].
+    /// Post a request that carries nothing, and pass its completion to [`Sender::complete_probe`].
     Probe(LaneId, Verb),
     Move(Move),
     /// The oldest request is complete.

@@ -8,12 +8,12 @@ use super::nic::{Completion, Nic};
 use super::pairing::Task;
 use super::qp::{QpId, Stage};
 use super::table::MAX_HANDLE;
-use crate::abi::{Extras, SIGNALLED, Wc, Wr, key_operand, opcode};
+use crate::abi::{Extras, SIGNALLED, Wc, Wr, opcode};
 use crate::queue::{Expected, Request, tag, tagged_handle};
 use ibverbs_sys::ibv_wc_status::{IBV_WC_LOC_QP_OP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use rocecc_core::pacer::Chunk;
 use rocecc_core::paths::{
-    Action, Immediate, LaneId, MAX_PROBES, Move, OWN, Post, Sender, Terms, Verb,
+    Action, Immediate, LaneId, MAX_PROBES, Mailbox, Move, OWN, Post, Sender, Terms, Verb,
 };
 use rocecc_core::units::{Rate, Time};
 use std::collections::VecDeque;
@@ -248,25 +248,18 @@ impl Nic {
         self.ring_lane(handle, post.lane, completes)
     }
 
-    /// The standard has no key checked for an empty request.
+    /// An empty WRITE, or a READ of one word: Soft-RoCE cannot repeat its answer to an empty READ.
     #[cold]
     pub(super) fn probe(&mut self, handle: u32, lane: LaneId, verb: Verb) -> Option<()> {
         let qp = &mut self.qps[handle];
         let room = &self.cqs[qp.send_cq].room;
-        let peer = &qp.sending().filter(|_| room.hidden < room.spare)?.peer;
-        let wr = Wr {
-            id: tag(handle + PROBE, lane as u32),
-            opcode: if verb == Verb::Read {
-                opcode::IBV_WR_RDMA_READ
-            } else {
-                opcode::IBV_WR_RDMA_WRITE
-            },
-            flags: SIGNALLED,
-            remote_address: peer.address,
-            operands: [key_operand(peer.key), 0, 0, 0],
-            ..Wr::default()
-        };
-        self.batch.add(wr, None);
+        let multipath = qp.multipath.as_ref().filter(|_| room.hidden < room.spare)?;
+        let (wr, sge) = multipath.mailbox.write(Mailbox::SPARE, &multipath.sending.as_ref()?.peer);
+        let wr = Wr { id: tag(handle + PROBE, lane as u32), flags: SIGNALLED, ..wr };
+        match verb {
+            Verb::Read => self.batch.add(Wr { opcode: opcode::IBV_WR_RDMA_READ, ..wr }, Some(sge)),
+            _ => self.batch.add(wr, None),
+        }
         self.ring_lane(handle, lane, wr.id)
     }
 

@@ -73,7 +73,9 @@ impl RawQp {
 
     pub fn open_mailbox(&self, descriptors: u32) -> Option<RawMailbox> {
         let (words, verbs) = (Mailbox::words(descriptors), self.operations.verbs);
-        let access = Access::IBV_ACCESS_LOCAL_WRITE.0 | Access::IBV_ACCESS_REMOTE_WRITE.0;
+        let access = Access::IBV_ACCESS_LOCAL_WRITE.0
+            | Access::IBV_ACCESS_REMOTE_WRITE.0
+            | Access::IBV_ACCESS_REMOTE_READ.0;
         // SAFETY: the QP is live, and the pages are new. They hold nothing else, as a child of a
         // fork may not inherit them.
         unsafe {

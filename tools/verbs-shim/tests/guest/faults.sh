@@ -105,11 +105,12 @@ late_rank_beside_a_slow_trunk() {
 
 # The manual's acceptance test of a fabric, which needs no NCCL.
 acceptance() {
+    # Each message takes one path, and paths are compared within a heartbeat. As in the recipe, that holds several iterations.
+    local link_mbps=40
     clos "$seed" 3 3 "$(fault "tor$rack" "spine$spine" "rate = \"$((link_mbps / 4))Mbps\"")"
     printf '%s\n' "fabric = { hosts = 6, link_rate = '${link_mbps}Mbps' }" \
-        "job = [{ name = 'accept', kind = 'alltoall', size = '4MiB', iterations = 3 }]" >"$scratch/accept.toml"
-    rocecc run -- rocecc-allreduce --unpaced --flow_label 0 --qp-timeout 20 --scenario "$scratch/accept.toml" \
-        --devices rxe0,rxe1,rxe2,rxe3,rxe4,rxe5 >/dev/null
+        "job = [{ name = 'accept', kind = 'alltoall', size = '60KiB', qps = 16, iterations = 160 }]" >"$scratch/accept.toml"
+    rocecc-allreduce --qp-timeout 20 --scenario "$scratch/accept.toml" --devices rxe0,rxe1,rxe2,rxe3,rxe4,rxe5 >/dev/null
     sleep 20
     links "slow $trunk"
 }

@@ -155,6 +155,15 @@ static void reads_see_the_write_before_them(void)
     clear();
 }
 
+/* Under loss, a lane's probes among these are answered twice. */
+static void reads_on_a_new_connection_succeed(void)
+{
+    open_pair(false), bring_up_lanes();
+    for (int i = 0; i < 3; i++)
+        post(READ, i, 0, 0, LARGE, SIGNALLED), expect(i, IBV_WC_RDMA_READ);
+    close_pair();
+}
+
 static void immediates_are_exact(const uint32_t *sizes, int count)
 {
     size_t offset = 0;
@@ -260,6 +269,8 @@ int main(int words, char **word)
         RUN(reads_see_the_write_before_them());
     }
     close_pair();
+    for (int round = 0; round < 2; round++)
+        RUN(reads_on_a_new_connection_succeed());
     RUN(immediates(false)), RUN(immediates(true));
     RUN(a_bad_key_fails_its_own_request(WRITE)), RUN(a_bad_key_fails_its_own_request(READ));
     for (enum ending how = FAIL; how <= DESTROY; how++) {
