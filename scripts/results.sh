@@ -70,7 +70,7 @@ controls every packet in the NIC, with no firmware beneath it and no lanes.
 
 TEXT
     study scenarios/training --seed "$seeds"
-    study scenarios/training --seed "$seeds" --set host.firmware=none --set control.endpoint=nic --set control.signals=all
+    study scenarios/training --seed "$seeds" --set host.firmware=none --set control.endpoint=nic
     cat <<'TEXT'
 ### The match with ns-3
 

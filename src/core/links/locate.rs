@@ -306,19 +306,22 @@ impl<'a> Fabric<'a> {
         sound: &BTreeMap<Place, usize>,
         is_enough: impl Fn(&[&Symptom<'_>]) -> bool,
     ) -> Vec<FaultyLink> {
-        let mut links = Vec::new();
+        let mut links = Vec::<FaultyLink>::new();
         loop {
             let mut explained = BTreeMap::<Place, Vec<usize>>::new();
             for (index, symptom) in symptoms.iter().enumerate() {
                 symptom.places.iter().for_each(|&it| explained.entry(it).or_default().push(index));
             }
             let bad = |indices: &[usize]| Vec::from_iter(indices.iter().map(|&it| &symptoms[it]));
+            let is_named = |switch| links.iter().any(|it| it.switches.contains(&switch));
             let score = |(&place, indices): (&Place, &Vec<usize>)| {
                 let left =
                     indices.len().checked_sub(SOUND_WEIGHT * sound.get(&place).unwrap_or(&0));
                 let left = left.filter(|&left| left > 0 && is_enough(&bad(indices)))?;
                 let rank = match place {
                     Place::Trunk(..) | Place::Access(_) => (left, 2),
+                    // The pauses of a slow link slow all of its switch's others.
+                    Place::Switch(it) if fault == Fault::Slow && is_named(it) => return None,
                     Place::Switch(_) if sound.contains_key(&place) || left < WHOLE_SWITCH => {
                         return None;
                     }

@@ -8,6 +8,7 @@ use crate::units::{Bytes, Rate, Span, Time};
 /// One more lane than is needed is taken only if it is so many times as fast.
 const WORTH_WIDENING: u64 = 2;
 const FEW_CHUNKS: u64 = 3;
+const MEASURED: u8 = 4;
 /// A flow leaves its lane once the RTT has grown by the time of so many chunks. After a streak of so
 /// many chunks on it, the flow bears twice that, so that of two that collide only the newcomer leaves.
 const QUEUED_CHUNKS: u64 = 2;
@@ -34,6 +35,9 @@ impl Choice<'_> {
     #[inline]
     pub fn lane_for(&self, chunk: Chunk, request_size: Bytes) -> LaneId {
         let Self { lanes, latest, now, .. } = *self;
+        if let Some(id) = self.unmeasured(chunk) {
+            return id;
+        }
         if lanes[latest].is_usable() && (chunk.sharing.keeps_lane || self.is_settled(chunk)) {
             return latest;
         }
@@ -67,18 +71,32 @@ impl Choice<'_> {
         if prefers_own { OWN } else { best.1 }
     }
 
+    #[inline]
+    fn may_settle(&self, chunk: Chunk) -> bool {
+        self.link_rate * self.least_rtt < default_chunk(self.link_rate) * FEW_CHUNKS
+            && (chunk.sharing.flows as usize) < MAX_LANES
+    }
+
+    /// A flow that has settled shows nothing of its other paths. So first, while it has no backlog,
+    /// it measures each with a few chunks, from which daemons find slow links.
+    #[inline]
+    fn unmeasured(&self, chunk: Chunk) -> Option<LaneId> {
+        if chunk.next.is_some() || !self.may_settle(chunk) {
+            return None;
+        }
+        let is_new = |&id: &LaneId| self.lanes[id].is_usable() && self.lanes[id].carried < MEASURED;
+        (1..self.lanes.len()).filter(is_new).min_by_key(|&id| self.lanes[id].carried)
+    }
+
     /// Where a round trip holds only a few chunks, scattering them would often leave a trunk idle.
     /// A flow then keeps its lane while that shows no queue, so flows settle on different trunks.
-    /// One with no further request waiting leaves them idle anyway, and keeps measuring all paths.
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
         let Self { lanes, latest, streak, least_rtt, link_rate, now } = *self;
         let borne = chunk.len * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
         let unqueued = || least_rtt + chunk.sharing.nic_wait + borne / link_rate;
-        link_rate * least_rtt < default_chunk(link_rate) * FEW_CHUNKS
-            && chunk.next.is_some()
+        self.may_settle(chunk)
             && latest != OWN
-            && (chunk.sharing.flows as usize) < MAX_LANES
             && lanes[latest].expected_rtt(Span::ZERO, now) <= unqueued().ticks() as f32
     }
 }

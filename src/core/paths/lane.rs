@@ -30,6 +30,8 @@ pub(super) struct Lane {
     pub state: State,
     pub in_flight: Bytes,
     pub posts: u8,
+    /// How many posts it has had in all, up to 255.
+    pub carried: u8,
     /// Probes and moves since its last answer.
     pub probes: u8,
     pub probed_at: Time,
@@ -52,6 +54,7 @@ impl Lane {
             self.since = now;
         }
         self.posts += 1;
+        self.carried = self.carried.saturating_add(1);
         self.in_flight += len;
     }
 

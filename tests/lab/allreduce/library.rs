@@ -54,7 +54,7 @@ fn why_names_the_rank_that_is_late_for_every_collective() {
         why.wait().ok()
     };
     assert_says(&why_when_rank_1_computes_for(200), &["for its member on rxe1:", "pauses for"]);
-    assert_says(&why_when_rank_1_computes_for(100), &["Nothing"]);
+    assert_says(&why_when_rank_1_computes_for(100), &["The network is not at fault: its flows"]);
 }
 
 #[test]

@@ -248,18 +248,16 @@ impl Nic {
         self.ring_lane(handle, post.lane, completes)
     }
 
-    /// An empty WRITE, or a READ of one word: Soft-RoCE cannot repeat its answer to an empty READ.
+    /// It carries one word. After an empty request, Soft-RoCE fails to repeat a READ's lost answer.
     #[cold]
     pub(super) fn probe(&mut self, handle: u32, lane: LaneId, verb: Verb) -> Option<()> {
         let qp = &mut self.qps[handle];
         let room = &self.cqs[qp.send_cq].room;
         let multipath = qp.multipath.as_ref().filter(|_| room.hidden < room.spare)?;
         let (wr, sge) = multipath.mailbox.write(Mailbox::SPARE, &multipath.sending.as_ref()?.peer);
-        let wr = Wr { id: tag(handle + PROBE, lane as u32), flags: SIGNALLED, ..wr };
-        match verb {
-            Verb::Read => self.batch.add(Wr { opcode: opcode::IBV_WR_RDMA_READ, ..wr }, Some(sge)),
-            _ => self.batch.add(wr, None),
-        }
+        let opcode = if verb == Verb::Read { opcode::IBV_WR_RDMA_READ } else { wr.opcode };
+        let wr = Wr { id: tag(handle + PROBE, lane as u32), opcode, flags: SIGNALLED, ..wr };
+        self.batch.add(wr, Some(sge));
         self.ring_lane(handle, lane, wr.id)
     }
 
