@@ -32,7 +32,7 @@ fn expected(title: &str, goodput: f64) -> (usize, RangeInclusive<f64>) {
         "Marked packets arriving" | "CNPs received" => (4, 0.1..=LINK_BPS / 8.0 / 1024.0),
         // Soft-RoCE counts none, and unknown is not zero. `tests/monitoring.rs` gives it data.
         "PFC pauses" | "Time paused by PFC" | "Retransmissions" => (0, 0.0..=0.0),
-        "Harmed flows by job" => (3, 0.0..=0.0),
+        "Harmed flows by job" => (4, 0.0..=0.0),
         "Time spinning" | "Settings that override the config" => (4, 0.0..=0.0),
         "Sequence errors" | "Packets with no receive buffer" => (4, 0.0..=0.0),
         "Control loop delay, p99" => (4, 1e-6..=0.1),

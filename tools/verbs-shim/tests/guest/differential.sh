@@ -48,7 +48,7 @@ on_lanes() {
 }
 
 on_lanes 'a slow trunk' "$(trunk 0 'rate = "8Mbps"')" large
-# A bad key is refused only once. If that packet is lost, the request times out instead, also without the library.
-# And after an empty request, Soft-RoCE fails to repeat a READ's lost answer.
-on_lanes 'a lossy trunk and a slow one' "$(trunk 0 'rate = "8Mbps"' && trunk 1 'loss = 0.02')" large valid
+# Under loss, Soft-RoCE stalls on bad keys and on mixed READs and atomics, also without the library.
+# lanes.sh has READs under loss.
+on_lanes 'a lossy trunk and a slow one' "$(trunk 0 'rate = "8Mbps"' && trunk 1 'loss = 0.02')" large plain
 holds 'packets were lost' "$(counter .lost) > 0"

@@ -51,7 +51,8 @@ says() {
 
 bad_trunk() {
     begin "$seed" "$(fault "tor$rack" "spine$spine" "$2")"
-    sleep 5
+    # Each daemon examines about one path a second.
+    sleep 8
     says "$1 $trunk" "link $trunk"
 }
 

@@ -1,7 +1,7 @@
-/* differential FIRST LAST [large [valid]]: posts each seed's random requests, and prints all that verbs
+/* differential FIRST LAST [large [plain]]: posts each seed's random requests, and prints all that verbs
  * promises of the outcome. The output must be the same with the library as without. Large requests
- * are long enough for lanes, and follow enough traffic to bring those up. With `valid`, no key is bad
- * and no request is empty. */
+ * are long enough for lanes, and follow enough traffic to bring those up. With `plain`, there are only
+ * WRITEs and SENDs, and no key is bad. */
 #include "pair.h"
 #include <poll.h>
 #include <stdbool.h>
@@ -15,7 +15,7 @@ static const uint64_t END_OF_ROUND = ~0ull;
 static struct host sender, receiver;
 static uint64_t state;
 static uint32_t max_length = SHORT;
-static bool has_hazards;
+static bool is_plain;
 
 static uint32_t below(uint32_t limit)
 {
@@ -101,7 +101,7 @@ static void invent(int q, int i, bool *has_read)
         IBV_WR_RDMA_READ, IBV_WR_RDMA_READ, IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP};
     struct ibv_send_wr *wr = &wrs[i];
     *wr = (struct ibv_send_wr){.wr_id = below(4) * 0x5555555555555554ull, .next = wr + 1, .sg_list = sges[i],
-                               .opcode = opcodes[below(9)], .imm_data = below(1 << 30)};
+                               .opcode = opcodes[below(is_plain ? 5 : 9)], .imm_data = below(1 << 30)};
     bool is_atomic = wr->opcode >= IBV_WR_ATOMIC_CMP_AND_SWP, fetches = wr->opcode >= IBV_WR_RDMA_READ;
     bool is_inline = !fetches && !below(4);
     wr->send_flags = (below(2) ? IBV_SEND_SIGNALED : 0) | (is_inline ? IBV_SEND_INLINE : 0);
@@ -111,7 +111,7 @@ static void invent(int q, int i, bool *has_read)
     *has_read = wr->opcode == IBV_WR_RDMA_READ;
     /* rxe's own ibv_wr_set_sge_list miscounts entries of unequal length. */
     uint32_t most = is_inline ? MAX_INLINE / MAX_SGES : below(max_length == LONG ? 4 : 2) ? max_length / MAX_SGES : 2 * KIB, each = 1 + below(most);
-    wr->num_sge = is_atomic || (is_inline && run.new_post) ? 1 : !below(12) && has_hazards ? 0 : 1 + below(MAX_SGES);
+    wr->num_sge = is_atomic || (is_inline && run.new_post) ? 1 : !below(12) ? 0 : 1 + below(MAX_SGES);
     for (int s = 0; s < wr->num_sge; s++) {
         uint32_t length = is_atomic ? 8 : run.new_post ? each : 1 + below(most);
         sges[i][s] = span(&sender, q * PART + fetches * HALF + below(HALF - max_length), length);
@@ -177,7 +177,7 @@ static bool post_list(int q)
     if (fault == 2) {
         victim->send_flags &= ~IBV_SEND_INLINE;
         victim->num_sge = run.cap.max_send_sge + 1, taken = victim - wrs;
-    } else if (fault == 3 && has_hazards) {
+    } else if (fault == 3 && !is_plain) {
         sges[victim - wrs][0] = span(&sender, q * PART, max_length);
         victim->opcode = IBV_WR_RDMA_WRITE, victim->num_sge = 1, victim->wr.rdma.rkey = 0x7fffff00;
         victim->send_flags = (victim->send_flags & IBV_SEND_SIGNALED) | IBV_SEND_FENCE;
@@ -312,7 +312,7 @@ static void bring_up_lanes(void)
 int main(int count, char **arguments)
 {
     CHECK(count >= 3);
-    max_length = count > 3 ? LONG : SHORT, has_hazards = count <= 4;
+    max_length = count > 3 ? LONG : SHORT, is_plain = count > 4;
     sender = open_host("rxe1"), receiver = open_host("rxe0");
     for (size_t i = 0; i < MEMORY / 4; i++)
         ((uint32_t *)sender.memory)[i] = below(~0u), ((uint32_t *)receiver.memory)[i] = below(~0u);
