@@ -16,6 +16,12 @@ fn perftest_obeys_a_cap() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn hundreds_of_waiting_qps_do_not_fill_the_link_with_offers() {
+    figure(&["many_qps"]);
+}
+
+#[test]
 fn split_writes_with_immediate_leave_a_short_queue() {
     Lab::new(&[]).with_program("loader", &[]).run("figures.sh", &["immediate"]);
 }

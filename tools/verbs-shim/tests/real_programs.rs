@@ -28,7 +28,7 @@ macro_rules! nccl_versions {
 
             #[test]
             fn keeps_its_throughput_with_a_short_queue() {
-                nccl(&[], &["incast", "4", "15"]);
+                nccl(&[], &["incast", "4", "10"]);
             }
         }
     )*};

@@ -6,6 +6,9 @@ use super::pairing::Task;
 use super::qp::{Qp, Stage};
 use rocecc_core::paths::{LaneId, MAX_PROBES, OWN, Remedy, Verb};
 
+/// Suspects take turns. Hundreds that only wait in the NIC would otherwise fill the link with offers.
+const RESCUES_PER_HEARTBEAT: usize = 8;
+
 impl Qp {
     /// The QP and the number of the oldest post for which a completion is to come.
     pub(super) fn oldest_awaited(&mut self) -> Option<(LaneId, u32)> {
@@ -32,6 +35,9 @@ impl Device {
                 }
             }
         }
+        let first = self.heartbeats as usize * RESCUES_PER_HEARTBEAT % suspects.len().max(1);
+        suspects.rotate_left(first);
+        suspects.truncate(RESCUES_PER_HEARTBEAT);
         suspects.into_iter().for_each(|handle| _ = self.rescue(handle));
     }
 

@@ -58,6 +58,14 @@ lone() {
     done
 }
 
+# QPs that only wait for their turn in the NIC look stalled.
+many_qps() {
+    rocecc-lab up &>/dev/null
+    start "$paced ib_write_bw -q 200 -s 8192 -n 5 -t 2"
+    finish
+    expect "their rescue takes at most 3% of the link" "$(counter .feedback_share) <= 0.03"
+}
+
 immediate() {
     local launcher queue=()
     for launcher in '' "$paced" 'rocecc run --split-imm --'; do
