@@ -1,7 +1,8 @@
 //! One flow's accounts: what is in flight, when the next chunk may go, and what its RTT was.
 
 use super::nic_queue::LONGEST_WAIT;
-use super::{Cap, Config, Grant, Sharing, default_chunk};
+use super::{Cap, Config, Demand, Grant, Sharing, default_chunk};
+use crate::paths::{LARGE, TAIL};
 use crate::units::{Bytes, Rate, Span, Time, wire_bytes};
 use std::collections::VecDeque;
 use std::num::NonZeroU8;
@@ -323,16 +324,23 @@ impl Meter {
         self.due_since = Time::NEVER;
     }
 
-    /// Accounts for a post, and says whether it is to be signalled.
+    /// Accounts for a post, which may be the `last` of a request, and says whether it is to be signalled.
     #[inline(always)]
-    pub fn post(&mut self, size: Bytes, is_wanted: bool, now: Time, cap: &mut Cap) -> bool {
+    pub fn post(&mut self, size: Bytes, last: Option<Demand>, now: Time, cap: &mut Cap) -> bool {
         self.charge(size, now, cap);
-        let signalled = is_wanted || self.is_spread || self.signal_is_due(now, cap);
+        let signalled =
+            last.is_some_and(|it| it.signalled) || self.is_spread || self.signal_is_due(now, cap);
         if signalled {
             self.set_counted(self.is_spread, cap);
             cap.nic.awaited += self.latest.sent - self.last_signalled.sent;
             self.last_signalled = self.latest;
-            self.awaited.push_back(self.latest);
+            let mut timed = self.latest;
+            // The completion is that of the body, which may not fill a packet without its tail.
+            if self.is_spread && size > TAIL && last.is_some_and(|it| it.size >= LARGE) {
+                timed.size -= TAIL;
+                timed.departs_at = timed.departs_at - ticks(TAIL.as_f64(), self.link_cost);
+            }
+            self.awaited.push_back(timed);
         }
         signalled
     }

@@ -139,7 +139,7 @@ impl<R> Pacer<R> {
         if !(fits && self.queue.is_empty() && self.meter.ready_at(cap) <= now) {
             return None;
         }
-        let signalled = self.meter.post(demand.size, demand.signalled, now, cap);
+        let signalled = self.meter.post(demand.size, Some(demand), now, cap);
         Some(Chunk {
             sharing: self.meter.sharing(cap, now),
             ..Chunk::whole(demand.size, signalled)
@@ -218,7 +218,7 @@ impl<R> Pacer<R> {
             (true, Some(concurrency)) => rest.min(self.meter.chunk_among(concurrency)),
         };
         let last = len == rest;
-        let signalled = self.meter.post(len, last && demand.signalled, now, cap);
+        let signalled = self.meter.post(len, last.then_some(*demand), now, cap);
         post(
             request,
             Chunk { offset, len, last, signalled, next, sharing: self.meter.sharing(cap, now) },

@@ -7,7 +7,9 @@ use crate::units::{Bytes, Rate, Span, Time};
 
 /// One more lane than is needed is taken only if it is so many times as fast.
 const WORTH_WIDENING: u64 = 2;
+/// A flow settles on a lane only if a round trip holds fewer chunks than this.
 const FEW_CHUNKS: u64 = 3;
+/// Before that, each lane carries so many.
 const MEASURED: u8 = 4;
 /// A flow leaves its lane once the RTT has grown by the time of so many chunks. After a streak of so
 /// many chunks on it, the flow bears twice that, so that of two that collide only the newcomer leaves.
@@ -93,7 +95,9 @@ impl Choice<'_> {
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
         let Self { lanes, latest, streak, least_rtt, link_rate, now } = *self;
-        let borne = chunk.len * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
+        // The short end of a request is no reason to leave.
+        let usual = chunk.len.max(default_chunk(link_rate));
+        let borne = usual * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
         let unqueued = || least_rtt + chunk.sharing.nic_wait + borne / link_rate;
         self.may_settle(chunk)
             && latest != OWN

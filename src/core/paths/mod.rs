@@ -12,6 +12,7 @@ mod lane;
 mod mailbox;
 mod sender;
 mod settings;
+mod signals;
 mod stall;
 mod tally;
 #[cfg(test)]

@@ -14,6 +14,7 @@
 
 use super::choice::Choice;
 use super::lane::{DOUBLINGS, Lane, State};
+use super::signals::Signals;
 use super::{Descriptor, LARGE, LaneId, MAX_LANES, MAX_POSTS, MAX_PROBES, OWN, TAIL};
 use crate::pacer::Chunk;
 use crate::units::{Bytes, Rate, Span, Time};
@@ -148,6 +149,7 @@ pub struct Sender {
     log: VecDeque<Entry>,
     first: u32,
     waiting: usize,
+    signals: Signals,
     /// A post waits that nothing later can overtake.
     is_blocked: bool,
     requests: u32,
@@ -183,6 +185,7 @@ impl Sender {
             log: VecDeque::new(),
             first: 0,
             waiting: 0,
+            signals: Signals::default(),
             is_blocked: false,
             requests: 0,
             marks: 0,
@@ -258,11 +261,11 @@ impl Sender {
         self.requests = self.requests.wrapping_add(chunk.last.into());
     }
 
-    /// The post has completed. Returns whether the scheduler awaits that.
-    pub fn complete(&mut self, id: u32, has_failed: bool, now: Time) -> bool {
+    /// The post has completed. Returns how many of its signals the scheduler gets for that.
+    pub fn complete(&mut self, id: u32, has_failed: bool, now: Time) -> u32 {
         let index = id.wrapping_sub(self.first) as usize;
         let Some(entry) = self.log.get_mut(index).filter(|it| it.stage == Stage::Sent) else {
-            return false;
+            return 0;
         };
         let (Post { lane: id, chunk, .. }, rtt) = (entry.post, now - entry.sent_at);
         let lane = &mut self.lanes[id];
@@ -291,7 +294,7 @@ impl Sender {
         if self.waiting > 0 {
             self.send_waiting(now);
         }
-        is_done && chunk.signalled
+        if is_done && chunk.signalled { self.signals.complete(chunk.len) } else { 0 }
     }
 
     pub fn complete_probe(&mut self, id: LaneId, has_failed: bool, now: Time) {
@@ -419,8 +422,7 @@ impl Sender {
 
     /// How many of the scheduler's signals are still to come.
     pub fn awaited(&self) -> u32 {
-        let is_awaited = |it: &&Entry| it.stage != Stage::Done && it.post.chunk.signalled;
-        self.log.iter().filter(is_awaited).count() as u32
+        self.signals.awaited()
     }
 
     /// What the QP's path has shown since the last call.
@@ -467,6 +469,9 @@ impl Sender {
             stage: Stage::Waiting,
             sent_at: now,
         });
+        if chunk.signalled {
+            self.signals.expect(chunk.len);
+        }
         self.waiting += 1;
         self.try_to_send(self.log.len() - 1, now);
     }

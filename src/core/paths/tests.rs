@@ -115,8 +115,8 @@ impl Wire {
         }
     }
 
-    /// Returns whether the scheduler is signalled.
-    fn complete(&mut self, lane: LaneId, sender: &mut Sender, now: Time) -> bool {
+    /// Returns how many signals the scheduler gets.
+    fn complete(&mut self, lane: LaneId, sender: &mut Sender, now: Time) -> u32 {
         let has_failed = self.has_failed[lane];
         match self.queues[lane].pop_front() {
             None => {}
@@ -131,7 +131,7 @@ impl Wire {
                 return sender.complete(post.id, has_failed, now);
             }
         }
-        false
+        0
     }
 }
 
@@ -163,7 +163,7 @@ fn a_sender_keeps_the_order_of_verbs_whichever_lanes_are_slow_or_fail() {
                 (request, offset) =
                     if chunk.last { (request + 1, Bytes::ZERO) } else { (request, end) };
             } else {
-                signals -= u32::from(wire.complete(lane, &mut sender, now));
+                signals -= wire.complete(lane, &mut sender, now);
             }
             if sender.deadline() <= now {
                 sender.on_timer(now);

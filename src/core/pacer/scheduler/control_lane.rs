@@ -41,7 +41,7 @@ impl ControlLane {
         {
             return None;
         }
-        let signalled = meter.post(size, demand.signalled, now, cap);
+        let signalled = meter.post(size, Some(demand), now, cap);
         *self = Self { unpaid: unpaid + size.max(MIN_MESSAGE), paid_at: meter.paid_at(cap) };
         Some(Chunk::whole(size, signalled))
     }

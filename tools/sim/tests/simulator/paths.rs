@@ -201,3 +201,26 @@ fn a_replays_link_goes_down_at_its_time() {
     assert!(load("LINK_DOWN 100 0 2").warnings()[0].contains("cut host 0 off"));
     assert!(load("LINK_DOWN 100 4 5").warnings()[0].contains("no link joins"));
 }
+
+/// It must neither shorten the base RTT by overtaking the others, nor drive its flow off a good lane.
+#[test]
+fn a_short_last_chunk_costs_only_its_bytes() {
+    let time_per_byte = |size: u32| {
+        let job = |host| {
+            let to = (host + 2) % 6;
+            format!("{{ name = 'j{host}', kind = 'incast', from = [{host}], to = {to}, size = {size}, iterations = 40 }}")
+        };
+        let text = format!(
+            "fabric = {{ topology = 'clos', hosts = 6, tors = 3, spines = 3, link_rate = '25G' }}
+            host = {{ program = 'unmodified', poll_interval = '1us' }}
+            job = [{}]",
+            [0, 1, 2, 3, 4, 5].map(job).join(", ")
+        );
+        let jobs = (1..=4).flat_map(|seed| run_text(&text, Name::Swift, seed).jobs);
+        jobs.map(|job| job.total_us).sum::<f64>() / f64::from(size)
+    };
+    for size in [133_000, 135_168] {
+        let ratio = time_per_byte(size) / time_per_byte(131_072);
+        assert!(ratio < 1.05, "{size}: {ratio}");
+    }
+}

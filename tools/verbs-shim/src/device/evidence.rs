@@ -79,8 +79,8 @@ impl Device {
     ) -> Option<()> {
         let ports = &mut self.nic.qps.identify(id)?.connection.as_mut()?.watch.ports;
         match (task, outcome) {
-            (Task::Move { lane, .. }, Outcome::Moved(Moved::Yes)) => {
-                self.report_move(id.handle, lane, *labels.first()?)?
+            (Task::Move { order, .. }, Outcome::Moved(Moved::Yes)) => {
+                self.report_move(id.handle, order.lane, *labels.first()?)?
             }
             (Task::Hear(_), _) => {
                 ports[1..].iter_mut().zip(labels).for_each(|(port, it)| *port = it.source_port())

@@ -13,15 +13,14 @@ use crate::queue::Immediates;
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg32;
 use rocecc_client::{Client, HEARTBEAT_INTERVAL};
-use rocecc_core::paths::{
-    Handshake, LARGE, Label, LaneId, MAX_POSTS, Mode, Move, Offer, Terms, lanes_for,
-};
+use rocecc_core::paths::{Handshake, LARGE, Label, MAX_POSTS, Mode, Move, Offer, Terms, lanes_for};
 use rocecc_core::units::{Bytes, Span, Time};
 use std::collections::HashMap;
 use std::time::Duration;
 
 /// A connection asks for lanes once its large requests have carried this much.
 const WORTH_LANES: Bytes = Bytes::kib(256);
+/// A small WRITE that follows a pause this long is [watched](Device::watches).
 const WATCHED_AFTER: Span = Span::micros(100);
 /// A peer that did not answer is asked again after this time, and then ever more rarely.
 const RETRY: Duration = Duration::from_secs(30);
@@ -73,8 +72,7 @@ pub enum Task {
     Hear(Offer),
     /// It `is_asked` for by the peer, or else this end has found the stall.
     Move {
-        lane: LaneId,
-        like: Option<LaneId>,
+        order: Move,
         is_asked: bool,
     },
 }
@@ -291,7 +289,9 @@ impl Device {
         let (lanes, labels) = Default::default();
         let job = Job { id, task, raw, wanted: None, lanes, is_software, random, labels };
         let offered = match (task, &qp.multipath) {
-            (Task::Move { lane, like, .. }, Some(it)) if !(self.cannot_move || it.is_closed) => {
+            (Task::Move { order: Move { lane, like }, .. }, Some(it))
+                if !(self.cannot_move || it.is_closed) =>
+            {
                 let labels =
                     Vec::from_iter(like.and_then(|it| Label::of_port(connection.watch.ports[it])));
                 return Some(Job { raw: qp.lane(lane)?.clone(), labels, ..job });
@@ -347,10 +347,10 @@ impl Device {
         let offers = match *task {
             Task::Begin => vec![handshake.offer()],
             Task::Move { is_asked: true, .. } => Vec::new(),
-            Task::Move { lane, like, .. } => handshake.ask_to_move(Move { lane, like }),
+            Task::Move { order, .. } => handshake.ask_to_move(order),
             Task::Hear(offer) => {
                 let (answer, moves) = handshake.receive(offer);
-                let task = |Move { lane, like }| (*id, Task::Move { lane, like, is_asked: true });
+                let task = |order| (*id, Task::Move { order, is_asked: true });
                 self.nic.tasks.extend(moves.into_iter().map(task));
                 Vec::from_iter(answer)
             }
@@ -358,8 +358,8 @@ impl Device {
         if let Some(daemon) = daemon {
             offers.into_iter().for_each(|offer| daemon.send_offer(connection.flow, offer));
         }
-        if let (Task::Move { lane, .. }, Some(sending)) = (*task, qp.sending()) {
-            sending.sender.note_move(lane, now);
+        if let (Task::Move { order, .. }, Some(sending)) = (*task, qp.sending()) {
+            sending.sender.note_move(order.lane, now);
             return self.nic.carry_out(id.handle);
         }
         // What it holds already may use the lanes.

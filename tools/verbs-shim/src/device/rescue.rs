@@ -4,7 +4,7 @@
 use super::Device;
 use super::pairing::Task;
 use super::qp::{Qp, Stage};
-use rocecc_core::paths::{LaneId, MAX_PROBES, OWN, Remedy, Verb};
+use rocecc_core::paths::{LaneId, MAX_PROBES, Move, OWN, Remedy, Verb};
 
 /// Suspects take turns. Hundreds that only wait in the NIC would otherwise fill the link with offers.
 const RESCUES_PER_HEARTBEAT: usize = 8;
@@ -56,7 +56,8 @@ impl Device {
             Remedy::Move(lane) => {
                 let like = qp.sending().and_then(|it| it.sender.working_lane(lane, now));
                 // The peer must move too, and only a handshake can ask it to.
-                let tasks = [Task::Begin, Task::Move { lane, like, is_asked: false }];
+                let tasks =
+                    [Task::Begin, Task::Move { order: Move { lane, like }, is_asked: false }];
                 self.nic.tasks.extend(tasks.map(|task| (qp.id, task)));
             }
             Remedy::Probe(lane) if has_written && has_room => {

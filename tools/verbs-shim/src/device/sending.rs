@@ -6,14 +6,14 @@
 
 use super::nic::{Completion, Nic};
 use super::pairing::Task;
-use super::qp::{QpId, Stage};
+use super::qp::Stage;
 use super::table::MAX_HANDLE;
 use crate::abi::{Extras, SIGNALLED, Wc, Wr, opcode};
 use crate::queue::{Expected, Request, tag, tagged_handle};
 use ibverbs_sys::ibv_wc_status::{IBV_WC_LOC_QP_OP_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use rocecc_core::pacer::Chunk;
 use rocecc_core::paths::{
-    Action, Immediate, LaneId, MAX_PROBES, Mailbox, Move, OWN, Post, Sender, Terms, Verb,
+    Action, Immediate, LaneId, MAX_PROBES, Mailbox, OWN, Post, Sender, Terms, Verb,
 };
 use rocecc_core::units::{Rate, Time};
 use std::collections::VecDeque;
@@ -172,7 +172,7 @@ impl Nic {
             }
         }
         if kind == COMPLETES_POST {
-            let signals = sending.sender.complete(id, wc.failed(), self.now).into();
+            let signals = sending.sender.complete(id, wc.failed(), self.now);
             cq.timed -= signals;
             let has_failed = wc.failed() && post.lane == OWN;
             self.completions.push(Completion {
@@ -207,9 +207,9 @@ impl Nic {
             match action {
                 Action::Post(post) => self.post_on_lane(handle, post),
                 Action::Probe(lane, verb) => self.probe(handle, lane, verb),
-                Action::Move(Move { lane, like }) => {
-                    let id: QpId = self.qps[handle].id;
-                    self.tasks.push_back((id, Task::Move { lane, like, is_asked: false }));
+                Action::Move(order) => {
+                    let task = Task::Move { order, is_asked: false };
+                    self.tasks.push_back((self.qps[handle].id, task));
                     Some(())
                 }
                 Action::Finish => self.finish(handle),

@@ -139,14 +139,15 @@ impl Userspace {
     /// NCCL's clear-to-sends share a data QP and its lanes, so theirs here count against no limit. They
     /// serve only to rescue the QP, and are left out unless a link loses packets.
     pub(super) fn open_lanes(&mut self, hosts: &mut Hosts, qp: QpId, size: Bytes) {
-        if size < LARGE && !(self.has_faults && size <= LONGEST_NOTE) {
+        let is_bulk = size >= LARGE;
+        if !(is_bulk || self.has_faults && size <= LONGEST_NOTE) {
             return;
         }
         let (tuple, priority) = (hosts.qps[qp].header.tuple, hosts.qps[qp].header.priority);
         let ends = [tuple.src, tuple.dst].map(|host| host as usize);
         let in_use = self.libraries[ends[0]].lanes.max(self.libraries[ends[1]].lanes);
-        let count = if size < LARGE { MAX_LANES } else { lanes_for(in_use) };
-        if size >= LARGE {
+        let count = if is_bulk { lanes_for(in_use) } else { MAX_LANES };
+        if is_bulk {
             ends.iter().for_each(|&host| self.libraries[host].lanes += count);
         }
         self.flows[qp].may_have_lanes = false;
@@ -154,7 +155,7 @@ impl Userspace {
             return;
         };
         let traits = Traits { lanes: count as u8, ..Traits::default() };
-        if size >= LARGE {
+        if is_bulk {
             self.daemons[ends[0]].host.describe(id as usize, traits);
         }
         let mut qps = vec![qp];
@@ -173,7 +174,7 @@ impl Userspace {
             released: 0,
             arrived: 0,
             next_address: 0,
-            is_bulk: size >= LARGE,
+            is_bulk,
             timer: Wakeup::UNSET,
             reported_at: hosts.now(),
         }));
@@ -249,11 +250,13 @@ impl Userspace {
                 News::Completion(token @ PROBE.., _) => {
                     multipath.sender.complete_probe((token - PROBE) as LaneId, false, now);
                 }
-                News::Completion(id, at) if multipath.sender.complete(id as u32, false, now) => {
-                    let (at, unwatched) = hosts.date(at, unwatched);
-                    library.scheduler.complete(*key, at, unwatched);
+                News::Completion(id, at) => {
+                    for _ in 0..multipath.sender.complete(id as u32, false, now) {
+                        let (at, unwatched) = hosts.date(at, unwatched);
+                        library.scheduler.complete(*key, at, unwatched);
+                    }
                 }
-                _ => {}
+                News::Timer => {}
             }
             touched.extend((!touched.contains(&qp)).then_some(qp));
         }
