@@ -26,6 +26,8 @@ const PROBES_BEFORE_MOVING: u8 = 3;
 const SMALL_STREAK: u32 = 64;
 /// A lane with so many times the best one's RTT counts as avoided.
 const AVOIDED: u64 = 3;
+/// How often a connection in use probes its idle lanes.
+const CHECK_EVERY: Span = Span::secs(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
@@ -155,6 +157,8 @@ pub struct Sender {
     requests: u32,
     marks: u32,
     small_streak: u32,
+    /// When the idle lanes are next probed, if there is a large request.
+    check_at: Time,
     deadline: Time,
     actions: VecDeque<Action>,
 }
@@ -190,6 +194,7 @@ impl Sender {
             requests: 0,
             marks: 0,
             small_streak: 0,
+            check_at: Time::ZERO,
             deadline: Time::NEVER,
             actions: VecDeque::new(),
         }
@@ -224,8 +229,8 @@ impl Sender {
         let is_spread = self.spreads(shape);
         self.small_streak =
             if is_spread || self.log.is_empty() { 0 } else { self.small_streak + 1 };
-        if is_spread && self.lanes[1].state == State::Untried {
-            self.try_lanes(shape.verb, State::Untried, now);
+        if is_spread && now >= self.check_at {
+            self.check_lanes(shape.verb, now);
         }
         let is_early = shape.immediate == Immediate::Withheld;
         let is_awaited = chunk.next.map_or(!is_early, |next| next < LARGE);
@@ -342,7 +347,7 @@ impl Sender {
             (entry.sent_at, verb) = (now, entry.verb);
         }
         if verb != Verb::Other {
-            self.try_lanes(verb, State::Working, now);
+            self.probe_lanes(verb, now, |_, lane| lane.state == State::Working);
         }
     }
 
@@ -410,8 +415,9 @@ impl Sender {
     #[cold]
     pub fn probe_idle_lanes(&mut self, stalled: LaneId, now: Time) {
         if let Some(verb) = self.verb_for_probe(stalled) {
-            self.try_lanes(verb, State::Working, now);
-            self.try_lanes(verb, State::Untried, now);
+            self.probe_lanes(verb, now, |_, it| {
+                matches!(it.state, State::Working | State::Untried)
+            });
         }
     }
 
@@ -440,10 +446,23 @@ impl Sender {
         self.lanes[1..].iter().rfold(0, |bits, lane| bits << 1 | u16::from(is_avoided(lane)))
     }
 
+    /// Probes the lanes that have never answered, or not lately. A path that has fallen silent is then
+    /// found by every connection that has it, and before it is given data.
     #[cold]
-    fn try_lanes(&mut self, verb: Verb, state: State, now: Time) {
+    fn check_lanes(&mut self, verb: Verb, now: Time) {
+        self.check_at = now + CHECK_EVERY;
+        let latest = self.latest_lane;
+        self.probe_lanes(verb, now, |id, lane| match lane.state {
+            State::Untried => true,
+            State::Working => id != latest && now - lane.answered_at >= CHECK_EVERY / 2,
+            _ => false,
+        });
+    }
+
+    #[cold]
+    fn probe_lanes(&mut self, verb: Verb, now: Time, is_wanted: impl Fn(LaneId, &Lane) -> bool) {
         let lanes = self.lanes.iter_mut().enumerate().skip(1);
-        for (id, lane) in lanes.filter(|(_, lane)| lane.state == state && lane.posts == 0) {
+        for (id, lane) in lanes.filter(|(id, lane)| lane.posts == 0 && is_wanted(*id, lane)) {
             (lane.state, lane.since) = (State::Probing, now);
             self.deadline = self.deadline.min(lane.probe_at());
             self.actions.push_back(Action::Probe(id, verb));

@@ -179,6 +179,28 @@ fn a_sender_keeps_the_order_of_verbs_whichever_lanes_are_slow_or_fail() {
     assert!(overtakings > 1000 && failed_posts > 100, "{overtakings} {failed_posts}");
 }
 
+#[test]
+fn a_connection_that_keeps_to_one_lane_probes_the_others_now_and_then() {
+    let (mut sender, mut probes) = (Sender::new(LANES, Rate::mbps(10.0)), [0; LANES + 1]);
+    let (destination, immediate) = ((0, LARGE.get()), Immediate::Untouched);
+    let shape = Shape { verb: Verb::Write, size: LARGE, destination, immediate, is_fenced: false };
+    for tenth in 0..70 {
+        let now = Time::ZERO + Span::millis(100 * tenth);
+        sender.push(&shape, Chunk { next: Some(LARGE), ..Chunk::whole(LARGE, true) }, now);
+        while let Some(action) = sender.pop_action() {
+            match action {
+                Action::Post(post) => _ = sender.complete(post.id, false, now + Span::millis(1)),
+                Action::Probe(lane, _) => {
+                    probes[lane] += 1;
+                    sender.complete_probe(lane, false, now + Span::millis(1));
+                }
+                _ => {}
+            }
+        }
+    }
+    assert_eq!(probes, [0, 1, 4, 4, 4]);
+}
+
 fn memory(descriptors: u32) -> Vec<AtomicU32> {
     (0..Mailbox::words(descriptors)).map(|_| AtomicU32::new(0)).collect()
 }
