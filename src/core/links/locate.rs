@@ -17,7 +17,8 @@ pub(super) const LOSSY: (u16, u16) = (2, 200);
 /// A link is lossy only with so many gaps on all of its paths.
 const LEAST_GAPS: u32 = 4;
 /// A path is slow from this slowdown and this relative time. Under that slowdown it is sound.
-pub(super) const SLOW: (f32, f32) = (3.0, 1.3);
+/// A quarter of the rate gives 4 or more, and ACKs that wait at a slow trunk can give 3.
+pub(super) const SLOW: (f32, f32) = (3.5, 1.3);
 /// A few posts can all meet a queue, so a slow trunk needs so many paths, with so many posts in all.
 const LEAST_SLOW: (usize, u64) = (3, 24);
 /// So many slow paths count as one, if a fault beside them may be the cause.
@@ -238,8 +239,8 @@ impl<'a> Fabric<'a> {
         let least_paths = LEAST_SLOW.0.max(seen.count().max(1).ilog2() as usize);
         // Pauses, and late or lost acknowledgements, slow the other paths of a faulty link's rack too.
         let is_enough = |bad: &[&Symptom<'_>]| {
-            bad.iter().map(|it| if it.is_beside_fault { 1 } else { BESIDE_FAULT }).sum::<usize>()
-                >= BESIDE_FAULT * least_paths
+            let apart = bad.iter().filter(|it| !it.is_beside_fault).count();
+            apart.max(bad.len() / BESIDE_FAULT) >= least_paths
                 && bad.iter().filter_map(|it| it.path).map(|it| u64::from(it.posts)).sum::<u64>()
                     >= LEAST_SLOW.1
         };
