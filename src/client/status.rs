@@ -176,8 +176,9 @@ pub struct FlowHealth {
     pub busy_us: f64,
     /// How often it has begun to send after a pause.
     pub bursts: u64,
-    /// The sum of its idle gaps' squares.
+    /// The sums of its idle gaps' squares and cubes.
     pub idle_squares_us2: f64,
+    pub idle_cubes_us3: f64,
     /// The sum of those gaps.
     pub idle_us: f64,
     /// The time since its last report.

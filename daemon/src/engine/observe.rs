@@ -225,6 +225,7 @@ impl Engine {
             busy_us: waits.busy.as_micros_f64(),
             bursts: waits.bursts,
             idle_squares_us2: waits.idle_squares * 1e12,
+            idle_cubes_us3: waits.idle_cubes * 1e18,
             idle_us: waits.idle * 1e6,
             quiet_us: (now - self.host.totals(id).reported_at).as_micros_f64(),
             is_small: !waits.is_bulk,

@@ -7,15 +7,19 @@ use crate::paths::Tally;
 use crate::units::{Bytes, Rate, Span, Time};
 
 const BULK: Bytes = Bytes::kib(1);
+/// The cube of a longer gap would leave the sum too few digits for short ones.
+const LONGEST_CUBED_S: f64 = 60.0;
 
-/// Running totals. The two sums are floating, since they can grow far faster than time passes.
+/// Running totals. The sums are floating, since they can grow far faster than time passes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Waits {
     /// The time for which it had data waiting or in flight.
     pub busy: Span,
-    /// Each idle gap's length squared, in square seconds. Over the idle time, that is the length of
-    /// the gap in which a typical idle moment falls.
+    /// Each idle gap's length in seconds, squared. Over the idle time, that is the length of the gap
+    /// in which a typical idle moment falls.
     pub idle_squares: f64,
+    /// And cubed. Over the squares, that is the length of its long gaps, whatever short ones it has.
+    pub idle_cubes: f64,
     /// What its RTT samples took beyond the base RTT, in seconds.
     pub queued: f64,
     pub samples: u64,
@@ -50,8 +54,10 @@ impl Waits {
             let under_way = gap.min(traffic.rtt.unwrap_or_default() + traffic.acked / link_rate);
             self.busy += under_way;
             self.bursts += 1;
-            self.idle += (gap - under_way).as_secs_f64();
-            self.idle_squares += (gap - under_way).as_secs_f64().powi(2);
+            let idle = (gap - under_way).as_secs_f64();
+            self.idle += idle;
+            self.idle_squares += idle.powi(2);
+            self.idle_cubes += idle.min(LONGEST_CUBED_S).powi(3);
         } else {
             self.busy += gap;
         }
@@ -135,6 +141,18 @@ mod tests {
             [waits.busy.as_secs_f64(), waits.idle_squares.sqrt(), waits.queued]
                 .map(|seconds| (seconds * 1e6).round());
         assert_eq!((busy, gap, queued, waits.samples), (30.0 + 20.0 + 7.0, 980.0, 6.0 + 9.0, 3));
+    }
+
+    #[test]
+    fn short_gaps_hardly_change_the_length_of_the_long_ones() {
+        let mut rig = rig(Rate::UNLIMITED);
+        let id = rig.add("job", Policy::default());
+        for millis in [0, 400, 40, 40, 40, 40, 40] {
+            rig.wait(Span::millis(millis));
+            rig.deliver(id, POST, Span::micros(10), Bytes::ZERO);
+        }
+        let waits = rig.controller.waits(id, rig.now).unwrap();
+        assert!((0.38..0.4).contains(&(waits.idle_cubes / waits.idle_squares)), "{waits:?}");
     }
 
     #[test]

@@ -62,7 +62,7 @@ pub struct Rates {
     pub busy: f64,
     pub throttled: f64,
     pub bursts: u64,
-    /// The length of the gaps in which it spent its idle time.
+    /// The length of its long idle gaps. Short ones, as between a ring's steps, hardly count.
     pub idle_gap: Span,
     /// The mean RTT beyond the base, if there was a sample.
     pub queue: Option<Span>,
@@ -82,7 +82,7 @@ impl Rates {
         let share = |micros: f64| (micros / elapsed.as_micros_f64()).clamp(0.0, 1.0);
         let busy = share(fares.busy_us - fared.busy_us);
         // Only whole gaps count, so it does not matter where the interval cuts them.
-        let idle_us = fares.idle_us - fared.idle_us;
+        let idle_squares = fares.idle_squares_us2 - fared.idle_squares_us2;
         let samples = fares.rtt_samples.checked_sub(fared.rtt_samples)?;
         Some(Self {
             elapsed,
@@ -91,7 +91,7 @@ impl Rates {
             busy,
             throttled: share(is.throttled_us - was.throttled_us),
             bursts: fares.bursts.checked_sub(fared.bursts)?,
-            idle_gap: micros((fares.idle_squares_us2 - fared.idle_squares_us2) / idle_us.max(1.0)),
+            idle_gap: micros((fares.idle_cubes_us3 - fared.idle_cubes_us3) / idle_squares.max(1.0)),
             queue: (samples > 0)
                 .then(|| micros((fares.queued_us - fared.queued_us) / samples as f64)),
             was_gated: fares.gate_us != fared.gate_us,
