@@ -8,8 +8,9 @@ use super::probing::{Allowance, Gate};
 use super::{FlowId, Settings};
 use crate::pacer::{Sample, Timers};
 use crate::units::{Bytes, Rate, Span, Time};
+use foldhash::HashMap;
 use rand::{Rng, SeedableRng};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 pub(super) type PeerId = usize;

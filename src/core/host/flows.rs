@@ -1,8 +1,12 @@
 //! A host's own record of each flow, under the controller's number for it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::marks::Marks;
 use super::probes::ProbeState;
@@ -156,7 +160,7 @@ pub(super) struct Flows<T> {
     flows: Vec<Option<Flow>>,
     pub totals: Vec<Totals<T>>,
     /// Who claims each QP. Feedback goes to the first, so a later user cannot take it away.
-    claims: HashMap<Key, Vec<FlowId>>,
+    claims: HashMap<Key, SmallVec<[FlowId; 2]>>,
     by_user: HashMap<u32, usize>,
     /// The flows that have an address.
     by_peer: BTreeSet<(IpAddr, FlowId)>,
@@ -175,7 +179,7 @@ impl<T> Default for Flows<T> {
 impl<T: Copy> Flows<T> {
     pub fn insert(&mut self, id: FlowId, flow: Flow, totals: Totals<T>) {
         for key in flow.keys() {
-            let claims = self.claims.entry(key).or_insert_with(|| Vec::with_capacity(1));
+            let claims = self.claims.entry(key).or_default();
             // The same user's newer claim means that the kernel has used the number again.
             let own =
                 |&first: &FlowId| self.flows[first].as_ref().is_some_and(|f| f.uid == flow.uid);
@@ -196,10 +200,11 @@ impl<T: Copy> Flows<T> {
             return;
         };
         for key in flow.keys() {
-            let claims = self.claims.entry(key).or_default();
-            claims.retain(|&claim| claim != id);
-            if claims.is_empty() {
-                self.claims.remove(&key);
+            if let Entry::Occupied(mut claims) = self.claims.entry(key) {
+                claims.get_mut().retain(|claim| *claim != id);
+                if claims.get().is_empty() {
+                    claims.remove();
+                }
             }
         }
         self.by_peer.remove(&(flow.ends().1, id));

@@ -17,6 +17,13 @@ struct Entry {
     queued_at: Time,
 }
 
+impl Entry {
+    #[inline]
+    fn is_due_at(self, at: Time) -> bool {
+        self.queued_at == at && self.deadline == at
+    }
+}
+
 impl Timers {
     /// Replaces the flow's deadline. [`Time::NEVER`] cancels it.
     #[inline]
@@ -44,10 +51,19 @@ impl Timers {
     }
 
     /// The earliest deadline, or [`Time::NEVER`].
+    #[inline]
     pub fn earliest(&mut self) -> Time {
+        match self.heap.peek() {
+            None => Time::NEVER,
+            Some(&Reverse((at, flow))) if self.entries[flow].is_due_at(at) => at,
+            Some(_) => self.skip_superseded(),
+        }
+    }
+
+    fn skip_superseded(&mut self) -> Time {
         while let Some(&Reverse((at, flow))) = self.heap.peek() {
             let entry = self.entries[flow];
-            if entry.queued_at == at && entry.deadline == at {
+            if entry.is_due_at(at) {
                 return at;
             }
             self.heap.pop();

@@ -208,7 +208,9 @@ fn a_short_last_chunk_costs_only_its_bytes() {
     let time_per_byte = |size: u32| {
         let job = |host| {
             let to = (host + 2) % 6;
-            format!("{{ name = 'j{host}', kind = 'incast', from = [{host}], to = {to}, size = {size}, iterations = 40 }}")
+            format!(
+                "{{ name = 'j{host}', kind = 'incast', from = [{host}], to = {to}, size = {size}, iterations = 40 }}"
+            )
         };
         let text = format!(
             "fabric = {{ topology = 'clos', hosts = 6, tors = 3, spines = 3, link_rate = '25G' }}

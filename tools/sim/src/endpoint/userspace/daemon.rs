@@ -11,7 +11,7 @@ use rocecc_core::host::{self, DEFAULT_PROBE_CPU, Host, LocalAddress, ProcessId};
 use rocecc_core::units::Span;
 use rocecc_model::fabric::NodeId;
 use rocecc_model::scenario::{Scenario, Signals, Transport};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Every daemon's UD queue pair.
 pub const DAEMON_QPN: u32 = 1;
@@ -26,7 +26,7 @@ pub struct Daemon {
     pub clock: Clock,
     pub wakeup: Wakeup,
     /// The process of each of the scenario's jobs that runs here.
-    pub processes: HashMap<usize, ProcessId>,
+    pub processes: BTreeMap<usize, ProcessId>,
 }
 
 /// A daemon for each host, which the jobs' processes have joined.
@@ -66,7 +66,7 @@ pub fn start_all(scenario: &Scenario, cc: cc::Name, loop_delay: Span, seed: u64)
             host,
             clock: Clock::random(&mut random),
             wakeup: Wakeup::UNSET,
-            processes: HashMap::new(),
+            processes: BTreeMap::new(),
         }
     };
     let mut daemons: Vec<Daemon> = (0..scenario.fabric.hosts).map(start).collect();
