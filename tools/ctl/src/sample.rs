@@ -184,10 +184,15 @@ impl Sampler {
         for (process, job) in std::mem::take(&mut status.jobs).into_iter().enumerate() {
             for flow in job.flows {
                 let totals = (flow.clone(), status.health_of(&flow));
-                let rates = earlier.as_ref().and_then(|(elapsed, earlier)| {
-                    Rates::between(earlier.flows.get(&flow.qpn)?, &totals, *elapsed)
-                });
-                let health = totals.1.clone();
+                let (rates, was) = (earlier.as_ref())
+                    .and_then(|(elapsed, earlier)| {
+                        let before = earlier.flows.get(&flow.qpn)?;
+                        Some((Rates::between(before, &totals, *elapsed)?, &before.1))
+                    })
+                    .unzip();
+                let mut health = totals.1.clone();
+                // The rates also cover the time before a cap was lifted.
+                health.cap = health.cap.or_else(|| was?.cap.clone());
                 now.flows.insert(flow.qpn, totals);
                 sample.flows.push(Flow {
                     device: sample.devices.len(),

@@ -4,6 +4,7 @@ mod faults;
 mod mock;
 
 use mock::{Cluster, Flow, Hosts};
+use rocecc_client::status::CapStatus;
 use serde_json::Value;
 
 /// Each finding as `PLACE AT: CULPRIT, ...`.
@@ -99,6 +100,17 @@ fn a_gate_and_a_slow_link_are_named() {
     let ring =
         Cluster { flows: (0..4).map(hop).collect(), slow_link: Some(2), ..Cluster::default() };
     assert_eq!(why(ring), ["member h2: "]);
+}
+
+#[test]
+fn a_cap_that_is_lifted_while_the_job_is_watched_is_named() {
+    let edit = |host, seconds, device: &mut Value| {
+        if host == 0 && seconds == 1.0 {
+            device["health"]["0"]["cap"] = serde_json::json!(CapStatus::PortLoop);
+        }
+    };
+    let flows = vec![train(0, 2, 50.0)];
+    assert_eq!(why(Cluster { flows, edit: Some(edit), ..Cluster::default() }), ["cap h0: "]);
 }
 
 #[test]
