@@ -21,8 +21,9 @@ pub(super) struct Choice<'a> {
     pub lanes: &'a [Lane],
     /// The lane that was chosen last. It stays in use through a pause, so a good path is kept.
     pub latest: LaneId,
-    /// How many chunks in a row it has taken.
+    /// How many chunks in a row it has taken, and the length of the last.
     pub streak: u32,
+    pub latest_len: Bytes,
     pub least_rtt: Span,
     pub link_rate: Rate,
     pub now: Time,
@@ -94,10 +95,10 @@ impl Choice<'_> {
     /// A flow then keeps its lane while that shows no queue, so flows settle on different trunks.
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
-        let Self { lanes, latest, streak, least_rtt, link_rate, now } = *self;
+        let Self { lanes, latest, streak, latest_len, least_rtt, link_rate, now } = *self;
         // The short end of a request is no reason to leave.
-        let usual = chunk.len.max(default_chunk(link_rate));
-        let borne = usual * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
+        let borne =
+            chunk.len.max(latest_len) * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
         let unqueued = || least_rtt + chunk.sharing.nic_wait + borne / link_rate;
         self.may_settle(chunk)
             && latest != OWN

@@ -143,6 +143,7 @@ pub struct Sender {
     uses_lanes: bool,
     latest_lane: LaneId,
     lane_streak: u32,
+    latest_len: Bytes,
     link_rate: Rate,
     least_rtt: Span,
     /// Of the last answer on any of them.
@@ -184,6 +185,7 @@ impl Sender {
             link_rate,
             latest_lane: OWN,
             lane_streak: 0,
+            latest_len: Bytes::ZERO,
             least_rtt: Span::MAX,
             latest_rtt: Span::ZERO,
             log: VecDeque::new(),
@@ -517,6 +519,7 @@ impl Sender {
         if id != OWN {
             let is_same = std::mem::replace(&mut self.latest_lane, id) == id;
             self.lane_streak = if is_same { self.lane_streak.saturating_add(1) } else { 0 };
+            self.latest_len = entry.post.chunk.len;
         }
         if id != OWN && entry.verb == Verb::Write {
             entry.post.mark = Some(self.marks);
@@ -543,8 +546,16 @@ impl Sender {
                 }
             }
         }
-        let Self { ref lanes, latest_lane: latest, least_rtt, link_rate, .. } = *self;
-        let choice = Choice { lanes, latest, streak: self.lane_streak, least_rtt, link_rate, now };
+        let Self { ref lanes, latest_lane: latest, latest_len, least_rtt, link_rate, .. } = *self;
+        let choice = Choice {
+            lanes,
+            latest,
+            streak: self.lane_streak,
+            latest_len,
+            least_rtt,
+            link_rate,
+            now,
+        };
         Some(only.unwrap_or_else(|| match lanes[OWN].state {
             State::Working => choice.lane_for(entry.post.chunk, entry.size),
             _ => OWN,
