@@ -119,12 +119,15 @@ fn flows_settle_on_different_trunks_where_a_round_trip_holds_few_chunks() {
         job = [{}]",
         [0, 1, 2, 3].map(job).join(", ")
     );
-    for seed in 1..=3 {
+    let share = |seed| {
         let run = run_text(&text, Name::Swift, seed);
         let slowest_us = run.jobs.iter().map(|job| job.total_us).fold(0.0, f64::max);
-        let share = 12.0 * 1.048576 * 8.0 / 20.0 / (slowest_us / 1e6);
-        assert!(share > 0.85, "seed {seed}: {share}");
-    }
+        12.0 * 1.048576 * 8.0 / 20.0 / (slowest_us / 1e6)
+    };
+    // How soon they settle is a matter of chance. Two that never part get half a link each.
+    let shares = Vec::from_iter((1..=24).map(share));
+    let mean = shares.iter().sum::<f64>() / shares.len() as f64;
+    assert!(mean > 0.85 && shares.iter().all(|&it| it > 2.0 / 3.0), "{shares:?}");
 }
 
 #[test]
