@@ -80,7 +80,7 @@ pub struct Surroundings {
     pub nic_wait: Span,
     /// How many of the device's flows have lately had work at once.
     pub own_flows: u32,
-    /// About how many hosts are connected to the receiver. Zero if it has not said.
+    /// About how many flows share the receiver's link. Zero if it has not said how many hosts it has.
     pub receiver_flows: u32,
 }
 

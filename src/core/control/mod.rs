@@ -180,7 +180,9 @@ impl Controller {
             self.jobs.detach(flow.spec.job, id, flow.outstanding());
             self.offer.disconnect(flow.spec.peer);
             self.allowances.detach(flow.spec.peer, id);
-            self.load.change_flow(flow.outstanding() >= flow.spec.mtu, false);
+            let was_busy = flow.outstanding() >= flow.spec.mtu;
+            self.load.change_flow(was_busy, false);
+            self.peers.change_flow(flow.peer, was_busy, false);
             self.caps.forget(id);
             self.timers.set(id, Time::NEVER);
             self.free.push(id);
@@ -251,7 +253,9 @@ impl Controller {
         });
         // A QP that carries only small messages, such as clear-to-sends, takes no share of the link.
         let mtu = flow.spec.mtu;
-        self.load.change_flow(traffic.outstanding_before >= mtu, traffic.outstanding >= mtu);
+        let (was_busy, is_busy) = (traffic.outstanding_before >= mtu, traffic.outstanding >= mtu);
+        self.load.change_flow(was_busy, is_busy);
+        let flows_to_peer = self.peers.change_flow(flow.peer, was_busy, is_busy);
         flow.assess(now);
         flow.waits.count(&traffic, (progress.sample, least), self.settings.link_rate, now);
         self.port_loop.count(traffic.acked);
@@ -265,7 +269,7 @@ impl Controller {
                 own_flows: self.load.lately_busy() as u32,
                 receiver_flows: 0,
             };
-            flow.set_surroundings(of_device);
+            flow.set_surroundings(of_device, flows_to_peer);
             flow.acknowledge(rtt, now);
         }
         self.peers.keep_fresh(flow.peer, now);

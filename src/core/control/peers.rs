@@ -42,6 +42,8 @@ struct Peer {
     answers: u32,
     /// When the next of its flows may send a probe of its own.
     free_at: Time,
+    /// How many of its flows have work.
+    busy_flows: u32,
 }
 
 #[derive(Default)]
@@ -68,6 +70,7 @@ impl Peer {
             probes_sent: 0,
             answers: 0,
             free_at: Time::ZERO,
+            busy_flows: 0,
         }
     }
 
@@ -114,6 +117,14 @@ impl Peers {
             self.unused.insert(id);
             self.probe_timers.set(id, Time::NEVER);
         }
+    }
+
+    /// One of the peer's flows may have begun or ended its work. Returns how many have some now.
+    #[inline]
+    pub fn change_flow(&mut self, id: PeerId, was_busy: bool, is_busy: bool) -> u32 {
+        let count = &mut self.peers[id].busy_flows;
+        *count = *count + u32::from(is_busy) - u32::from(was_busy);
+        *count
     }
 
     fn measure(&mut self, id: PeerId, now: Time) {

@@ -305,3 +305,21 @@ proptest::proptest! {
         }
     }
 }
+
+#[test]
+fn the_other_qps_of_an_incast_are_not_taken_for_traffic_that_does_not_yield() {
+    // Four hosts send to the peer. Each QP of this one gets a sixteenth of the link, behind a long queue.
+    let falls_back = |qps| {
+        let mut rig = Rig::running(Name::Swift);
+        let ids = Vec::from_iter((0..qps).map(|_| rig.add("job", Policy::default())));
+        rig.controller.on_budget(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), LINK, rig.now);
+        rig.stream(&ids, 1, RTT);
+        (0..500).any(|_| {
+            rig.wait(MTU / LINK * 16);
+            ids.iter().for_each(|&id| rig.deliver(id, MTU, RTT * 20, Bytes::mib(1)));
+            rig.grant(ids[0]).keeps_lane
+        })
+    };
+    assert!(falls_back(1));
+    assert!(!falls_back(4));
+}

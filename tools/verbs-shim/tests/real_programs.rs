@@ -68,8 +68,7 @@ fn why_finds_no_fault_with_a_healthy_nccl_job() {
 #[ignore = "slow"]
 fn nccl_keeps_a_short_queue_with_four_qps_a_connection() {
     // Each QP starts with its host's whole budget.
-    // Nothing is sent for 0.7 of the run's 3 s, while the guest's one CPU sets up 384 lanes.
-    nccl(&["incast", "4", "3", "NCCL_IB_QPS_PER_CONNECTION=4", "LEAST_THROUGHPUT=0.75"]);
+    nccl(&["incast", "4", "5", "NCCL_IB_QPS_PER_CONNECTION=4"]);
 }
 
 #[test]

@@ -25,7 +25,7 @@ incast() {
         holds "$launcher: nothing is sent twice" "$(counter .retransmits) == 0"
     done
     # In so short a run, the lanes' marks, the first probes and the set-up take about 3%.
-    expect 'it keeps its throughput, in Mb/s' "${mbps[1]} >= ${LEAST_THROUGHPUT-0.95} * ${mbps[0]}"
+    expect 'it keeps its throughput, in Mb/s' "${mbps[1]} >= 0.95 * ${mbps[0]}"
     expect "a p99 queue $times times shorter, in bytes" "${queue[1]} * $times <= ${queue[0]}"
 }
 
