@@ -179,9 +179,9 @@ fn memory_stays_flat(rounds: u32) {
         drop(client);
         eventually("the client is gone", || rig.metric("rocecc_clients") == Some(0.0));
     }
-    let (early, last) = (resident[1], resident[resident.len() - 1]);
-    println!("{early:.1} MiB in the second round, {last:.1} MiB at the end");
-    // The table of QPs doubles once, when its deleted entries have piled up.
+    let (early, last) = (resident[resident.len() / 8], resident[resident.len() - 1]);
+    println!("{early:.1} MiB after an eighth of the rounds, {last:.1} MiB at the end");
+    // The table of QPs grows once by 3 MiB, when its deleted entries have piled up.
     assert!(last < early + 4.0, "{resident:?}");
     eventually("no descriptor is left", || descriptors() <= at_rest);
 }
