@@ -251,6 +251,7 @@ impl Evidence {
         paths.sort_by_key(|(_, path)| std::cmp::Reverse(path.examined.as_ref().map(|it| it.0)));
         let paths =
             paths.into_iter().take(MAX_LISTED).filter_map(|(&(peer, source_port), path)| {
+                let (began, examined) = path.examined.clone()?;
                 Some(PathState {
                     peer,
                     source_port,
@@ -258,7 +259,8 @@ impl Evidence {
                     relative_time: path.relative_time().and_then(finite),
                     slowdown: finite(path.recent.sum().slowdown),
                     has_stalled: path.stalled_at.is_some(),
-                    examined: path.examined.as_ref()?.1.clone(),
+                    age_s: (now - began).as_secs_f64() as f32,
+                    examined,
                 })
             });
         let is_known = |it: &(_, &Recent)| it.1.seen_at >= oldest && it.1.sum().posts >= WINDOW.0;

@@ -202,13 +202,17 @@ impl<'a> Fabric<'a> {
                 symptom.places.extend(trunks.iter().filter(is_its));
             }
         }
-        self.cover(Fault::Silent, symptoms, &self.sound(|_| true), |_| true)
+        let onset = onset(&symptoms);
+        self.cover(Fault::Silent, symptoms, &self.sound(|path| path.age_s <= onset), |_| true)
     }
 
     fn lossy(&self) -> Vec<FaultyLink> {
         let symptoms =
             self.symptoms(|_, path| path.is_lossy(), |from, path| self.crossed(from, path));
-        let sound = self.sound(|path| path.examined.gaps == 0 && path.examined.probes >= LOSSY.1);
+        let onset = onset(&symptoms);
+        let sound = self.sound(|path| {
+            path.examined.gaps == 0 && path.examined.probes >= LOSSY.1 && path.age_s <= onset
+        });
         self.cover(Fault::Lossy, symptoms, &sound, |bad| {
             total(bad, |it| it.examined.gaps) >= LEAST_GAPS
         })
@@ -398,6 +402,11 @@ impl<'a> Fabric<'a> {
         };
         own.or_else(|| toward().find_map(|it| *it.examined.switches.last()?))
     }
+}
+
+/// How long ago a fault first showed. A link may have failed since an older exam found it sound.
+fn onset(symptoms: &[Symptom<'_>]) -> f32 {
+    symptoms.iter().filter_map(|it| it.path).map(|path| path.age_s).fold(0.0, f32::max)
 }
 
 fn total(bad: &[&Symptom<'_>], count: fn(&PathState) -> u16) -> u32 {

@@ -52,6 +52,9 @@ pub struct PathState {
     pub slowdown: Option<f32>,
     /// Its traffic has gone unanswered.
     pub has_stalled: bool,
+    /// How long ago its exam began.
+    #[serde(default)]
+    pub age_s: f32,
     #[serde(flatten)]
     pub examined: Examined,
 }

@@ -53,11 +53,21 @@ fn an_exam_counts_gaps_and_traces_no_faster_than_linux_answers() {
 
 const SPINES: usize = 4;
 
-/// One host in each rack, with four paths over each spine to every other. `bad` has each faulty
-/// trunk's rack and spine.
 fn found(racks: usize, bad: &[(Fault, usize, usize)], switches_answer: bool) -> Vec<FaultyLink> {
+    found_among_old_exams(racks, bad, switches_answer, 0)
+}
+
+/// One host in each rack, with four paths over each spine to every other. `bad` has each faulty
+/// trunk's rack and spine. The first `old` paths to each peer were examined before the faults began.
+fn found_among_old_exams(
+    racks: usize,
+    bad: &[(Fault, usize, usize)],
+    switches_answer: bool,
+    old: usize,
+) -> Vec<FaultyLink> {
     let path = |from: usize, to: usize, number: usize| {
         let spine = number % SPINES;
+        let (bad, age_s) = if number < old { (&[][..], 60.0) } else { (bad, 5.0) };
         let fault_at = |rack| bad.iter().find(|it| (it.1, it.2) == (rack, spine)).map(|it| it.0);
         let has = |fault| [from, to].iter().any(|&rack| fault_at(rack) == Some(fault));
         let reached = [from, to]
@@ -81,6 +91,7 @@ fn found(racks: usize, bad: &[(Fault, usize, usize)], switches_answer: bool) -> 
             relative_time: Some(relative_time),
             slowdown: Some(slowdown),
             has_stalled: !is_complete,
+            age_s,
             examined,
         }
     };
@@ -125,6 +136,15 @@ fn any_two_faulty_trunks_are_named_and_no_other() {
             };
             assert!(links.len() == 2 && bad.iter().all(is_named), "{bad:?}: {links:?}");
         }
+    }
+}
+
+#[test]
+fn a_trunk_is_named_although_it_was_found_sound_before_it_failed() {
+    for fault in [Fault::Silent, Fault::Lossy] {
+        let links = found_among_old_exams(3, &[(fault, 0, 1)], true, 2 * SPINES);
+        let [link] = &links[..] else { panic!("{fault}: {links:?}") };
+        assert_eq!((link.fault, &link.switches[..]), (fault, &[ip(1, 0), ip(2, 1)][..]));
     }
 }
 
