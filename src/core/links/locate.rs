@@ -99,6 +99,15 @@ struct Symptom<'a> {
     is_beside_fault: bool,
 }
 
+impl Symptom<'_> {
+    /// Its acknowledgements take another path, which may cross any link of its two racks.
+    fn shares_rack_with(&self, link: &FaultyLink) -> bool {
+        let switches = self.path.map_or(&[][..], |path| &path.examined.switches);
+        let mut racks = [switches.first(), switches.last()].into_iter().flatten().flatten();
+        racks.any(|rack| link.switches.contains(rack))
+    }
+}
+
 struct Fabric<'a> {
     devices: &'a [Surveyed<'a>],
     by_address: HashMap<IpAddr, usize>,
@@ -249,11 +258,9 @@ impl<'a> Fabric<'a> {
                     >= LEAST_SLOW.1
         };
         let mut symptoms = self.symptoms(is_bad, trunks);
-        let faulty = BTreeSet::from_iter(lossy.iter().chain(silent).flat_map(|it| &it.switches));
         for symptom in &mut symptoms {
-            let switches = symptom.path.map_or(&[][..], |path| &path.examined.switches);
-            let racks = [switches.first(), switches.last()].into_iter().flatten().flatten();
-            symptom.is_beside_fault = racks.into_iter().any(|rack| faulty.contains(rack));
+            symptom.is_beside_fault =
+                lossy.iter().chain(silent).any(|link| symptom.shares_rack_with(link));
         }
         self.cover(Fault::Slow, symptoms, &self.sound(is_sound), is_enough)
     }
@@ -339,17 +346,16 @@ impl<'a> Fabric<'a> {
             let Some(&(rank, best)) = scores.iter().max() else { return links };
             let tied =
                 scores.iter().filter(|it| it.0 == rank && explained[&it.1] == explained[&best]);
-            links.push(self.describe(
-                fault,
-                &Vec::from_iter(tied.map(|it| it.1)),
-                &bad(&explained[&best]),
-            ));
+            let link =
+                self.describe(fault, &Vec::from_iter(tied.map(|it| it.1)), &bad(&explained[&best]));
             let affected =
                 BTreeSet::from_iter(bad(&explained[&best]).iter().map(|it| (it.from, it.peer)));
             symptoms.retain(|symptom| !symptom.places.contains(&best));
-            symptoms
-                .iter_mut()
-                .for_each(|it| it.is_beside_fault |= affected.contains(&(it.from, it.peer)));
+            for it in &mut symptoms {
+                it.is_beside_fault |=
+                    affected.contains(&(it.from, it.peer)) || it.shares_rack_with(&link);
+            }
+            links.push(link);
         }
     }
 

@@ -149,6 +149,30 @@ fn a_trunk_is_named_although_it_was_found_sound_before_it_failed() {
 }
 
 #[test]
+fn paths_whose_acks_wait_at_a_slow_trunk_name_no_other_of_its_rack() {
+    // Seven hosts send to rack 0. Four have data on the slow trunk, to spine 0, and three only ACKs.
+    let survey = |from: usize| {
+        let switches = [ip(1, from), ip(2, usize::from(from > 4)), ip(1, 0)].map(Some).into();
+        let path = PathState {
+            peer: ip(0, 0),
+            source_port: 1,
+            posts: 25,
+            relative_time: Some(1.5),
+            slowdown: Some(30.0),
+            has_stalled: false,
+            age_s: 1.0,
+            examined: Examined { switches, is_complete: true, probes: 256, gaps: 0 },
+        };
+        let speed = PeerSpeed { peer: ip(0, 0), paths: 16, slowdown: 1.2, load: 0.9 };
+        Survey { peers: vec![speed], paths: vec![path], waiting: 0 }
+    };
+    let surveys = Vec::from_iter((1..=7).map(survey));
+    let surveyed = |survey| Surveyed { addresses: &[], survey, port_load: 0.0 };
+    let links = locate(&Vec::from_iter(surveys.iter().map(surveyed)));
+    assert_eq!(Vec::from_iter(links.iter().map(|it| &it.switches[..])), [[ip(1, 0), ip(2, 0)]]);
+}
+
+#[test]
 fn what_cannot_be_told_apart_is_named_together() {
     let [link] = &found(2, &[(Fault::Lossy, 0, 1)], true)[..] else { panic!("not one link") };
     assert_eq!((&link.switches[..], link.is_certain), (&[ip(1, 0), ip(1, 1), ip(2, 1)][..], false));
