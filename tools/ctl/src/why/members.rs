@@ -179,6 +179,7 @@ pub fn hung<'a>(traffic: &Traffic<'_>, job: &'a [&'a Transfer<'a>]) -> Vec<Findi
 ///
 /// The network alone can make a member late by one step of a ring, and a slow place by more. So
 /// `beside_others`, one is named only if it is late by a third of the time that the job communicates for.
+/// The usual member of a ring can get only a quarter ahead, so that is judged by the one furthest ahead.
 pub fn late<'a>(
     traffic: &Traffic<'_>,
     job: &'a [&'a Transfer<'a>],
@@ -195,6 +196,7 @@ pub fn late<'a>(
         gaps.into_iter().partition(|it| it.0.scale(ALIKE_GAPS) >= longest);
     others.sort_by_key(|(gap, _)| *gap);
     let &(usual, typical) = others.get(others.len() / 2)?;
+    let ahead = if beside_others { others[0].0 } else { usual };
     // The member that sends to a late one can be idle for a step longer than that one is.
     let is_long = |gap: Span| gap > usual.scale(LONGER_GAPS) && gap * 2 > usual + longest;
     lagging.extend(others.extract_if(.., |it| is_long(it.0)));
@@ -208,10 +210,10 @@ pub fn late<'a>(
     let work = goodput(member) / goodput(typical);
     let is_straggler = members.len() >= 3
         && lagging.len() <= others.len().max(2)
-        && own > usual.scale(LONGER_GAPS)
+        && own > ahead.scale(LONGER_GAPS)
         && own * LEAST_GAPS <= member[0].rates.elapsed.scale(1.0 - busy_share(member))
         && busy_share(member) <= 1.0 - LEAST_IDLE
-        && own - usual >= communication.scale(explained)
+        && own - ahead >= communication.scale(explained)
         && (1.0 / SAME_WORK..=SAME_WORK).contains(&work);
     is_straggler.then(|| {
         let seen = format!(
