@@ -16,14 +16,27 @@ const MEASURED: u8 = 4;
 const QUEUED_CHUNKS: u64 = 2;
 const SETTLED_STREAK: u32 = 12;
 
+/// The lane that was chosen last. It stays in use through a pause, so a good path is kept.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Latest {
+    pub lane: LaneId,
+    /// How many chunks in a row it has taken, and the length of the last.
+    streak: u32,
+    len: Bytes,
+}
+
+impl Latest {
+    #[inline]
+    pub fn note(&mut self, lane: LaneId, len: Bytes) {
+        let streak = if lane == self.lane { self.streak.saturating_add(1) } else { 0 };
+        *self = Self { lane, streak, len };
+    }
+}
+
 pub(super) struct Choice<'a> {
     /// The program's QP, and then the lanes.
     pub lanes: &'a [Lane],
-    /// The lane that was chosen last. It stays in use through a pause, so a good path is kept.
-    pub latest: LaneId,
-    /// How many chunks in a row it has taken, and the length of the last.
-    pub streak: u32,
-    pub latest_len: Bytes,
+    pub latest: Latest,
     pub least_rtt: Span,
     pub link_rate: Rate,
     pub now: Time,
@@ -37,7 +50,7 @@ impl Choice<'_> {
     /// So they share [`MAX_LANES`] busy lanes, and from that many flows on each prefers its own QP.
     #[inline]
     pub fn lane_for(&self, chunk: Chunk, request_size: Bytes) -> LaneId {
-        let Self { lanes, latest, now, .. } = *self;
+        let Self { lanes, latest: Latest { lane: latest, .. }, now, .. } = *self;
         if let Some(id) = self.unmeasured(chunk) {
             return id;
         }
@@ -95,14 +108,14 @@ impl Choice<'_> {
     /// A flow then keeps its lane while that shows no queue, so flows settle on different trunks.
     #[inline]
     fn is_settled(&self, chunk: Chunk) -> bool {
-        let Self { lanes, latest, streak, latest_len, least_rtt, link_rate, now } = *self;
+        let Self { lanes, latest, least_rtt, link_rate, now } = *self;
         // The short end of a request is no reason to leave.
-        let borne =
-            chunk.len.max(latest_len) * (QUEUED_CHUNKS << u32::from(streak >= SETTLED_STREAK));
+        let chunks = QUEUED_CHUNKS << u32::from(latest.streak >= SETTLED_STREAK);
+        let borne = chunk.len.max(latest.len) * chunks;
         let unqueued = || least_rtt + chunk.sharing.nic_wait + borne / link_rate;
         self.may_settle(chunk)
-            && latest != OWN
-            && lanes[latest].expected_rtt(Span::ZERO, now) <= unqueued().ticks() as f32
+            && latest.lane != OWN
+            && lanes[latest.lane].expected_rtt(Span::ZERO, now) <= unqueued().ticks() as f32
     }
 }
 

@@ -12,7 +12,7 @@
 //! What fails on a lane is sent again on the program's QP. A bad key then fails there just as it
 //! would have, and a lane that has lost its path costs no data.
 
-use super::choice::Choice;
+use super::choice::{Choice, Latest};
 use super::lane::{DOUBLINGS, Lane, State};
 use super::signals::Signals;
 use super::{Descriptor, LARGE, LaneId, MAX_LANES, MAX_POSTS, MAX_PROBES, OWN, TAIL};
@@ -141,9 +141,7 @@ pub struct Sender {
     /// The program's QP, and then the lanes.
     lanes: Vec<Lane>,
     uses_lanes: bool,
-    latest_lane: LaneId,
-    lane_streak: u32,
-    latest_len: Bytes,
+    latest: Latest,
     link_rate: Rate,
     least_rtt: Span,
     /// Of the last answer on any of them.
@@ -183,9 +181,7 @@ impl Sender {
             uses_lanes: lanes.len() > 1,
             lanes,
             link_rate,
-            latest_lane: OWN,
-            lane_streak: 0,
-            latest_len: Bytes::ZERO,
+            latest: Latest::default(),
             least_rtt: Span::MAX,
             latest_rtt: Span::ZERO,
             log: VecDeque::new(),
@@ -453,7 +449,7 @@ impl Sender {
     #[cold]
     fn check_lanes(&mut self, verb: Verb, now: Time) {
         self.check_at = now + CHECK_EVERY;
-        let latest = self.latest_lane;
+        let latest = self.latest.lane;
         self.probe_lanes(verb, now, |id, lane| match lane.state {
             State::Untried => true,
             State::Working => id != latest && now - lane.answered_at >= CHECK_EVERY / 2,
@@ -517,9 +513,7 @@ impl Sender {
         let (entry, lane) = (&mut self.log[index], &mut self.lanes[id]);
         (entry.stage, entry.sent_at, entry.post.lane) = (Stage::Sent, now, id);
         if id != OWN {
-            let is_same = std::mem::replace(&mut self.latest_lane, id) == id;
-            self.lane_streak = if is_same { self.lane_streak.saturating_add(1) } else { 0 };
-            self.latest_len = entry.post.chunk.len;
+            self.latest.note(id, entry.post.chunk.len);
         }
         if id != OWN && entry.verb == Verb::Write {
             entry.post.mark = Some(self.marks);
@@ -546,16 +540,8 @@ impl Sender {
                 }
             }
         }
-        let Self { ref lanes, latest_lane: latest, latest_len, least_rtt, link_rate, .. } = *self;
-        let choice = Choice {
-            lanes,
-            latest,
-            streak: self.lane_streak,
-            latest_len,
-            least_rtt,
-            link_rate,
-            now,
-        };
+        let Self { ref lanes, latest, least_rtt, link_rate, .. } = *self;
+        let choice = Choice { lanes, latest, least_rtt, link_rate, now };
         Some(only.unwrap_or_else(|| match lanes[OWN].state {
             State::Working => choice.lane_for(entry.post.chunk, entry.size),
             _ => OWN,
