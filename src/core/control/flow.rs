@@ -243,9 +243,12 @@ impl Flow {
 
     /// The receiver's other senders are taken to keep as many flows to it busy as this device does.
     #[inline]
-    pub fn set_surroundings(&mut self, of_device: Surroundings, flows_to_peer: u32) {
-        let receiver_flows = hosts_behind(self.budget, self.path.link_rate) * flows_to_peer.max(1);
-        let surroundings = Surroundings { receiver_flows, ..of_device };
+    pub fn receiver_flows(&self, flows_to_peer: u32) -> u32 {
+        hosts_behind(self.budget, self.path.link_rate) * flows_to_peer.max(1)
+    }
+
+    #[inline]
+    pub fn set_surroundings(&mut self, surroundings: Surroundings) {
         if std::mem::replace(&mut self.surroundings, surroundings) != surroundings {
             self.algorithm.set_surroundings(surroundings);
         }

@@ -263,13 +263,12 @@ impl Controller {
             self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
         if !traffic.acked.is_zero() {
             self.load.count(traffic.acked, self.settings.chunk);
-            let of_device = Surroundings {
+            flow.set_surroundings(Surroundings {
                 loop_delay: self.loop_delay,
                 nic_wait: progress.sample.zip(rtt).map_or(Span::ZERO, |(raw, rtt)| raw.rtt - rtt),
                 own_flows: self.load.lately_busy() as u32,
-                receiver_flows: 0,
-            };
-            flow.set_surroundings(of_device, flows_to_peer);
+                receiver_flows: flow.receiver_flows(flows_to_peer),
+            });
             flow.acknowledge(rtt, now);
         }
         self.peers.keep_fresh(flow.peer, now);
