@@ -209,8 +209,12 @@ impl Evidence {
         self.paths.iter().filter_map(move |(&id, path)| Some((id, path.suspicion(stale_before)?)))
     }
 
+    /// Among equals, such as stalled paths, the random source port decides, so that all peers get exams.
     pub fn worst_suspect(&self, now: Time) -> Option<PathId> {
-        self.suspects(now).max_by(|a, b| a.1.total_cmp(&b.1)).map(|(id, _)| id)
+        let port = |(_, port): PathId| port;
+        let worst =
+            self.suspects(now).max_by(|a, b| a.1.total_cmp(&b.1).then(port(a.0).cmp(&port(b.0))));
+        worst.map(|(id, _)| id)
     }
 
     /// A path to compare the peer's suspects with, unless enough sound ones have been examined

@@ -88,6 +88,9 @@ fn trunk(a: IpAddr, b: IpAddr) -> Place {
     Place::Trunk(a.min(b), a.max(b))
 }
 
+/// For each place, how long ago each path across it was seen to be sound.
+type Sound = BTreeMap<Place, Vec<f32>>;
+
 /// One bad path, or all paths to a peer.
 struct Symptom<'a> {
     from: usize,
@@ -187,16 +190,17 @@ impl<'a> Fabric<'a> {
         .collect()
     }
 
-    /// How many sound paths cross each place.
-    fn sound(&self, is_sound: impl Fn(&PathState) -> bool) -> BTreeMap<Place, usize> {
-        let mut counts = BTreeMap::new();
-        for (from, path) in
-            self.paths().filter(|(_, path)| path.examined.probes > 0 && is_sound(path))
-        {
-            self.crossed(from, path).into_iter().for_each(|it| *counts.entry(it).or_default() += 1);
+    /// `age_if_sound` says how old the evidence for a sound path is.
+    fn sound(&self, age_if_sound: impl Fn(&PathState) -> Option<f32>) -> Sound {
+        let mut sound = Sound::new();
+        for (from, path) in self.paths().filter(|(_, path)| path.examined.probes > 0) {
+            let Some(age) = age_if_sound(path) else { continue };
+            self.crossed(from, path)
+                .into_iter()
+                .for_each(|it| sound.entry(it).or_default().push(age));
         }
-        counts.remove(&Place::Unknown);
-        counts
+        sound.remove(&Place::Unknown);
+        sound
     }
 
     fn silent(&self) -> Vec<FaultyLink> {
@@ -211,16 +215,14 @@ impl<'a> Fabric<'a> {
                 symptom.places.extend(trunks.iter().filter(is_its));
             }
         }
-        let onset = onset(&symptoms);
-        self.cover(Fault::Silent, symptoms, &self.sound(|path| path.age_s <= onset), |_| true)
+        self.cover(Fault::Silent, symptoms, &self.sound(|path| Some(path.age_s)), |_| true)
     }
 
     fn lossy(&self) -> Vec<FaultyLink> {
         let symptoms =
             self.symptoms(|_, path| path.is_lossy(), |from, path| self.crossed(from, path));
-        let onset = onset(&symptoms);
         let sound = self.sound(|path| {
-            path.examined.gaps == 0 && path.examined.probes >= LOSSY.1 && path.age_s <= onset
+            (path.examined.gaps == 0 && path.examined.probes >= LOSSY.1).then_some(path.age_s)
         });
         self.cover(Fault::Lossy, symptoms, &sound, |bad| {
             total(bad, |it| it.examined.gaps) >= LEAST_GAPS
@@ -246,9 +248,11 @@ impl<'a> Fabric<'a> {
                 .filter(|it| !matches!(it, Place::Access(_)))
                 .collect()
         };
-        let is_sound = |path: &PathState| path.slowdown.is_some_and(|it| it < SLOW.0);
+        // A slowdown is from a path's latest traffic, however old its exam is.
+        let sound = self.sound(|path| (path.slowdown? < SLOW.0).then_some(0.0));
         // The more trunks there are, the more slow paths meet on one of them by chance.
-        let seen = self.sound(|_| true).into_keys().filter(|it| matches!(it, Place::Trunk(..)));
+        let seen =
+            self.sound(|_| Some(0.0)).into_keys().filter(|it| matches!(it, Place::Trunk(..)));
         let least_paths = LEAST_SLOW.0.max(seen.count().max(1).ilog2() as usize);
         // Pauses, and late or lost acknowledgements, slow the other paths of a faulty link's rack too.
         let is_enough = |bad: &[&Symptom<'_>]| {
@@ -262,7 +266,7 @@ impl<'a> Fabric<'a> {
             symptom.is_beside_fault =
                 lossy.iter().chain(silent).any(|link| symptom.shares_rack_with(link));
         }
-        self.cover(Fault::Slow, symptoms, &self.sound(is_sound), is_enough)
+        self.cover(Fault::Slow, symptoms, &sound, is_enough)
     }
 
     /// All paths to and from a slow host are slow alike, so peers are compared with each other.
@@ -274,12 +278,11 @@ impl<'a> Fabric<'a> {
         }
         let has_carried = |place: &Place| matches!(*place, Place::Access(it) if loads[it].iter().any(|&it| it >= CARRIED));
         let best = self.peers().map(|it| it.1.slowdown).fold(f32::INFINITY, f32::min);
-        let (mut symptoms, mut sound) = (Vec::new(), BTreeMap::new());
+        let (mut symptoms, mut fast) = (Vec::new(), BTreeSet::new());
         for (from, speed) in self.peers() {
             let places = BTreeSet::from_iter(self.ends(from, speed.peer));
             if speed.slowdown < SLOW.0.max(best * CONTRAST) {
-                // No post can outrun a link, so one fast connection is proof.
-                sound.extend(places.into_iter().map(|place| (place, usize::from(u16::MAX))));
+                fast.extend(places);
             } else if places.len() == 2 && self.is_alone(from, speed, &loads) {
                 let places = places.into_iter().filter(|it| !has_carried(it)).collect();
                 symptoms.push(Symptom {
@@ -292,6 +295,8 @@ impl<'a> Fabric<'a> {
                 });
             }
         }
+        // No post can outrun a link, so one fast connection is proof.
+        symptoms.iter_mut().for_each(|it| it.places.retain(|place| !fast.contains(place)));
         let paths = |it: &Symptom<'_>| {
             self.devices[it.from]
                 .survey
@@ -300,7 +305,7 @@ impl<'a> Fabric<'a> {
                 .find(|speed| speed.peer == it.peer)
                 .map_or(0, |it| it.paths)
         };
-        self.cover(Fault::Slow, symptoms, &sound, |bad| {
+        self.cover(Fault::Slow, symptoms, &Sound::new(), |bad| {
             bad.len() > 1 || paths(bad[0]) >= MANY_PATHS
         })
     }
@@ -315,7 +320,7 @@ impl<'a> Fabric<'a> {
         &self,
         fault: Fault,
         mut symptoms: Vec<Symptom<'_>>,
-        sound: &BTreeMap<Place, usize>,
+        sound: &Sound,
         is_enough: impl Fn(&[&Symptom<'_>]) -> bool,
     ) -> Vec<FaultyLink> {
         let mut links = Vec::<FaultyLink>::new();
@@ -327,14 +332,18 @@ impl<'a> Fabric<'a> {
             let bad = |indices: &[usize]| Vec::from_iter(indices.iter().map(|&it| &symptoms[it]));
             let is_named = |switch| links.iter().any(|it| it.switches.contains(&switch));
             let score = |(&place, indices): (&Place, &Vec<usize>)| {
-                let left =
-                    indices.len().checked_sub(SOUND_WEIGHT * sound.get(&place).unwrap_or(&0));
+                // The place may have failed since an exam that is older than all of its bad paths'.
+                let ages = indices.iter().filter_map(|&it| Some(symptoms[it].path?.age_s));
+                let onset = ages.fold(0.0, f32::max);
+                let sound =
+                    sound.get(&place).into_iter().flatten().filter(|&&age| age <= onset).count();
+                let left = indices.len().checked_sub(SOUND_WEIGHT * sound);
                 let left = left.filter(|&left| left > 0 && is_enough(&bad(indices)))?;
                 let rank = match place {
                     Place::Trunk(..) | Place::Access(_) => (left, 2),
                     // The pauses of a slow link slow all of its switch's others.
                     Place::Switch(it) if fault == Fault::Slow && is_named(it) => return None,
-                    Place::Switch(_) if sound.contains_key(&place) || left < WHOLE_SWITCH => {
+                    Place::Switch(_) if sound > 0 || left < WHOLE_SWITCH => {
                         return None;
                     }
                     Place::Switch(_) => (left / WHOLE_SWITCH + 1, 1),
@@ -408,11 +417,6 @@ impl<'a> Fabric<'a> {
         };
         own.or_else(|| toward().find_map(|it| *it.examined.switches.last()?))
     }
-}
-
-/// How long ago a fault first showed. A link may have failed since an older exam found it sound.
-fn onset(symptoms: &[Symptom<'_>]) -> f32 {
-    symptoms.iter().filter_map(|it| it.path).map(|path| path.age_s).fold(0.0, f32::max)
 }
 
 fn total(bad: &[&Symptom<'_>], count: fn(&PathState) -> u16) -> u32 {

@@ -1,10 +1,13 @@
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use rand::{Rng, SeedableRng};
 use rand_pcg::Pcg32;
 
 use super::*;
-use crate::units::{Span, Time};
+use crate::cc::Path;
+use crate::paths::Tally;
+use crate::units::{Bytes, Rate, Span, Time};
 
 fn ip(kind: u8, number: usize) -> IpAddr {
     IpAddr::from([10, 0, kind, number as u8])
@@ -54,20 +57,21 @@ fn an_exam_counts_gaps_and_traces_no_faster_than_linux_answers() {
 const SPINES: usize = 4;
 
 fn found(racks: usize, bad: &[(Fault, usize, usize)], switches_answer: bool) -> Vec<FaultyLink> {
-    found_among_old_exams(racks, bad, switches_answer, 0)
+    found_among_old_exams(racks, bad, switches_answer, (0, 0))
 }
 
 /// One host in each rack, with four paths over each spine to every other. `bad` has each faulty
-/// trunk's rack and spine. The first `old` paths to each peer were examined before the faults began.
+/// trunk's rack and spine. The first `old` paths to each peer were examined when only the first
+/// `old_faults` had begun.
 fn found_among_old_exams(
     racks: usize,
     bad: &[(Fault, usize, usize)],
     switches_answer: bool,
-    old: usize,
+    (old, old_faults): (usize, usize),
 ) -> Vec<FaultyLink> {
     let path = |from: usize, to: usize, number: usize| {
         let spine = number % SPINES;
-        let (bad, age_s) = if number < old { (&[][..], 60.0) } else { (bad, 5.0) };
+        let (bad, age_s) = if number < old { (&bad[..old_faults], 60.0) } else { (bad, 5.0) };
         let fault_at = |rack| bad.iter().find(|it| (it.1, it.2) == (rack, spine)).map(|it| it.0);
         let has = |fault| [from, to].iter().any(|&rack| fault_at(rack) == Some(fault));
         let reached = [from, to]
@@ -142,10 +146,31 @@ fn any_two_faulty_trunks_are_named_and_no_other() {
 #[test]
 fn a_trunk_is_named_although_it_was_found_sound_before_it_failed() {
     for fault in [Fault::Silent, Fault::Lossy] {
-        let links = found_among_old_exams(3, &[(fault, 0, 1)], true, 2 * SPINES);
-        let [link] = &links[..] else { panic!("{fault}: {links:?}") };
-        assert_eq!((link.fault, &link.switches[..]), (fault, &[ip(1, 0), ip(2, 1)][..]));
+        for bad in [&[(fault, 0, 1)][..], &[(fault, 0, 1), (fault, 2, 3)]] {
+            let links = found_among_old_exams(3, bad, true, (2 * SPINES, bad.len() - 1));
+            let mut named = Vec::from_iter(links.into_iter().map(|it| (it.switches, it.fault)));
+            named.sort_by_key(|(switches, _)| switches.clone());
+            let expected = bad.iter().map(|it| (vec![ip(1, it.1), ip(2, it.2)], fault));
+            assert_eq!(named, Vec::from_iter(expected));
+        }
     }
+}
+
+#[test]
+fn stalled_paths_to_one_peer_do_not_take_all_the_exams() {
+    let (mut evidence, mut random) = (Evidence::default(), Pcg32::seed_from_u64(1));
+    let (now, mtu) = (Time::ZERO + Span::secs(99), Bytes::kib(4));
+    let idle = Path { link_rate: Rate::gbps(400.0), base_rtt: Span::micros(9), mtu, chunk: mtu };
+    let stalled = Tally { is_silent: true, ..Tally::default() };
+    for peer in 0..4 {
+        evidence.add(ip(0, peer), &[(); 16].map(|()| (random.random(), stalled)), &idle, now);
+    }
+    let examine = |_| {
+        let path = evidence.worst_suspect(now).unwrap();
+        evidence.record(path, now, Examined::default());
+        path.0
+    };
+    assert_eq!(BTreeSet::from_iter((0..16).map(examine)).len(), 4);
 }
 
 #[test]
