@@ -15,7 +15,6 @@ const ACK_REQUEST: u8 = 0x80;
 pub struct Opcode(pub u8);
 
 impl Opcode {
-    pub const RC_ACK: Self = Self(0x11);
     pub const UD_SEND: Self = Self(0x64);
     pub const CNP: Self = Self(0x81);
 
