@@ -4,6 +4,7 @@
 //! has an `engine`, a plain thread that gives a `Host` its shared memory and its
 //! sockets (`net`). Engines that are busy share a thread that is `spinning`.
 
+mod cnp_counter;
 mod device;
 mod engine;
 mod exposure;
@@ -16,7 +17,6 @@ mod metrics;
 mod net;
 mod overrides;
 mod policy;
-mod port_loop;
 mod port_readings;
 mod saved_settings;
 mod service;

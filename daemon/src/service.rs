@@ -166,7 +166,7 @@ impl Service {
         let device = Device::start(name, config, sysfs, ports, self.spinners.clone()).await?;
         let mut tasks = JoinSet::new();
         tasks.spawn(session::serve(claim.listen()?, device.clone()));
-        tasks.spawn(crate::port_loop::follow(device.clone()));
+        tasks.spawn(crate::cnp_counter::follow(device.clone()));
         tasks.spawn(crate::history::record(device.clone()));
         tasks.spawn(crate::trials::follow(device.clone()));
         tasks.spawn(device.clone().revert_when_due());

@@ -49,8 +49,8 @@ pub enum Command {
     Update(ClientId, Update),
     Leave(ClientId),
     Configure(Arc<Setup>),
-    /// The growth of the port's counter. The answer says whether the port is being held back.
-    PortCnps(u64, oneshot::Sender<bool>),
+    /// The growth of the port's CNP counter.
+    PortCnps(u64),
     /// Opens anew the endpoints that are out of date.
     Mend,
     Ping(oneshot::Sender<()>),
@@ -73,6 +73,7 @@ pub enum Command {
 pub struct Signs {
     pub trials_changed: Notify,
     pub joined: Notify,
+    pub wants_cnps: Notify,
 }
 
 /// The engine stops when this is dropped.

@@ -114,6 +114,7 @@ impl Engine {
                 let FlowName { client, slot } = self.host.totals(id).name;
                 self.clients.get(client as usize).inspect(|it| it.relay(&Relayed(slot, offer)));
             }
+            Output::ReadCnps => self.signs.wants_cnps.notify_one(),
             Output::Trial(job, verdict) => self.on_trial_change(job, verdict),
             Output::FellBack(id, signal) => {
                 if let Some(flow) = self.worth_logging(0, id) {

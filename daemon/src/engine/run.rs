@@ -220,10 +220,7 @@ impl Engine {
             Command::Update(client, update) => self.update(client, update),
             Command::Leave(client) => self.leave(client),
             Command::Configure(setup) => self.configure(setup),
-            Command::PortCnps(cnps, answer) => {
-                self.host.on_port_cnps(cnps, self.clock.now());
-                let _ = answer.send(self.host.controller().port_limit().is_some());
-            }
+            Command::PortCnps(cnps) => self.host.on_port_cnps(cnps, self.clock.now()),
             Command::Mend => self.reopen_endpoints(),
             Command::Ping(answer) => drop(answer.send(())),
             Command::Signals(answer) => {

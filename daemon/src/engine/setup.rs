@@ -56,6 +56,7 @@ impl Setup {
             max_rate: settings.max_rate.0,
             observe_only: settings.observe_only,
             sees_packets: sees_packets(best),
+            port_loop: config.port_loop,
             patience: defaults.patience.max(clock.to_fabric(SCHEDULING_DELAY)),
             interleave: config.interleave,
             classes: config.classes.clone().unwrap_or(defaults.classes),

@@ -83,7 +83,7 @@ impl Firmware {
     pub fn on_timer(&mut self, fabric: &mut Fabric<Packet>, token: u32) {
         let (flow, now) = (&mut self.flows[token as usize >> 1], fabric.now());
         match &mut flow.limiter {
-            Some(limiter) if token & 1 == CNP => limiter.on_mark(now),
+            Some(limiter) if token & 1 == CNP => _ = limiter.on_mark(now),
             _ => flow.release_at = flow.release_at.filter(|&at| at > now),
         }
         self.release(fabric, token >> 1);

@@ -72,7 +72,7 @@ impl Context {
 }
 
 /// What the daemon knows of a flow's two ends, beyond its path.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Surroundings {
     /// How long a decision takes to come into force, beyond the round trip.
     pub loop_delay: Span,
@@ -82,6 +82,15 @@ pub struct Surroundings {
     pub own_flows: u32,
     /// About how many flows share the receiver's link. Zero if it has not said how many hosts it has.
     pub receiver_flows: u32,
+    /// The part of its usual queue that a flow should keep. It is under 1 where switches mark that queue.
+    pub queue_scale: f64,
+}
+
+impl Default for Surroundings {
+    fn default() -> Self {
+        let (loop_delay, nic_wait) = (Span::ZERO, Span::ZERO);
+        Self { loop_delay, nic_wait, own_flows: 0, receiver_flows: 0, queue_scale: 1.0 }
+    }
 }
 
 /// An algorithm's decision.

@@ -37,7 +37,7 @@ pub(super) struct Flow {
     pub is_unsettled: bool,
     /// While the flow is observed, this is `none`: an algorithm whose cuts have no effect only sinks.
     algorithm: Box<dyn Algorithm>,
-    is_observed: bool,
+    pub is_observed: bool,
     /// Up to this byte it ran unpaced, so feedback says nothing of the algorithm's limits.
     /// [`Bytes::MAX`] until the next report shows how far that was.
     unpaced_until: Option<Bytes>,

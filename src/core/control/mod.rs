@@ -5,6 +5,7 @@
 
 mod budget;
 mod caps;
+mod cnp_rate;
 mod common_delay;
 mod condition;
 mod flow;
@@ -37,6 +38,7 @@ use crate::prefetch::prefetch_all;
 use crate::units::{Rate, Span, Time};
 use budget::{Allowances, Offer};
 use caps::Caps;
+use cnp_rate::CnpRate;
 use common_delay::CommonDelay;
 use flow::Flow;
 use interleave::{Interleaver, JobId};
@@ -66,6 +68,8 @@ pub enum Output {
     FellBack(FlowId, Signal),
     /// The signal is back, and so is the flow's own algorithm.
     Recovered(FlowId),
+    /// Read the NIC's CNP counter for `on_port_cnps`.
+    ReadCnps,
     /// Send these bytes to the other daemons' `on_announcement`, in the control class.
     Announce(Vec<u8>),
     /// The job's QPs should connect with this traffic class.
@@ -80,6 +84,7 @@ pub struct Controller {
     timers: Timers,
     peers: Peers,
     caps: Caps,
+    cnp_rate: CnpRate,
     port_loop: PortLoop,
     jobs: Interleaver,
     offer: Offer,
@@ -100,6 +105,7 @@ impl Controller {
             timers: Timers::default(),
             peers: Peers::default(),
             caps: Caps::default(),
+            cnp_rate: CnpRate::new(),
             port_loop: PortLoop::default(),
             jobs: Interleaver::default(),
             offer: Offer::default(),
@@ -125,6 +131,9 @@ impl Controller {
             old.params != self.settings.params || old.link_rate != self.settings.link_rate;
         self.jobs.configure(&self.settings);
         self.caps.reset(now);
+        if !self.settings.port_loop {
+            self.port_loop = PortLoop::default();
+        }
         for id in 0..self.flows.len() {
             if let Some(flow) = &mut self.flows[id] {
                 flow.reconfigure(&self.settings, retuned);
@@ -263,7 +272,12 @@ impl Controller {
             self.jobs.on_traffic(flow.spec.job, &traffic, &self.settings, now, &mut self.outputs);
         if !traffic.acked.is_zero() {
             self.load.count(traffic.acked, self.settings.chunk);
+            self.cnp_rate.count(traffic.acked, mtu);
+            if !flow.is_observed && self.cnp_rate.is_reading_due(now) {
+                self.outputs.push_back(Output::ReadCnps);
+            }
             flow.set_surroundings(Surroundings {
+                queue_scale: self.cnp_rate.queue_scale(),
                 loop_delay: self.loop_delay,
                 nic_wait: progress.sample.zip(rtt).map_or(Span::ZERO, |(raw, rtt)| raw.rtt - rtt),
                 own_flows: self.load.lately_busy() as u32,
@@ -323,10 +337,10 @@ impl Controller {
         self.publish(id, now);
     }
 
-    /// How many CNPs the NIC's own counters gained since the last call, for the slow port-level
-    /// loop. Call it at a steady pace, and only where that loop is wanted.
+    /// How many CNPs the NIC's own counters gained since the last call.
     pub fn on_port_cnps(&mut self, cnps: u64, now: Time) {
-        if self.port_loop.update(cnps, self.settings.link_rate, now) {
+        self.cnp_rate.update(cnps);
+        if self.settings.port_loop && self.port_loop.update(cnps, self.settings.link_rate, now) {
             self.caps.review_soon(now);
         }
     }
@@ -454,7 +468,7 @@ impl Output {
             | Self::Probe(id, _)
             | Self::FellBack(id, _)
             | Self::Recovered(id) => Some(id),
-            Self::Announce(_) | Self::Class(..) => None,
+            Self::ReadCnps | Self::Announce(_) | Self::Class(..) => None,
         }
     }
 }

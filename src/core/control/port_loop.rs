@@ -4,6 +4,7 @@
 //! notified period after period. It does so gently: the NIC's own DCQCN acts on the same CNPs.
 
 use super::Settings;
+use super::cnp_rate::PERIOD;
 use crate::units::{Bytes, Rate, Time};
 
 /// Notified periods in a row before the first cut.
@@ -43,8 +44,9 @@ impl PortLoop {
         let Some(since) = self.since.replace(now) else {
             return false;
         };
-        // With no traffic of ours, the CNPs were for someone else.
-        let notified = cnps > 0 && !acked.is_zero();
+        // The counter is read only with traffic, so a longer time had quiet periods.
+        let periods = ((now - since) / PERIOD).floor().max(1.0);
+        let notified = cnps > 0 && periods < 2.0;
         self.notified_periods = if notified { self.notified_periods.saturating_add(1) } else { 0 };
         let before = self.limit;
         if self.notified_periods >= PERSISTENCE {
@@ -52,8 +54,9 @@ impl PortLoop {
             let from = before.unwrap_or(link_rate).min((acked / (now - since)) * 4.0);
             self.limit = Some((from * CUT).max(link_rate * FLOOR));
         } else if !notified {
-            self.limit =
-                before.map(|limit| limit + link_rate * STEP).filter(|limit| *limit < link_rate);
+            self.limit = before
+                .map(|limit| limit + link_rate * STEP * periods)
+                .filter(|limit| *limit < link_rate);
         }
         self.limit != before
     }

@@ -17,6 +17,8 @@ pub struct Settings {
     pub max_rate: Rate,
     /// Measure as usual, but run no algorithm and delay nothing.
     pub observe_only: bool,
+    /// Limit all flows together while the NIC keeps receiving CNPs.
+    pub port_loop: bool,
     /// The driver sees RoCE packets, CNPs among them. Without that, marks come from probes.
     pub sees_packets: bool,
     /// How long another daemon may take to answer, beyond the network's delay.
@@ -38,6 +40,7 @@ impl Settings {
             chunk: default_chunk(link_rate),
             max_rate: Rate::UNLIMITED,
             observe_only: false,
+            port_loop: false,
             sees_packets: true,
             patience: Span::micros(20),
             interleave: Interleave::Off,

@@ -234,7 +234,7 @@ fn posts_that_cannot_be_split_may_queue_behind_each_other() {
 
 #[test]
 fn the_port_loop_trims_a_port_that_stays_notified_and_then_lets_go() {
-    let mut rig = Rig::running(Name::None);
+    let mut rig = Rig::new(Settings { cc: Name::None, port_loop: true, ..Settings::new(LINK) });
     let id = rig.add("job", Policy::default());
     let mut limit_after = |periods, cnps| {
         for _ in 0..periods {
@@ -247,6 +247,26 @@ fn the_port_loop_trims_a_port_that_stays_notified_and_then_lets_go() {
     assert_eq!(limit_after(2, 5), None);
     assert_eq!(limit_after(1, 5), Some(LINK * 0.9));
     assert_eq!(limit_after(6, 0), None);
+    assert!(limit_after(20, 5) < Some(LINK / 2.0));
+    rig.controller.on_port_cnps(5, rig.now + Span::secs(1));
+    assert_eq!(rig.controller.port_limit(), None, "an idle time counts as quiet periods");
+}
+
+#[test]
+fn the_cnp_counter_is_read_once_a_period_and_only_for_traffic_that_is_paced() {
+    let readings = |observe_only, bytes| {
+        let mut rig = Rig::new(Settings { observe_only, ..Settings::new(LINK) });
+        let id = rig.add("job", Policy::default());
+        for _ in 0..100 {
+            rig.deliver(id, bytes, RTT, Bytes::ZERO);
+            rig.wait(Span::millis(1));
+        }
+        rig.seen.iter().filter(|it| **it == Output::ReadCnps).count()
+    };
+    assert_eq!(
+        [readings(false, MTU), readings(true, MTU), readings(false, Bytes::ZERO)],
+        [5, 0, 0]
+    );
 }
 
 #[test]

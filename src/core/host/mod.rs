@@ -57,6 +57,8 @@ pub enum Output {
     Limits(ProcessId),
     /// Hand this to the flow's library. It comes from the library at the other end.
     Offer(FlowId, Vec<u8>),
+    /// Read the NIC's CNP counter, if it has one, and call [`Host::on_port_cnps`].
+    ReadCnps,
     /// For the log: the flow's signal stopped, and later that it is back.
     FellBack(FlowId, Signal),
     Recovered(FlowId),
@@ -210,6 +212,7 @@ impl<T: Copy> Host<T> {
                 self.outputs.push_back(Output::FellBack(id, signal));
             }
             control::Output::Recovered(id) => self.outputs.push_back(Output::Recovered(id)),
+            control::Output::ReadCnps => self.outputs.push_back(Output::ReadCnps),
             control::Output::Announce(news) => self.announce(&news),
             control::Output::Class(job, class) => self.assign_class(job, class),
         }
@@ -257,7 +260,7 @@ impl Output {
             | Self::FellBack(id, _)
             | Self::Stalled(id, _)
             | Self::Recovered(id) => Some(id),
-            Self::Transmit(..) | Self::Limits(_) | Self::Trial(..) => None,
+            Self::Transmit(..) | Self::ReadCnps | Self::Limits(_) | Self::Trial(..) => None,
         }
     }
 }

@@ -64,14 +64,16 @@ impl Limiter {
         self.sent += size;
     }
 
-    /// Word of a marked packet is back. It stands for a CNP, unless one came too lately.
+    /// Word of a marked packet is back. It stands for a CNP, unless one came too lately. True if it does.
     #[inline]
-    pub fn on_mark(&mut self, now: Time) {
-        if now >= self.next_cnp {
+    pub fn on_mark(&mut self, now: Time) -> bool {
+        let is_cnp = now >= self.next_cnp;
+        if is_cnp {
             let context = self.catch_up(now);
             self.next_cnp = now + self.algorithm.notification_gap(&self.path);
             self.algorithm.on_feedback(&context, Feedback::Cnp);
         }
+        is_cnp
     }
 }
 

@@ -70,7 +70,8 @@ impl Adaptive {
             Some(target) => (*target - path.base_rtt).max(path.mtu / path.link_rate),
             None => {
                 let bursts = (path.chunk / 2 / path.link_rate).max(COMMON_RTT.scale(UNIT_QUEUE));
-                path.base_rtt.max(COMMON_RTT).scale(UNIT_QUEUE) + bursts
+                let usual = path.base_rtt.max(COMMON_RTT).scale(UNIT_QUEUE) + bursts;
+                usual.scale(self.surroundings.queue_scale)
             }
         };
         let sharers = fs_max.map_or(sharers, |fs_max| sharers * (*fs_max / path.full_window()));

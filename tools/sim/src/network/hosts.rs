@@ -69,6 +69,8 @@ pub struct Hosts {
     /// Those of QPs that have an `owner`, which are for the endpoint.
     pub lane_happenings: VecDeque<Happening>,
     retransmits_of_closed: u64,
+    /// By host, the CNPs that its firmware has had since its daemon last read them.
+    pub cnps: Vec<u64>,
     #[expect(clippy::vec_box, reason = "it is the boxes that are kept for reuse")]
     spare_extras: Vec<Box<Extras>>,
 }
@@ -88,12 +90,13 @@ impl Hosts {
             happenings: VecDeque::new(),
             lane_happenings: VecDeque::new(),
             retransmits_of_closed: 0,
+            cnps: Vec::new(),
             spare_extras: Vec::new(),
         }
     }
 
     pub(super) fn equip(&mut self, model: Host, hosts: usize, base_rtt: Span, seed: u64) {
-        self.model = model;
+        (self.model, self.cnps) = (model, vec![0; hosts]);
         self.rules.timeout = model.qp_timeout.unwrap_or(self.rules.timeout);
         let (adaptive, last) = (FIRST_ADAPTIVE_WAIT.max(base_rtt * 8), self.rules.timeout);
         self.waits =
@@ -275,7 +278,8 @@ impl Hosts {
         let mut limiter = (self.qps[id].limiter.take()).unwrap_or_else(|| {
             Box::new((Limiter::new(&self.model.dcqcn, self.path(id)), Wakeup::UNSET))
         });
-        limiter.0.on_mark(self.now());
+        let is_cnp = limiter.0.on_mark(self.now());
+        self.cnps[self.qps[id].header.tuple.src as usize] += u64::from(is_cnp);
         self.qps[id].limiter = Some(limiter);
     }
 

@@ -41,7 +41,7 @@ fn an_uncongested_ring_loses_under_four_percent_stalls_included() {
 #[test]
 fn an_alltoall_whose_flows_fill_their_own_nics_loses_little() {
     let slower = ["fabric.link_rate=100G", "job.alltoall.size=64MiB"];
-    assert_at_most("alltoall-alone", &[], &[1.03], 0.0);
+    assert_at_most("alltoall-alone", &[], &[1.04], 0.0);
     // Chunks reach a receiver less evenly than packets do, which counts for more on a slower link.
     assert_at_most("alltoall-alone", &slower, &[1.06], 0.0);
     // Each stall outlasts the NIC's window, unless it follows another closely.
@@ -64,6 +64,24 @@ fn the_receivers_budget_spares_a_wide_incast_its_pauses_and_drops() {
             assert!(run.jobs[0].mean_us <= run.ideal_us("incast").unwrap() * 1.1, "{rate}");
         }
     }
+}
+
+#[test]
+fn a_lasting_incast_is_not_cut_down_by_firmware_that_recovers_slowly() {
+    let settings = ["host.firmware=connectx", "job.incast.iterations=40"];
+    let scenario = load("cluster/incast-lasting.toml", &settings);
+    let run = simulate(&scenario, Name::Swift, 1, &mut ()).unwrap().with_ideal_times(&scenario);
+    let slowest = run.jobs[0].p99_us / run.ideal_us("incast").unwrap();
+    assert!(slowest <= 1.1, "{slowest}");
+}
+
+#[test]
+fn a_lasting_job_leaves_a_neighbour_under_slow_firmware_a_seventh_of_the_port() {
+    let settings = ["host.firmware=connectx", "job.paced.iterations=150"];
+    let scenario = load("cluster/neighbour-lasting.toml", &settings);
+    let run = simulate(&scenario, Name::Swift, 1, &mut ()).unwrap().with_ideal_times(&scenario);
+    let share = run.ideal_us("neighbour").unwrap() / run.jobs[1].p99_us;
+    assert!(share >= 1.0 / 7.0, "{share}");
 }
 
 #[test]

@@ -79,6 +79,7 @@ pub struct Userspace {
     random: Pcg32,
     moves: u64,
     has_faults: bool,
+    transport: Transport,
     icmp: IcmpLimits,
 }
 
@@ -110,6 +111,7 @@ impl Userspace {
             effect_due: Wakeup::UNSET,
             random: Pcg32::seed_from_u64(seed),
             moves: 0,
+            transport: scenario.control.transport,
             has_faults: scenario.faults.iter().any(|it| matches!(it.damage, Damage::Loss(_))),
         }
     }
@@ -167,6 +169,11 @@ impl Userspace {
                 false => self.hand_over(hosts, qp, self.in_run_time(index, grant)),
             },
             Output::Transmit(_, transmit) => self.send(hosts, index as NodeId, transmit),
+            // Soft-RoCE has no such counter.
+            Output::ReadCnps if self.transport == Transport::Hardware => {
+                let Daemon { host, clock, .. } = &mut self.daemons[index];
+                host.on_port_cnps(std::mem::take(&mut hosts.cnps[index]), clock.read(hosts.now()));
+            }
             Output::Limits(_) if self.has_begun => {
                 for qp in 0..self.flows.len() {
                     if hosts.qps[qp].header.tuple.src as usize == index {
