@@ -47,7 +47,8 @@ more slowly, and adaptive retransmission. The switches' ECN thresholds are the s
 ### The cluster study
 
 Each scenario is a file. A time is the mean of a job's iterations, six or more, with compute included. `rpc` is one
-stream of short flows instead. The ideal is the job alone, with no link ever idle.
+stream of short flows instead. The ideal is the job alone, with no link ever idle. Only `lasting` runs are sure to be long
+enough for firmware to reach its steady state, and for `swift` to [answer CNPs](how-it-works.md#the-default-algorithm).
 
 TEXT
     for firmware in dcqcn connectx; do
@@ -57,8 +58,8 @@ TEXT
 ### Random clusters
 
 A cluster's number draws its fabric, its hosts, a pattern of training and at most one other load. `training` is the
-slowest group's time for communication, in the last six of eight iterations. `other load` is a bulk transfer's time,
-or the mean of short flows'. The means over all clusters follow their rows.
+slowest group's time for communication, in the last three quarters of its iterations, which are eight by default.
+`other load` is a bulk transfer's time, or the mean of short flows'. The means over all clusters follow their rows.
 
 TEXT
     study --random "$clusters" --seed "$seeds"

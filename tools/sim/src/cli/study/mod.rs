@@ -20,6 +20,10 @@ pub struct Study {
     /// In place of a folder, draws the training clusters with these numbers, such as 1-70
     #[arg(long, value_name = "NUMBERS", conflicts_with = "folder")]
     random: Option<Seeds>,
+    /// How many iterations those clusters train for, up to 1000. Slow firmware needs a hundred to show its effect
+    #[arg(long, value_name = "N", requires = "random", default_value_t = random::ITERATIONS)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
+    iterations: u16,
     /// Algorithms to compare [default: all; on hosts with firmware, swift]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     cc: Vec<cc::Name>,
@@ -39,7 +43,7 @@ impl Study {
             scenarios.push((name, Scenario::load(path, &self.set)?));
         }
         for &number in self.random.iter().flat_map(|numbers| &numbers.0) {
-            let (name, text) = random::draw(number);
+            let (name, text) = random::draw(number, self.iterations.into());
             let scenario = Scenario::from_text(&format!("cluster {number}"), &text, &self.set)?;
             scenarios.push((name, scenario));
         }

@@ -11,9 +11,9 @@ const PATTERNS: [&str; 5] = ["rails", "scattered", "alltoall", "pipeline", "expe
 const LOADS: [&str; 7] = ["alone", "alone", "alone", "checkpoint", "storage", "rpc", "slow-trunk"];
 const RACKS_AND_HOSTS: [(usize, usize); 8] =
     [(2, 8), (2, 16), (4, 4), (4, 8), (4, 8), (4, 16), (8, 4), (8, 8)];
-const ITERATIONS: usize = 8;
-/// The first iterations are not measured.
-const WARM_UP: usize = 2;
+pub const ITERATIONS: u16 = 8;
+/// The iterations are cut into so many parts, of which the first is not measured.
+const WARM_UP: usize = 4;
 const COMPUTE_US: usize = 300;
 /// The most that the sizes of all hosts add up to, which keeps a run short.
 const MOST_KIB: usize = 512 << 10;
@@ -24,7 +24,7 @@ fn pick<T: Copy>(random: &mut Pcg64, choices: &[T]) -> T {
 }
 
 /// The cluster's name, and its scenario as TOML.
-pub fn draw(number: u64) -> (String, String) {
+pub fn draw(number: u64, iterations: usize) -> (String, String) {
     let random = &mut Pcg64::seed_from_u64(number);
     let [pattern, load] =
         [&PATTERNS[..], &LOADS].map(|kinds| kinds[(number % kinds.len() as u64) as usize]);
@@ -62,12 +62,12 @@ pub fn draw(number: u64) -> (String, String) {
     for (nth, (kind, members)) in jobs.enumerate() {
         text += &format!(
             "\n[[job]]\nname = 'train{nth}'\nkind = '{kind}'\nhosts = {members:?}\nsize = '{kib}KiB'\n\
-             qps = 2\niterations = {ITERATIONS}\ncompute = '{COMPUTE_US}us'\njitter = '10us'\n"
+             qps = 2\niterations = {iterations}\ncompute = '{COMPUTE_US}us'\njitter = '10us'\n"
         );
     }
 
     // The other load lasts about as long as the training.
-    let micros = ITERATIONS * COMPUTE_US + ITERATIONS * kib * 16 / gbps;
+    let micros = iterations * COMPUTE_US + iterations * kib * 16 / gbps;
     let (to, from) = (shuffled[0], &shuffled[1..=pick(random, &[4, 12])]);
     text += &match load {
         "checkpoint" | "storage" => format!(
@@ -79,7 +79,7 @@ pub fn draw(number: u64) -> (String, String) {
         "rpc" => format!(
             "\n[[job]]\nname = '{OTHER}'\nkind = 'flows'\ndistribution = 'FbHdp'\nload = 0.1\n\
              duration = '{}us'\n",
-            micros.min(2000)
+            micros.min(iterations * 250)
         ),
         "slow-trunk" => format!("\n[[fault]]\nlink = ['tor0', 'spine1']\nrate = '{}G'\n", gbps / 4),
         _ => String::new(),
@@ -95,8 +95,7 @@ pub fn with_figures(run: Run, scenario: &Scenario) -> Run {
             Kind::Flows(_) => other = run.flows.as_ref().map(|flows| flows.fct_mean_us),
             _ if job.name == OTHER => other = Some(result.mean_us),
             _ => {
-                let all = &result.iterations_us;
-                let measured = if all.len() > WARM_UP { &all[WARM_UP..] } else { all };
+                let measured = &result.iterations_us[result.iterations_us.len() / WARM_UP..];
                 let mean = measured.iter().sum::<f64>() / measured.len().max(1) as f64;
                 training = (mean - job.compute.as_micros_f64()).max(training);
             }
@@ -108,10 +107,12 @@ pub fn with_figures(run: Run, scenario: &Scenario) -> Run {
 #[test]
 fn every_draw_is_a_scenario_in_which_all_hosts_train() {
     for number in (0..140).chain([u64::MAX]) {
-        let (name, text) = draw(number);
+        let iterations = if number % 3 == 0 { 1_000 } else { ITERATIONS.into() };
+        let (name, text) = draw(number, iterations);
         let scenario = Scenario::from_text(&name, &text, &[]).unwrap();
         assert_eq!(scenario.warnings(), [""; 0]);
         let training = scenario.jobs.iter().filter(|job| job.is_collective());
+        assert!(training.clone().all(|job| job.iterations == iterations));
         let hosts: std::collections::HashSet<_> = training.flat_map(|job| &job.hosts).collect();
         assert_eq!(hosts.len(), scenario.fabric.hosts, "{name}");
     }
