@@ -1,8 +1,8 @@
 #!/bin/bash
 # Regenerates the simulated part of docs/performance-results.md: all from its heading "Simulated" on.
 #
-#   SEEDS=1-3 CLUSTERS=1-70 scripts/results.sh    a longer study than the default
-#   STUDY=folder PAGE=file scripts/results.sh     other scenarios, and another page
+#   SEEDS=1-3 CLUSTERS=1-70 LASTING=1-35 scripts/results.sh    a longer study than the default
+#   STUDY=folder PAGE=file scripts/results.sh                  other scenarios, and another page
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -54,6 +54,8 @@ TEXT
     for firmware in dcqcn connectx; do
         study "$scenarios" --seed "$seeds" --set "host.firmware=$firmware"
     done
+    study scenarios/cluster/alltoall-alone.toml --seed "$seeds" \
+        --set fabric.hosts=64 --set job.alltoall.hosts=0-63 --set job.alltoall.size=16MiB
     cat <<'TEXT'
 ### Random clusters
 
@@ -63,6 +65,9 @@ slowest group's time for communication, in the last three quarters of its iterat
 
 TEXT
     study --random "$clusters" --seed "$seeds"
+    for firmware in dcqcn connectx; do
+        study --random "${LASTING:-1-7}" --iterations 80 --seed "$seeds" --set "host.firmware=$firmware"
+    done
     cat <<'TEXT'
 ### Training steps
 
